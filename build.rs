@@ -1,0 +1,109 @@
+//! Binds the public headers of one Slurm release and of libpmix, and compiles the C shim.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+/// The releases whose plugin interface the shim describes, as (year, month).
+const RELEASES: [(u32, u32); 8] =
+    [(22, 5), (23, 2), (23, 11), (24, 5), (24, 11), (25, 5), (25, 11), (26, 5)];
+
+fn main() {
+    if let Err(message) = run() {
+        eprintln!("brood: {message}");
+        std::process::exit(1);
+    }
+}
+
+fn run() -> Result<(), String> {
+    println!("cargo::rerun-if-env-changed=SLURM_PREFIX");
+    println!("cargo::rerun-if-changed=src/slurm/shim.c");
+    println!("cargo::rerun-if-changed=src/slurm/shim.h");
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("run this through cargo")?);
+    let prefix = env::var_os("SLURM_PREFIX").filter(|prefix| !prefix.is_empty());
+    let prefix = PathBuf::from(prefix.unwrap_or_else(|| "/usr".into()));
+    let include = prefix.join("include");
+
+    let (year, month, micro) = slurm_release(&include)?;
+    println!("cargo::rustc-env=BROOD_SLURM_RELEASE={year}.{month:02}.{micro}");
+    println!("cargo::rustc-env=BROOD_SLURM_PREFIX={}", prefix.display());
+
+    cc::Build::new()
+        .file("src/slurm/shim.c")
+        .include(&include)
+        .warnings_into_errors(true)
+        .compile("shim");
+    generate(
+        bindgen::builder()
+            .header("src/slurm/shim.h")
+            .clang_arg(format!("-I{}", include.display()))
+            .allowlist_function("shim_.*")
+            .allowlist_type("spank_.*|slurm_conf_t|job_states|slurm_err_t")
+            .allowlist_var("SLURM_.*|ESLURM_.*|JOB_STATE_BASE|SHOW_ALL"),
+        &out.join("slurm.rs"),
+    )?;
+
+    let pmix = pkg_config::Config::new()
+        .cargo_metadata(false)
+        .atleast_version("4")
+        .probe("pmix")
+        .map_err(|_| {
+        "the headers of libpmix 4 or later are missing: install libpmix-dev (pmix-devel), \
+             or add its lib/pkgconfig to PKG_CONFIG_PATH"
+    })?;
+    let includes = pmix.include_paths.iter();
+    generate(
+        bindgen::builder()
+            .header_contents("pmix_host.h", "#include <strings.h>\n#include <pmix_server.h>\n")
+            .clang_args(includes.map(|path| format!("-I{}", path.display())))
+            .allowlist_type("pmix_server_module_t|pmix_data_buffer_t|pmix_topology_t")
+            .allowlist_type("pmix_dmodex_response_fn_t|pmix_notification_fn_t")
+            .allowlist_var("PMIX_.*"),
+        &out.join("pmix.rs"),
+    )?;
+
+    // Daemons unload plugins, which must not unmap code that a thread or an exit handler uses.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    Ok(())
+}
+
+fn slurm_release(include: &Path) -> Result<(u32, u32, u32), String> {
+    let path = include.join("slurm/slurm_version.h");
+    println!("cargo::rerun-if-changed={}", path.display());
+    let text = std::fs::read_to_string(&path).map_err(|error| {
+        format!(
+            "cannot read {}: {error}. Install libslurm-dev (slurm-devel), \
+             or set SLURM_PREFIX to where Slurm is installed",
+            path.display()
+        )
+    })?;
+    let number = text
+        .lines()
+        .find_map(|line| line.strip_prefix("#define SLURM_VERSION_NUMBER 0x"))
+        .and_then(|digits| u32::from_str_radix(digits.trim(), 16).ok())
+        .ok_or_else(|| format!("{} does not define SLURM_VERSION_NUMBER", path.display()))?;
+    let (year, month, micro) = (number >> 16, number >> 8 & 0xff, number & 0xff);
+    if !RELEASES.contains(&(year, month)) {
+        let known = RELEASES.map(|(year, month)| format!("{year}.{month:02}"));
+        return Err(format!(
+            "Slurm {year}.{month:02} ({}) is unknown to this version of brood, which supports {}. \
+             Use a newer brood, or set SLURM_PREFIX to a supported Slurm",
+            path.display(),
+            known.join(", ")
+        ));
+    }
+    Ok((year, month, micro))
+}
+
+fn generate(builder: bindgen::Builder, file: &Path) -> Result<(), String> {
+    builder
+        .layout_tests(false)
+        .generate_comments(false)
+        .generate_cstr(true)
+        .derive_default(true)
+        .prepend_enum_name(false)
+        .default_macro_constant_type(bindgen::MacroTypeVariation::Signed)
+        .generate()
+        .map_err(|error| format!("cannot bind the headers: {error}"))?
+        .write_to_file(file)
+        .map_err(|error| format!("cannot write {}: {error}", file.display()))
+}

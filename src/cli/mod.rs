@@ -1,0 +1,23 @@
+//! The command line of the `brood` executable.
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// Control families of Slurm steps that were started with `srun --mpi=brood`
+#[derive(Parser)]
+#[command(name = "brood", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    match Cli::try_parse() {
+        Ok(cli) => match cli.command {},
+        Err(error) => error.exit(),
+    }
+}

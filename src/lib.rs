@@ -1,0 +1,12 @@
+//! brood starts MPI programs under Slurm and lets them spawn, connect and accept.
+//!
+//! The library is Slurm's `mpi/brood` plugin, a SPANK plugin and a C API in one; the `brood`
+//! executable is built from the same code. `docs/architecture.md` says how the parts fit.
+//!
+//! The Rust modules are public for the project's own executable, tests and benchmarks only. They
+//! are not an interface for other programs: use `include/brood.h`.
+#![doc(hidden)]
+
+pub mod cli;
+pub mod model;
+pub mod slurm;

@@ -1,0 +1,5 @@
+//! The `brood` executable.
+
+fn main() -> std::process::ExitCode {
+    slurm_brood::cli::main()
+}

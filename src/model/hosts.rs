@@ -1,0 +1,74 @@
+//! Host lists and host files, as MPICH, Open MPI and Slurm users write them.
+
+use super::shown;
+
+/// One host of a list, with the number of processes that it takes in a turn, if that was given.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostSlots {
+    pub name: String,
+    pub count: Option<u32>,
+}
+
+/// Expands a Slurm host range such as `n[1-4]`; `None` if it is malformed.
+pub type Expand<'a> = &'a dyn Fn(&str) -> Option<Vec<String>>;
+
+/// Reads `host`, `host:2`, `host slots=2` and `n[1-4]`, apart by commas, spaces or lines. `#`
+/// starts a comment.
+pub fn parse_hosts(text: &[u8], expand: Expand) -> Result<Vec<HostSlots>, String> {
+    let text = std::str::from_utf8(text).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or("it is not UTF-8 text: save it as UTF-8")?;
+    let lines = || text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    let numbered = lines().nth(1).is_some();
+    let mut hosts = Vec::new();
+    for (number, line) in (1..).zip(lines()) {
+        let line = line.split('#').next().unwrap_or_default();
+        parse_line(line, expand, &mut hosts).map_err(|why| match numbered {
+            true => format!("line {number}: {why}"),
+            false => why,
+        })?;
+    }
+    if hosts.is_empty() {
+        return Err("it names no host".into());
+    }
+    Ok(hosts)
+}
+
+fn parse_line(line: &str, expand: Expand, hosts: &mut Vec<HostSlots>) -> Result<(), String> {
+    let tight = |text: &str, mark| text.split(mark).map(str::trim).collect::<Vec<_>>().join(mark);
+    let line = tight(&tight(line, "="), ":");
+    let mut bracketed = false;
+    let words = line.split(|c: char| {
+        bracketed = c == '[' || bracketed && c != ']';
+        !bracketed && (c == ',' || c.is_whitespace())
+    });
+    // Where the hosts of the word before begin.
+    let mut previous = None;
+    for word in words.filter(|word| !word.is_empty()) {
+        let bad = |why: &str| format!("`{}` {why}", shown(word.as_bytes()));
+        let count = |digits: &str| match digits.parse() {
+            Ok(count @ 1..) => Ok(Some(count)),
+            _ => Err(bad("needs a count of 1 or more")),
+        };
+        if let Some((key, value)) = word.split_once('=') {
+            let first = previous.ok_or_else(|| bad("has no host before it"))?;
+            // Launchers' other options, such as max_slots and binding, say nothing of placement.
+            if ["slots", "cpu", "count"].contains(&key.to_ascii_lowercase().as_str()) {
+                let count = count(value)?;
+                let named: &mut [HostSlots] = &mut hosts[first..];
+                named.iter_mut().for_each(|host| host.count = count);
+            }
+            continue;
+        }
+        let (range, count) = match word.split_once(':') {
+            Some((range, digits)) => (range, count(digits)?),
+            None => (word, None),
+        };
+        let names = match range.contains(['[', ']']) {
+            true => expand(range).ok_or_else(|| bad("is not a host range such as n[1-4]"))?,
+            false => vec![range.to_owned()],
+        };
+        previous = Some(hosts.len());
+        hosts.extend(names.into_iter().map(|name| HostSlots { name, count }));
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! The settings of `brood.conf`, each of which a `BROOD_*` variable overrides for one job.
+
+use super::shown;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub oversubscribe: bool,
+    pub universe_size: Option<u32>,
+    /// The most children of the hub, or of a node, in the tree that carries fences.
+    pub fanout: u32,
+    pub spawn_timeout: Duration,
+    pub start_timeout: Duration,
+    pub modex_timeout: Duration,
+    pub suspend_grace: Duration,
+    pub pmix_library: Option<String>,
+    pub trace: Trace,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Trace {
+    Off,
+    Stderr,
+    /// A timeline for Perfetto.
+    File(String),
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            oversubscribe: true,
+            universe_size: None,
+            fanout: 16,
+            spawn_timeout: Duration::from_secs(120),
+            start_timeout: Duration::from_secs(300),
+            modex_timeout: Duration::from_secs(60),
+            suspend_grace: Duration::from_secs(2),
+            pmix_library: None,
+            trace: Trace::Off,
+        }
+    }
+}
+
+/// Stores a value, or says what is expected instead.
+type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
+
+/// Each setting's key, variable and parser.
+const TABLE: [(&str, &str, Setter); 9] = [
+    ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
+    ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| match text.parse::<i32>() {
+        Ok(size @ 1..) => Ok(s.universe_size = Some(size.unsigned_abs())),
+        _ => Err("a whole number from 1 to 2147483647"),
+    }),
+    ("Fanout", "BROOD_FANOUT", |s, text| match text.parse() {
+        Ok(width @ 2..) => Ok(s.fanout = width),
+        _ => Err("a whole number of 2 or more"),
+    }),
+    ("SpawnTimeout", "BROOD_SPAWN_TIMEOUT", |s, text| {
+        timeout(text).map(|time| s.spawn_timeout = time)
+    }),
+    ("StartTimeout", "BROOD_START_TIMEOUT", |s, text| {
+        timeout(text).map(|time| s.start_timeout = time)
+    }),
+    ("ModexTimeout", "BROOD_MODEX_TIMEOUT", |s, text| {
+        timeout(text).map(|time| s.modex_timeout = time)
+    }),
+    ("SuspendGrace", "BROOD_SUSPEND_GRACE", |s, text| {
+        seconds(text).map(|time| s.suspend_grace = time)
+    }),
+    ("PmixLibrary", "BROOD_PMIX_LIBRARY", |s, text| match text {
+        "" => Err("the path of libpmix.so"),
+        path => Ok(s.pmix_library = Some(path.to_owned())),
+    }),
+    ("Trace", "BROOD_TRACE", |s, text| {
+        s.trace = match switch(text) {
+            Ok(false) => Trace::Off,
+            Ok(true) => Trace::Stderr,
+            Err(_) if text.to_ascii_lowercase().ends_with(".json") => Trace::File(text.to_owned()),
+            Err(_) => return Err("0, 1 or a file name that ends in .json"),
+        };
+        Ok(())
+    }),
+];
+
+fn switch(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "yes" | "true" | "on" => Ok(true),
+        "0" | "no" | "false" | "off" => Ok(false),
+        _ => Err("yes or no (1 or 0)"),
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.0..=1e7).contains(number));
+    number.map(Duration::from_secs_f64).ok_or("seconds, as a number from 0 to 10000000")
+}
+
+fn timeout(text: &str) -> Result<Duration, &'static str> {
+    let time = seconds(text).ok().filter(|time| !time.is_zero());
+    time.ok_or("seconds, as a number above 0 and up to 10000000")
+}
+
+impl Settings {
+    /// Applies a file in the style of `slurm.conf`: `Key=Value` in any letter case, `#` comments
+    /// and optional double quotes. An error starts with the line's number.
+    pub fn read_file(&mut self, text: &[u8]) -> Result<(), String> {
+        let text = String::from_utf8_lossy(text);
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        for (number, line) in (1..).zip(lines) {
+            self.read_line(line).map_err(|why| format!("{number}: {why}"))?;
+        }
+        Ok(())
+    }
+
+    fn read_line(&mut self, line: &str) -> Result<(), String> {
+        if line.contains('\0') {
+            return Err("this is not UTF-8 text: save the file as UTF-8".into());
+        }
+        let mut quoted = false;
+        let comment = line.find(|c| {
+            quoted ^= c == '"';
+            c == '#' && !quoted
+        });
+        let mut rest = line[..comment.unwrap_or(line.len())].trim();
+        while !rest.is_empty() {
+            let bad = |why: &str| format!("`{}` {why}", shown(rest.as_bytes()));
+            let (key, after) = rest.split_once('=').ok_or_else(|| bad("is not Key=Value"))?;
+            let after = after.trim_start();
+            let (value, after) = match after.strip_prefix('"') {
+                Some(inner) => inner.split_once('"').ok_or_else(|| bad("lacks a closing quote"))?,
+                None => after.split_once(char::is_whitespace).unwrap_or((after, "")),
+            };
+            let key = key.trim();
+            let Some((name, _, set)) = TABLE.iter().find(|row| row.0.eq_ignore_ascii_case(key))
+            else {
+                let (key, known) = (shown(key.as_bytes()), TABLE.map(|row| row.0).join(", "));
+                return Err(format!("unknown setting `{key}`: the settings are {known}"));
+            };
+            self.set(name, *set, value)?;
+            rest = after.trim_start();
+        }
+        Ok(())
+    }
+
+    /// Applies the `BROOD_*` variables. An empty one counts as unset.
+    pub fn read_variables(&mut self, get: impl Fn(&str) -> Option<String>) -> Result<(), String> {
+        for (_, variable, set) in TABLE {
+            if let Some(value) = get(variable).filter(|value| !value.trim().is_empty()) {
+                self.set(variable, set, value.trim())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, name: &str, set: Setter, value: &str) -> Result<(), String> {
+        set(self, value).map_err(|wanted| {
+            format!("{name}={} is not valid: give {wanted}", shown(value.as_bytes()))
+        })
+    }
+}

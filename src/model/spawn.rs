@@ -1,0 +1,178 @@
+//! A request to start more processes, and its answer.
+
+use super::{limits, shown};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct SpawnRequest {
+    pub commands: Vec<Command>,
+    /// Keys and values that the children can get before their first fence.
+    pub preput: Vec<(Bytes, Bytes)>,
+    /// The parent's environment, as `NAME=value`.
+    pub environment: Vec<Bytes>,
+    /// The parent's working directory; empty for that of `srun`.
+    pub directory: Bytes,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Command {
+    pub program: Bytes,
+    /// Without `argv[0]`.
+    pub arguments: Vec<Bytes>,
+    /// Signed, so that an impossible size reaches the check that explains it.
+    pub processes: i64,
+    /// MPI's info keys. Of a key that stands twice, the last counts.
+    pub info: Vec<(Bytes, Bytes)>,
+    /// `NAME=value` to add for this command alone, after those of the `env` key.
+    pub environment: Vec<Bytes>,
+}
+
+/// How a spawn went, as the C API hands it on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SpawnResponse {
+    pub sequence: u64,
+    pub status: i32,
+    pub job_id: Bytes,
+    pub error_codes: Vec<i32>,
+}
+
+/// All that the trampoline needs to become one command.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    /// With `argv[0]`.
+    pub argv: Vec<Bytes>,
+    pub environment: Vec<Bytes>,
+    /// The parent's directory, against which `wdir`, `path` and a relative program are resolved.
+    pub base: Bytes,
+    pub wdir: Option<Bytes>,
+    pub path: Option<Bytes>,
+}
+
+// Environments hold users' secrets, so traces show none.
+impl fmt::Debug for SpawnRequest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_list().entries(&self.commands).finish()
+    }
+}
+
+impl fmt::Debug for Command {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} x {:?} {:?}", self.processes, self.program, self.arguments)
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.argv.fmt(f)
+    }
+}
+
+impl SpawnRequest {
+    /// Says what makes the request impossible on any cluster.
+    pub fn check(&self) -> Result<(), String> {
+        if self.commands.is_empty() {
+            return Err("the request has no command".into());
+        }
+        let mut total = 0_i64;
+        for command in &self.commands {
+            total = total.saturating_add(command.processes);
+            if command.program.is_empty() {
+                return Err("a command has no program name".into());
+            }
+            if command.processes < 1 || total > limits::SPAWN_PROCESSES.into() {
+                return Err(format!(
+                    "{} processes is an impossible size: ask for 1 to {} in all",
+                    command.processes,
+                    limits::SPAWN_PROCESSES
+                ));
+            }
+            let program = command.to_program(&self.directory);
+            let texts = program.argv.iter().chain(&program.environment);
+            let mut texts = texts.chain(&program.wdir).chain(&program.path);
+            if let Some(text) = texts.find(|text| text.contains(&0)) {
+                return Err(format!("`{}` holds a NUL byte", shown(text)));
+            }
+            if let Some(entry) = program.environment.iter().find(|e| !is_assignment(e)) {
+                let entry = shown(entry);
+                return Err(format!("`{entry}` in the `env` key is not NAME=value"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The name of the step, as `squeue -s` shows it: the first program's file name.
+    pub fn name(&self) -> String {
+        let program = self.commands.first().map_or(&[][..], |c| &c.program);
+        let file = program.rsplit(|&byte| byte == b'/').next();
+        shown(file.map_or(program, |file| &file[..file.len().min(100)]))
+    }
+
+    /// The programs, for a message.
+    pub fn programs(&self) -> String {
+        let mut names: Vec<_> = self.commands.iter().map(|c| shown(&c.program)).collect();
+        names.dedup();
+        names.truncate(4);
+        names.join(", ")
+    }
+
+    /// Whether the parent is an MPI library, which next waits for every child to connect to it.
+    pub fn parent_waits(&self) -> bool {
+        let mut added = self.commands.iter().flat_map(|c| &c.environment);
+        self.preput.iter().any(|(key, _)| key == "PARENT_ROOT_PORT_NAME")
+            || added.any(|entry| entry.starts_with(b"OMPI_PARENT_PORT="))
+    }
+}
+
+fn is_assignment(entry: &[u8]) -> bool {
+    entry.iter().position(|&b| b == b'=').is_some_and(|at| at > 0)
+}
+
+impl Command {
+    /// The value of an info key, unless it is missing or empty.
+    pub fn info(&self, key: &str) -> Option<&Bytes> {
+        let (_, value) = self.info.iter().rfind(|(name, _)| name == key)?;
+        (!value.is_empty()).then_some(value)
+    }
+
+    /// What the trampoline runs for a parent that works in `base`.
+    pub fn to_program(&self, base: &Bytes) -> Program {
+        let listed = self.info("env").into_iter().flat_map(|text| {
+            let lines = text.split(|&byte| byte == b'\n');
+            lines.filter(|line| !line.is_empty()).map(|line| text.slice_ref(line))
+        });
+        Program {
+            argv: [&self.program].into_iter().chain(&self.arguments).cloned().collect(),
+            environment: listed.chain(self.environment.iter().cloned()).collect(),
+            base: base.clone(),
+            wdir: self.info("wdir").cloned(),
+            path: self.info("path").cloned(),
+        }
+    }
+}
+
+/// The sizes from 1 to `most` that MPI's `soft` key allows, ascending. It is a comma list of `a`,
+/// `a:b` and `a:b:stride`.
+pub fn soft_sizes(text: &[u8], most: u32) -> Result<Vec<u32>, String> {
+    let bad = |why: &str| format!("soft={} {why}", shown(text));
+    let mut allowed = vec![false; most as usize + 1];
+    for triplet in String::from_utf8_lossy(text).split(',') {
+        let numbers: Result<Vec<i32>, _> = triplet.split(':').map(|n| n.trim().parse()).collect();
+        let (first, last, stride) = match numbers.as_deref() {
+            Ok(&[only]) => (only, only, 1),
+            Ok(&[first, last]) => (first, last, 1),
+            Ok(&[first, last, stride]) if stride != 0 => (first, last, stride),
+            _ => return Err(bad("is not a list of a, a:b or a:b:stride")),
+        };
+        let (low, high) = if stride > 0 { (first, last) } else { (last, first) };
+        for size in i64::from(low.max(1))..=i64::from(high).min(most.into()) {
+            allowed[size as usize] |= (size - i64::from(first)) % i64::from(stride) == 0;
+        }
+    }
+    let sizes: Vec<u32> = (1..=most).filter(|&size| allowed[size as usize]).collect();
+    if sizes.is_empty() {
+        return Err(bad(&format!("allows no size from 1 to {most}")));
+    }
+    Ok(sizes)
+}

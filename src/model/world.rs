@@ -1,0 +1,89 @@
+//! Worlds, the allocation that they run in, and how their ranks end.
+
+use super::{Layout, Proc, Program, StepId};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// What any node of the job may need to know of a world.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct World {
+    pub id: StepId,
+    pub layout: Layout,
+    /// Opens links to the world's nodes.
+    pub key: Key,
+}
+
+/// What a spawned world is made of.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recipe {
+    /// Absent when a C program, not a rank, asked for it.
+    pub parent: Option<Proc>,
+    /// Each program, with how many consecutive ranks run it.
+    pub programs: Vec<(u32, Program)>,
+    pub preput: Vec<(Bytes, Bytes)>,
+}
+
+/// The secret that all links of one family are keyed by.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Key(pub [u8; 32]);
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("(secret)")
+    }
+}
+
+/// The nodes of a job.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    pub hosts: Vec<Host>,
+    /// Slurm's `MaxTasksPerNode`: the most tasks of one step on a node.
+    pub most_per_host: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub name: String,
+    /// How many tasks the job was given room for.
+    pub slots: u32,
+    /// The component of a heterogeneous job that it belongs to.
+    pub component: Option<u32>,
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(u8),
+    Signal(u8),
+    /// Before Linux 6.15, only a process's parent can be sure to learn it.
+    Unknown,
+}
+
+impl Exit {
+    pub fn from_wait_status(status: i32) -> Self {
+        match status & 0x7f {
+            0 => Self::Code((status >> 8) as u8),
+            signal => Self::Signal(signal as u8),
+        }
+    }
+
+    /// As a shell reports it; 0 if it is unknown.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => 128 | signal,
+            Self::Unknown => 0,
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exited with status {code}"),
+            Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+            Self::Unknown => f.write_str("ended"),
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Slurm's ABI and its `srun`.
+#![allow(unsafe_code)]
+
+pub mod ffi;

@@ -1,0 +1,92 @@
+#include "shim.h"
+#include <errno.h>
+
+#define SINCE(year, month) (SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(year, month, 0))
+#define AS(function) ((__typeof__(&function))call)
+
+/* The MPI plugin interface is not in Slurm's public headers. These mirror the leading fields. */
+struct step_info {
+	uint32_t leader_job, first_rank;
+	slurm_step_id_t id;
+	slurm_step_layout_t *layout;
+};
+
+struct task_info {
+	void *launcher_address;
+	uint32_t rank;
+	int local_rank;
+	uint32_t local_size, node_count, node, size;
+};
+
+struct shim_step shim_read_step(const void *info)
+{
+	const struct step_info *step = info;
+	bool heterogeneous = step->leader_job && step->leader_job != NO_VAL;
+	return (struct shim_step){
+		.job = heterogeneous ? step->leader_job : step->id.job_id,
+		.step = step->id.step_id,
+		.component_job = step->id.job_id,
+		.layout = step->layout,
+	};
+}
+
+struct shim_task shim_read_task(const void *info)
+{
+	const struct task_info *task = info;
+	return (struct shim_task){ .rank = task->rank, .size = task->size, .local_size = task->local_size };
+}
+
+#define STEP_ID(job, step) ((slurm_step_id_t){ .job_id = (job), .step_id = (step), .step_het_comp = NO_VAL })
+
+int shim_kill_step(void *call, uint32_t job, uint32_t step, uint16_t signal)
+{
+#if SINCE(25, 11)
+	return AS(slurm_kill_job_step)(&STEP_ID(job, step), signal, 0);
+#elif SINCE(23, 11)
+	return AS(slurm_kill_job_step)(job, step, signal, 0);
+#else
+	return AS(slurm_kill_job_step)(job, step, signal);
+#endif
+}
+
+int shim_get_steps(void *call, uint32_t job, job_step_info_response_msg_t **out)
+{
+#if SINCE(25, 11)
+	return AS(slurm_get_job_steps)(&STEP_ID(job, NO_VAL), out, SHOW_ALL);
+#else
+	return AS(slurm_get_job_steps)(0, job, NO_VAL, out, SHOW_ALL);
+#endif
+}
+
+int shim_allocation(void *call, uint32_t job, resource_allocation_response_msg_t **out)
+{
+#if SINCE(26, 5)
+	return AS(slurm_allocation_lookup)(STEP_ID(job, NO_VAL), out);
+#else
+	return AS(slurm_allocation_lookup)(job, out);
+#endif
+}
+
+int shim_load_job(void *call, uint32_t job, uint64_t sluid, job_info_msg_t **out)
+{
+#if SINCE(26, 5)
+	slurm_step_id_t id = STEP_ID(job, NO_VAL);
+	id.sluid = sluid;
+	return AS(slurm_load_job)(out, id, SHOW_ALL);
+#else
+	if (sluid) {
+		errno = ENOTSUP;
+		return SLURM_ERROR;
+	}
+	return AS(slurm_load_job)(out, job, SHOW_ALL);
+#endif
+}
+
+uint32_t shim_job_id(const slurm_job_info_t *job)
+{
+#if SINCE(26, 5)
+	return job->step_id.job_id;
+#else
+	return job->job_id;
+#endif
+}

@@ -1,0 +1,30 @@
+/* What differs between Slurm's releases, behind one signature each.
+ *
+ * Nothing here links to Slurm: the caller looks a function up and passes its address as `call`. */
+#pragma once
+#include <slurm/slurm.h>
+#include <slurm/slurm_errno.h>
+#include <slurm/spank.h>
+
+/* The argument of mpi_p_client_prelaunch. */
+struct shim_step {
+	uint32_t job, step;
+	uint32_t component_job; /* differs from `job` in a heterogeneous job */
+	const slurm_step_layout_t *layout;
+};
+
+/* The argument of mpi_p_slurmstepd_task. */
+struct shim_task {
+	uint32_t rank, size, local_size;
+};
+
+struct shim_step shim_read_step(const void *info);
+struct shim_task shim_read_task(const void *info);
+
+int shim_kill_step(void *call, uint32_t job, uint32_t step, uint16_t signal);
+int shim_get_steps(void *call, uint32_t job, job_step_info_response_msg_t **out);
+int shim_allocation(void *call, uint32_t job, resource_allocation_response_msg_t **out);
+
+/* Loads by SLUID if `sluid` is not 0, which fails with ENOTSUP where Slurm cannot. */
+int shim_load_job(void *call, uint32_t job, uint64_t sluid, job_info_msg_t **out);
+uint32_t shim_job_id(const slurm_job_info_t *job);
