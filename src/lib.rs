@@ -8,5 +8,6 @@
 #![doc(hidden)]
 
 pub mod cli;
+pub mod cluster;
 pub mod model;
 pub mod slurm;

@@ -1,5 +1,7 @@
 //! The command line of the `brood` executable.
 
+mod cluster;
+
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
 
@@ -12,12 +14,16 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Cluster(crate::cluster::Options),
+}
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     match Cli::try_parse() {
-        Ok(cli) => match cli.command {},
+        Ok(cli) => match cli.command {
+            Command::Cluster(options) => cluster::run(&options),
+        },
         Err(error) => error.exit(),
     }
 }
