@@ -1,0 +1,75 @@
+"""The MPI libraries that scripts/setup installs: how to compile for each, and what it needs to run."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+CACHE = Path(os.environ.get("BROOD_TEST_CACHE", f"/var/tmp/brood-cache-{os.geteuid()}"))
+SOURCES = Path(__file__).resolve().parent.parent / "programs"
+PYTHON = "/usr/bin/python3"
+
+MPIS = ("mpich5", "mpich4", "mpich40", "ompi4", "ompi5", "intel")
+# For programs without MPI. "plain" links Debian's libpmi2 and libpmix, the others a newer libpmix.
+CLIENTS = ("plain", "pmix5", "pmix6")
+
+
+def mpis(*names: str) -> pytest.MarkDecorator:
+    """Runs a test once for each of these builds."""
+    assert set(names) <= {*MPIS, *CLIENTS}, f"the builds are {MPIS + CLIENTS}"
+    return pytest.mark.parametrize("mpi", names)
+
+
+def environment(mpi: str) -> dict[str, str]:
+    """Paths and network settings only: whatever concerns the launcher is the plugin's to set."""
+    home = CACHE / mpi
+    env = {f"LIBPMIX{version}": f"{CACHE}/pmix{version}/lib/libpmix.so.2" for version in (5, 6)}
+    env["PY"] = f"{home}/bin/python" if mpi in ("mpich5", "mpich4", "ompi5", "intel") else PYTHON
+    if mpi in ("mpich5", "mpich4"):
+        env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
+    elif mpi == "intel":
+        env |= {"LD_LIBRARY_PATH": f"{home}/lib", "I_MPI_ROOT": str(home), "I_MPI_SPAWN": "on"}
+        env |= {"FI_PROVIDER": "tcp", "FI_PROVIDER_PATH": f"{home}/lib"}
+    return env
+
+
+def _compiler(mpi: str) -> list[str]:
+    """The compiler, then the flags that follow the source file."""
+    home = CACHE / mpi
+    installed = [f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-Wl,--allow-shlib-undefined"]
+    match mpi:
+        case "plain":
+            pmix = subprocess.check_output(["pkg-config", "--cflags", "--libs", "pmix"], text=True).split()
+            return ["cc", "-D_GNU_SOURCE", "-Wl,--as-needed", *pmix, "-lpmi2"]
+        case "pmix5" | "pmix6":
+            return ["cc", "-D_GNU_SOURCE", *installed, "-lpmix"]
+        case "ompi4":
+            return ["mpicc.openmpi"]
+        case "mpich40":
+            return ["mpicc.mpich"]
+        case _:
+            return ["cc", *installed, "-lmpi"]
+
+
+class Programs:
+    """The test programs, in a directory that every user can read."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        (home / "plain").mkdir(parents=True)
+        for script in SOURCES.glob("*.py"):
+            shutil.copyfile(script, home / "plain" / script.name)
+
+    def build(self, name: str, mpi: str) -> Path:
+        """Compiles programs/NAME.c, unless that is done."""
+        program = self.home / mpi / name
+        if not program.exists():
+            program.parent.mkdir(exist_ok=True)
+            compiler, *flags = _compiler(mpi)
+            command = [compiler, "-O1", "-Wall", "-Werror", "-pthread", "-o", str(program), f"{SOURCES}/{name}.c"]
+            done = subprocess.run(command + flags, capture_output=True, text=True, check=False)
+            if done.returncode:
+                pytest.fail(f"{name}.c does not compile for {mpi} (run `make setup-test`?):\n{done.stderr}", False)
+        return program
