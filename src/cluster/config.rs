@@ -28,6 +28,10 @@ pub fn files(options: &Options, software: &Software) -> Result<Files> {
         ("cgroup.conf", format!("CgroupPlugin={cgroup}\n")),
     ];
     let mut files = Files::from(own.map(|(name, text)| (name.into(), (0o644, text.into_bytes()))));
+    if options.gpus > 0 {
+        let lines = gpus(options).map(|device| format!("Name=gpu File={device}\n"));
+        files.insert("gres.conf".into(), (0o644, lines.collect::<String>().into_bytes()));
+    }
     for path in &options.file {
         let action = format!("read {}", path.display());
         let content = fs::read(path).or_cannot(&action)?;
@@ -38,7 +42,15 @@ pub fn files(options: &Options, software: &Software) -> Result<Files> {
     Ok(files)
 }
 
-pub fn write(files: &Files) -> Result<()> {
+fn gpus(options: &Options) -> impl Iterator<Item = String> {
+    (0..options.gpus).map(|index| format!("{HOME}/gpu{index}"))
+}
+
+pub fn write(options: &Options, files: &Files) -> Result<()> {
+    for device in gpus(options) {
+        // Slurm takes any character device for a GPU, but no plain file.
+        std::os::unix::fs::symlink("/dev/null", device).or_cannot("make a GPU")?;
+    }
     for (name, (mode, content)) in files {
         mounts::write(path().with_file_name(name), *mode, content)?;
     }
@@ -79,8 +91,12 @@ fn slurm_conf(options: &Options, software: &Software) -> Result<String> {
     if options.ipv6 {
         own += "\nCommunicationParameters=EnableIPv6,DisableIPv4";
     }
+    let mut resources = vec![format!("CPUs={}", options.cpus), "RealMemory=4096".into()];
+    if options.gpus > 0 {
+        own += "\nGresTypes=gpu";
+        resources.push(format!("Gres=gpu:{}", options.gpus));
+    }
     let mut lines = merge(own.lines().map(str::trim), &options.conf);
-    let resources = [format!("CPUs={}", options.cpus), "RealMemory=4096".into()];
     let attributes = merge(resources.iter().map(String::as_str), &options.node_conf).join(" ");
     for (name, port) in options.node_names().zip(NODE_PORTS..) {
         lines.push(format!("NodeName={name} NodeHostname={name} Port={port} {attributes}"));

@@ -79,7 +79,7 @@ fn init(options: &Options, software: &Software) -> Result<u8> {
     let files = config::files(options, software)?;
     let needed = mounts::needed_paths(options, software);
     mounts::head(options, &needed)?;
-    config::write(&files)?;
+    config::write(options, &files)?;
     hosts::create(options, &needed)?;
     network::connect(options, software)?;
     daemons::start(options, software)?;

@@ -19,11 +19,15 @@ pub struct Options {
     #[arg(short, long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=4096))]
     pub cpus: u16,
 
+    /// The pretended GPUs of each node, for --gres=gpu:N
+    #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=64))]
+    pub gpus: u8,
+
     /// Add a line to slurm.conf; it replaces the cluster's own line for the same key
     #[arg(short = 'x', long, value_name = "KEY=VALUE")]
     pub conf: Vec<String>,
 
-    /// Add an attribute to every node's line in slurm.conf, such as Gres=gpu:2
+    /// Add an attribute to every node's line in slurm.conf, such as Features=fast
     #[arg(long, value_name = "KEY=VALUE")]
     pub node_conf: Vec<String>,
 
@@ -65,8 +69,8 @@ pub struct Options {
 
     /// From inside a cluster with separate hosts: run COMMAND on another of its hosts
     #[arg(long, value_name = "HOST", conflicts_with_all = [
-        "nodes", "cpus", "conf", "node_conf", "file", "no_plugstack", "no_plugin", "slurm",
-        "keep_logs", "time_limit", "private_tmp", "separate_hosts",
+        "nodes", "cpus", "gpus", "conf", "node_conf", "file", "no_plugstack", "no_plugin",
+        "slurm", "keep_logs", "time_limit", "private_tmp", "separate_hosts",
     ])]
     pub on: Option<String>,
 

@@ -116,12 +116,15 @@ def test_separate_hosts_have_networks_of_their_own_without_root(run, version):
     assert set(families) == {"inet6" if version == "6" else "inet"}
 
 
-def test_extra_settings_and_files_give_nodes_fake_gpus(run, scratch):
-    (scratch / "gres.conf").write_text("Name=gpu File=/run/brood-cluster/etc/gpu[0-1]\n")
-    (scratch / "gpu0").touch()
-    (scratch / "gpu1").touch()
-    options = ["-x", "GresTypes=gpu", "--node-conf", "Gres=gpu:2", "-f", "gres.conf", "-f", "gpu0", "-f", "gpu1"]
-    assert run(*options, script="srun --gres=gpu:2 printenv CUDA_VISIBLE_DEVICES").stdout == "0,1\n"
+def test_nodes_can_have_gpus(run):
+    assert run("--gpus=3", script="srun --gres=gpu:2 printenv CUDA_VISIBLE_DEVICES").stdout == "0,1\n"
+
+
+def test_extra_settings_and_files_reach_slurm(run, scratch):
+    (scratch / "prolog").write_text("#!/bin/sh\necho export GREETING=hello\n")
+    (scratch / "prolog").chmod(0o755)
+    options = ["-x", "TaskProlog=/run/brood-cluster/etc/prolog", "--node-conf", "Features=fast", "-f", "prolog"]
+    assert run(*options, script="srun -C fast printenv GREETING").stdout == "hello\n"
 
 
 def test_logs_are_kept_on_request_and_the_plugstack_line_can_be_left_out(run, scratch):

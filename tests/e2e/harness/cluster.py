@@ -24,6 +24,7 @@ class Config:
 
     nodes: int = 2
     cpus: int = 8
+    gpus: int = 0
     conf: Sequence[str] = ()  # Lines of slurm.conf.
     node_conf: Sequence[str] = ()  # Attributes of every node.
     files: Mapping[str, str] = field(default_factory=dict)  # Beside slurm.conf. Executable if they start "#!".
@@ -43,6 +44,7 @@ class Config:
         return [
             f"--nodes={self.nodes}",
             f"--cpus={self.cpus}",
+            f"--gpus={self.gpus}",
             *(f"--conf={line}" for line in self.conf),
             *(f"--node-conf={attribute}" for attribute in self.node_conf),
             *(f"--file={name}" for name in self.files),
