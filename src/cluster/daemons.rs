@@ -33,6 +33,7 @@ pub fn start(options: &Options, software: &Software) -> Result<()> {
 
     let nodes: Vec<_> = options.node_names().collect();
     daemons.extend(hosts::on_each(&nodes, |node| {
+        mounts::directory(&format!("{HOME}/spool/{node}"))?;
         Daemon::start(&software.slurmd, node, &["-D", "-N", node])
     })?);
     wait_until("the nodes did not come up", &mut daemons, || all_idle(software, &nodes))

@@ -50,10 +50,7 @@ pub fn head(options: &Options, needed: &[PathBuf]) -> Result<()> {
     let outside = needed.iter().filter(|path| !path.starts_with(HOME));
     cover("/run", c"mode=755", &outside.cloned().collect::<Vec<_>>())?;
     for name in ["", "etc", "hosts", "log", "spool", "state", "../munge"] {
-        let path = Path::new(HOME).join(name);
-        fs::create_dir_all(&path)
-            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o755)))
-            .or_cannot(format!("create {}", path.display()))?;
+        directory(&format!("{HOME}/{name}"))?;
     }
     if let Some(logs) = logs {
         bind(held(&logs), format!("{HOME}/log"))?;
@@ -75,6 +72,13 @@ pub fn host(options: &Options, needed: &[PathBuf]) -> Result<()> {
     }
     cover("/run/munge", c"mode=755", &[])?;
     scratch(needed)
+}
+
+/// Creates a directory that everyone can read, whatever the umask.
+pub fn directory(path: &str) -> Result<()> {
+    fs::create_dir(path)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
+        .or_cannot(format!("create {path}"))
 }
 
 /// Creates a file with exactly this mode.

@@ -133,3 +133,9 @@ def sh(
     shell = Shell(cluster, programs, mpi, scratch, env)
     yield shell
     shell.restore_conf()
+
+
+@pytest.fixture(params=[1, 2], ids=["pmi1", "pmi2"])
+def both_pmis(request: pytest.FixtureRequest, sh: Shell) -> None:
+    """Runs the test twice, with the raw client's `connect()` speaking PMI-1 and then PMI-2."""
+    sh.env["VERSION"] = str(request.param)

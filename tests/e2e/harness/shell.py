@@ -140,6 +140,11 @@ class Shell:
         write_script_or_text(path, textwrap.dedent(text).lstrip("\n"))
         return path
 
+    def client(self, code: str, name: str = "client") -> None:
+        """Writes ./client, a Python program that starts with all that programs/wire.py defines."""
+        start = f"#!{builds.PYTHON} -IS\nimport sys; sys.path.append({self.env['PLAIN']!r}); from wire import *\n"
+        self.write(name, start + textwrap.dedent(code))
+
     def read(self, name: str) -> str:
         return (self.dir / name).read_text()
 
