@@ -35,16 +35,19 @@ def environment(mpi: str) -> dict[str, str]:
     return env
 
 
+def _pmix(which: str) -> list[str]:
+    return subprocess.check_output(["pkg-config", which, "pmix"], text=True).split()
+
+
 def _compiler(mpi: str) -> list[str]:
     """The compiler, then the flags that follow the source file."""
     home = CACHE / mpi
     installed = [f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-Wl,--allow-shlib-undefined"]
     match mpi:
         case "plain":
-            pmix = subprocess.check_output(["pkg-config", "--cflags", "--libs", "pmix"], text=True).split()
-            return ["cc", "-D_GNU_SOURCE", "-Wl,--as-needed", *pmix, "-lpmi2"]
-        case "pmix5" | "pmix6":
-            return ["cc", "-D_GNU_SOURCE", *installed, "-lpmix"]
+            return ["cc", "-D_GNU_SOURCE", "-Wl,--as-needed", *_pmix("--cflags"), *_pmix("--libs"), "-lpmi2"]
+        case "pmix5" | "pmix6":  # These come without headers, and keep the ABI of libpmix 4.
+            return ["cc", "-D_GNU_SOURCE", *_pmix("--cflags"), *installed, f"{home}/lib/libpmix.so.2"]
         case "ompi4":
             return ["mpicc.openmpi"]
         case "mpich40":
