@@ -9,5 +9,7 @@
 
 pub mod cli;
 pub mod cluster;
+pub mod engine;
 pub mod model;
 pub mod slurm;
+pub mod wire;

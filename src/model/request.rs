@@ -23,7 +23,7 @@ impl fmt::Display for Protocol {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     Init(Protocol),
     /// The rank's place in its world.
@@ -70,7 +70,7 @@ pub enum Request {
         timeout: Option<Duration>,
     },
     Publish {
-        names: Vec<Name>,
+        names: Vec<(Bytes, Value)>,
         lifetime: Lifetime,
     },
     /// Answered once `wait_for` of the keys are there; at once if that is 0.
@@ -95,7 +95,7 @@ pub enum Request {
 }
 
 /// Who takes part in a PMI fence.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Group {
     World,
     Node,
@@ -173,4 +173,12 @@ pub enum Failure {
     NotSpawned,
     #[error("not supported")]
     Unsupported,
+}
+
+impl Value {
+    pub fn bytes(&self) -> &Bytes {
+        match self {
+            Self::Text(bytes) | Self::Packed(bytes) => bytes,
+        }
+    }
 }

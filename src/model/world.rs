@@ -1,6 +1,6 @@
 //! Worlds, the allocation that they run in, and how their ranks end.
 
-use super::{Layout, Proc, Program, StepId};
+use super::{Layout, Proc, Program, SpawnRequest, StepId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -22,6 +22,28 @@ pub struct Recipe {
     /// Each program, with how many consecutive ranks run it.
     pub programs: Vec<(u32, Program)>,
     pub preput: Vec<(Bytes, Bytes)>,
+}
+
+impl Recipe {
+    /// For a request whose commands get `counts` processes.
+    pub fn new(request: &SpawnRequest, counts: &[u32], parent: Option<Proc>) -> Self {
+        let programs =
+            request.commands.iter().map(|command| command.to_program(&request.directory));
+        Self {
+            parent,
+            programs: counts.iter().copied().zip(programs).collect(),
+            preput: request.preput.clone(),
+        }
+    }
+
+    /// The first rank and the index of each program.
+    pub fn apps(&self) -> Vec<(u32, u32)> {
+        let firsts = self
+            .programs
+            .iter()
+            .scan(0, |next, (count, _)| Some(std::mem::replace(next, *next + count)));
+        firsts.zip(0..).collect()
+    }
 }
 
 /// The secret that all links of one family are keyed by.

@@ -1,0 +1,75 @@
+//! PMI's job attributes, and the node attributes of PMI-2, which a rank may wait for.
+
+use super::{Agent, found};
+use crate::model::{Reply, limits, shown};
+use crate::wire::link::Up;
+use bytes::Bytes;
+use std::collections::HashMap;
+
+pub struct Attributes<T> {
+    values: HashMap<Bytes, Bytes>,
+    /// The rank that waits, the key, and the ticket.
+    readers: Vec<(u32, Bytes, T)>,
+}
+
+impl<T> Default for Attributes<T> {
+    fn default() -> Self {
+        Self { values: HashMap::new(), readers: Vec::new() }
+    }
+}
+
+impl<T> Agent<T> {
+    /// A mapping that is too long is "not found", upon which MPICH compares host names.
+    pub(super) fn job_attribute(&mut self, key: &[u8]) -> Option<Bytes> {
+        let text = match key {
+            b"PMI_process_mapping" => {
+                self.welcome.world.layout.process_mapping(limits::PROCESS_MAPPING)?
+            }
+            b"universeSize" => self.welcome.universe.to_string(),
+            _ => return None,
+        };
+        let value = Bytes::from(text);
+        self.store.preset(Bytes::copy_from_slice(key), value.clone());
+        Some(value)
+    }
+
+    pub(super) fn put_node_attribute(&mut self, key: Bytes, value: Bytes) -> Reply {
+        self.wake_readers(&key, &value);
+        self.attributes.values.insert(key, value);
+        Reply::Done
+    }
+
+    /// MPICH writes the header of a long node attribute as a key, so keys count too.
+    pub(super) fn get_node_attribute(&mut self, rank: u32, key: Bytes, wait: bool, ticket: T) {
+        match self.attributes.values.get(&key).cloned().or_else(|| self.store.get(&key)) {
+            None if wait => {
+                self.attributes.readers.push((rank, key, ticket));
+                self.check_readers();
+            }
+            value => self.reply(ticket, found(value)),
+        }
+    }
+
+    pub(super) fn wake_readers(&mut self, key: &Bytes, value: &Bytes) {
+        let woken = self.attributes.readers.extract_if(.., |(_, wanted, _)| wanted == key);
+        for (_, _, ticket) in woken.collect::<Vec<_>>() {
+            self.reply(ticket, Reply::Value(value.clone()));
+        }
+    }
+
+    /// Fails the world if ranks wait for an attribute, and the only others that could put it have
+    /// ended or wait in a fence.
+    pub(super) fn check_readers(&mut self) {
+        let Some((_, key, _)) = self.attributes.readers.first() else { return };
+        let Some((gone, _)) = self.ranks.iter().find(|(_, state)| state.gone) else { return };
+        let readers = self.attributes.readers.iter().map(|&(rank, ..)| rank);
+        let blocked: Vec<_> =
+            self.waits().into_iter().flat_map(|w| w.arrived).chain(readers).collect();
+        if self.ranks.iter().all(|(rank, state)| state.gone || blocked.contains(rank)) {
+            let (step, key) = (self.id(), shown(key));
+            self.tell(Up::Fail(format!(
+                "rank {gone} of step {step} ended while others wait for the node attribute {key}"
+            )));
+        }
+    }
+}

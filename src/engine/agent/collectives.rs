@@ -1,0 +1,317 @@
+//! A node's share of fences, rings, connects and groups.
+//!
+//! A collective of the whole world climbs the tree; one of only some ranks goes straight to the
+//! hub, since a node on the way might have ended. One that is all local never leaves the node.
+
+use super::Agent;
+use crate::engine::gather::{self, Gatherer, Round};
+use crate::engine::pending::Pending;
+use crate::engine::tree::{self, Place};
+use crate::model::{Collective, Failure, Group, Kind, Proc, Ranks, Reply, Segment, Time};
+use crate::wire::link::{LinkId, Message, NodeId, Part, Up, Wait, Welcome};
+use bytes::Bytes;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+/// How long the hub has to explain a broken tree, usually by a rank's end, before it is an error.
+const EXPLANATION_TIME: Duration = Duration::from_secs(5);
+
+pub struct Collectives<T> {
+    place: Place,
+    gathering: Gatherer<Source, Waiter>,
+    /// Rounds that have gone up, oldest first.
+    sent: BTreeMap<Collective, VecDeque<Round<Waiter>>>,
+    /// An entry that times out leaves its part behind, so later rounds still pair off.
+    tickets: Pending<T>,
+    /// How many collectives of the whole world have finished here.
+    epoch: u64,
+    /// Whether the hub wants to hear of waiting ranks, and the last epoch that it heard of.
+    watched: bool,
+    reported: Option<u64>,
+    /// When the tree was found broken with a round on its way up.
+    broken_since: Option<Time>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Rank(u32),
+    /// libpmix, for all local members.
+    Server,
+    Child(u32),
+}
+
+enum Waiter {
+    /// `rank` is absent for [`Source::Server`].
+    Local {
+        rank: Option<u32>,
+        ticket: u64,
+        since: Time,
+    },
+    Child(LinkId),
+}
+
+impl<T> Collectives<T> {
+    pub fn new(welcome: &Welcome) -> Self {
+        Self {
+            place: tree::place(welcome.node, welcome.world.layout.nodes(), welcome.settings.fanout),
+            gathering: Gatherer::default(),
+            sent: BTreeMap::new(),
+            tickets: Pending::default(),
+            epoch: 0,
+            watched: false,
+            reported: None,
+            broken_since: None,
+        }
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        let explained = self.broken_since.map(|since| since + EXPLANATION_TIME);
+        self.tickets.next_deadline().into_iter().chain(explained).min()
+    }
+
+    /// Each local entry that is not yet answered: its collective, part, rank and time.
+    fn local(&self) -> impl Iterator<Item = (&Collective, &Part, Option<u32>, Time)> {
+        let sent = self.sent.iter();
+        let sent = sent.flat_map(|(what, rounds)| rounds.iter().flatten().map(move |e| (what, e)));
+        self.gathering.waiting().chain(sent).filter_map(|(what, (part, waiter))| match *waiter {
+            Waiter::Local { rank, ticket, since } => {
+                self.tickets.get(ticket).map(|_| (what, part, rank, since))
+            }
+            Waiter::Child(_) => None,
+        })
+    }
+}
+
+impl<T> Agent<T> {
+    pub(super) fn barrier(&mut self, rank: u32, group: Group, tag: u32, ticket: T) {
+        let ranks = match group {
+            Group::World => Ranks::All,
+            Group::Node => Ranks::Listed(self.ranks.keys().copied().collect()),
+            Group::Ranks(ranks) => Ranks::Listed(ranks),
+        };
+        let what = Collective { kind: Kind::Barrier(tag), members: [(self.id(), ranks)].into() };
+        self.enter(what, Some(rank), Part::default(), None, ticket);
+    }
+
+    pub(super) fn ring(&mut self, rank: u32, segment: &Segment, ticket: T) {
+        let what = Collective::of_world(Kind::Ring, self.id());
+        self.enter(what, Some(rank), gather::ring_part(segment), None, ticket);
+    }
+
+    pub(super) fn collect(
+        &mut self,
+        what: Collective,
+        data: Bytes,
+        time: Option<Duration>,
+        ticket: T,
+    ) {
+        let part = Part { data, context: 0, bounded: time.is_some() };
+        self.enter(what, None, part, time, ticket);
+    }
+
+    fn enter(
+        &mut self,
+        mut what: Collective,
+        rank: Option<u32>,
+        part: Part,
+        timeout: Option<Duration>,
+        ticket: T,
+    ) {
+        let valid = what.members.iter_mut().all(|(id, ranks)| {
+            self.worlds.get(id).is_some_and(|world| ranks.normalize(world.layout.size()))
+        });
+        if !valid {
+            return self.reply(ticket, Reply::Failed(Failure::BadRank));
+        }
+        let since = self.active_time();
+        let ticket = self.collectives.tickets.push(ticket, timeout.map(|time| since + time));
+        let source = rank.map_or(Source::Server, Source::Rank);
+        self.arrive(what, source, part, Waiter::Local { rank, ticket, since });
+        self.check_local_waits();
+        self.check_readers();
+    }
+
+    pub(super) fn gathered(&mut self, link: LinkId, what: Collective, node: u32, part: Part) {
+        self.arrive(what, Source::Child(node), part, Waiter::Child(link));
+    }
+
+    fn arrive(&mut self, what: Collective, source: Source, part: Part, waiter: Waiter) {
+        let world = self.id();
+        let Collectives { gathering, place, .. } = &mut self.collectives;
+        let sources = || {
+            let members = self.ranks.keys().filter(|&&rank| what.includes(Proc { world, rank }));
+            let mut sources: Vec<_> = match what.kind {
+                Kind::Barrier(_) | Kind::Ring => members.map(|&rank| Source::Rank(rank)).collect(),
+                _ => members.take(1).map(|_| Source::Server).collect(),
+            };
+            if what.spans(world) {
+                sources.extend(place.children.iter().map(|&node| Source::Child(node)));
+            }
+            sources
+        };
+        match gathering.arrive(&what, source, (part, waiter), sources) {
+            Ok(None) => {}
+            Ok(Some(round)) => self.pass_on(what, round),
+            Err(outsider) => self.answer(&what, outsider, Err(Failure::BadRank)),
+        }
+    }
+
+    fn pass_on(&mut self, what: Collective, mut round: Round<Waiter>) {
+        let (world, node) = (self.id(), self.welcome.node);
+        let spans = what.spans(world);
+        if let Kind::Barrier(_) = what.kind {
+            round[0].0.data = self.store.contribution(spans);
+        }
+        let part = gather::join(&what.kind, &round);
+        // Only the result is needed from here on, except that a ring is split as it was joined.
+        if what.kind != Kind::Ring {
+            round.iter_mut().for_each(|(part, _)| part.data = Bytes::new());
+        }
+        let layout = &self.welcome.world.layout;
+        let all_local = matches!(what.kind, Kind::Barrier(_) | Kind::Ring | Kind::Fence)
+            && what.members.len() == 1
+            && if spans {
+                layout.nodes() == 1
+            } else {
+                what.members[&world].nodes(layout) == [node]
+            };
+        if all_local {
+            return self.finish(&what, round, Ok(gather::close(&what.kind, part)));
+        }
+        self.collectives.sent.entry(what.clone()).or_default().push_back(round);
+        let message = Message::Gather { what, node, part };
+        match self.tree_parent().filter(|_| spans) {
+            Some(parent) => self.send_to(parent, message),
+            None => self.send(LinkId::HUB, message),
+        }
+    }
+
+    pub(super) fn released(&mut self, what: &Collective, outcome: Result<Part, Failure>) {
+        let Some(rounds) = self.collectives.sent.get_mut(what) else { return };
+        let round = rounds.pop_front().unwrap_or_default();
+        if rounds.is_empty() {
+            self.collectives.sent.remove(what);
+        }
+        self.finish(what, round, outcome);
+    }
+
+    /// Other nodes are answered first, as they have further to go.
+    fn finish(&mut self, what: &Collective, round: Round<Waiter>, outcome: Result<Part, Failure>) {
+        self.collectives.epoch += u64::from(what.spans(self.id()));
+        let shares: Vec<_> = match outcome {
+            Ok(result) => {
+                if let Kind::Barrier(_) = what.kind {
+                    self.store.merge(result.data.clone());
+                }
+                let shares = gather::split(&what.kind, round, &result).into_iter();
+                shares.map(|(share, waiter)| (waiter, Ok(share))).collect()
+            }
+            Err(failure) => round.into_iter().map(|(_, waiter)| (waiter, Err(failure))).collect(),
+        };
+        let (children, local): (Vec<_>, Vec<_>) =
+            shares.into_iter().partition(|(waiter, _)| matches!(waiter, Waiter::Child(_)));
+        for (waiter, outcome) in children.into_iter().chain(local) {
+            self.answer(what, waiter, outcome);
+        }
+        self.check_local_waits();
+    }
+
+    fn answer(&mut self, what: &Collective, waiter: Waiter, outcome: Result<Part, Failure>) {
+        let ticket = match waiter {
+            Waiter::Child(link) => {
+                return self.send(link, Message::Release { what: what.clone(), outcome });
+            }
+            Waiter::Local { ticket, .. } => self.collectives.tickets.remove(ticket),
+        };
+        let reply = match (outcome, &what.kind) {
+            (Err(failure), _) => Reply::Failed(failure),
+            (Ok(_), Kind::Barrier(_)) => Reply::Done,
+            (Ok(part), Kind::Ring) => Reply::Ring(gather::ring_segment(&part)),
+            (Ok(Part { data, context, .. }), _) => Reply::Collected { data, context },
+        };
+        if let Some(ticket) = ticket {
+            self.reply(ticket, reply);
+        }
+    }
+
+    pub(super) fn expire_collectives(&mut self) {
+        let now = self.active_time();
+        while let Some((_, ticket)) = self.collectives.tickets.expire(now) {
+            self.reply(ticket, Reply::Failed(Failure::Timeout));
+        }
+        if self.collectives.broken_since.take_if(|since| *since + EXPLANATION_TIME <= now).is_some()
+        {
+            let layout = &self.welcome.world.layout;
+            let parent = layout.name(self.collectives.place.parent.unwrap_or_default());
+            self.tell(Up::Fail(format!(
+                "node {} of step {} cannot reach node {parent}: let the nodes open TCP \
+                 connections to each other",
+                layout.name(self.welcome.node),
+                self.id()
+            )));
+        }
+    }
+
+    fn tree_parent(&self) -> Option<NodeId> {
+        self.collectives.place.parent.map(|node| NodeId { world: self.id(), node })
+    }
+
+    /// Connects to the parent ahead of the first fence.
+    pub(super) fn open_tree(&mut self) {
+        if let Some(parent) = self.tree_parent() {
+            self.reach(parent);
+        }
+    }
+
+    pub(super) fn tree_node_lost(&mut self, node: NodeId) {
+        let (world, now) = (self.id(), self.active_time());
+        if self.tree_parent() == Some(node) && self.collectives.sent.keys().any(|w| w.spans(world))
+        {
+            self.collectives.broken_since.get_or_insert(now);
+        }
+    }
+
+    pub(super) fn start_watching(&mut self) {
+        self.collectives.watched = true;
+        self.check_local_waits();
+    }
+
+    /// Reports a rank that waits, with no deadline, for one that has or may have ended.
+    pub(super) fn check_local_waits(&mut self) {
+        let Collectives { watched, reported, epoch, .. } = self.collectives;
+        if !watched {
+            return;
+        }
+        let world = self.id();
+        let endless = || self.collectives.local().filter(|(_, part, ..)| !part.bounded);
+        let deserter = endless().filter(|(what, ..)| !what.spans(world)).find_map(|(what, ..)| {
+            let mut gone = self.ranks.iter().filter(|(_, state)| state.gone);
+            let (rank, _) = gone.find(|&(&rank, _)| what.includes(Proc { world, rank }))?;
+            Some(format!("rank {rank} of step {world} ended while others wait in a {}", what.kind))
+        });
+        if reported != Some(epoch) && endless().any(|(what, ..)| what.spans(world)) {
+            self.collectives.reported = Some(epoch);
+            self.tell(Up::Waiting { epoch });
+        }
+        if let Some(reason) = deserter {
+            self.tell(Up::Fail(reason));
+        }
+    }
+
+    pub(super) fn waits(&self) -> Vec<Wait> {
+        let (world, now) = (self.id(), self.active_time());
+        let mut waits: BTreeMap<&Collective, Wait> = BTreeMap::new();
+        for (what, _, rank, since) in self.collectives.local() {
+            let new = || Wait { what: what.clone(), arrived: Vec::new(), age: Duration::ZERO };
+            let wait = waits.entry(what).or_insert_with(new);
+            wait.age = wait.age.max(now - since);
+            let members = self.ranks.keys().filter(|&&rank| what.includes(Proc { world, rank }));
+            wait.arrived.extend(members.filter(|&&member| rank.is_none_or(|rank| rank == member)));
+        }
+        waits.into_values().collect()
+    }
+}

@@ -1,0 +1,406 @@
+//! Who must end when something goes wrong, and the one line that says why.
+//!
+//! One cause has many symptoms: a cancelled step loses its ranks and its servers in any order, and
+//! their peers crash in turn. So symptoms are collected as troubles, the controller is asked
+//! whether the job itself is ending, and only the likeliest cause is reported.
+
+use super::worlds::{Member, NodeState};
+use super::{Action, Family, Verdict};
+use crate::model::{Exit, Proc, StepId, Time};
+use crate::wire::link::{Down, Mesh, Phase};
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+/// How long the controller may take to say whether the job is ending.
+const FATE_TIME: Duration = Duration::from_secs(1);
+
+/// How long each measure has to end a step before the next is taken.
+const ESCALATION_TIME: Duration = Duration::from_secs(5);
+
+/// The status of a process that SIGKILL ended.
+pub const KILLED: u8 = 137;
+
+/// The signals that Slurm and users end a step with: HUP, INT, KILL and TERM.
+const ENDING_SIGNALS: [u8; 4] = [1, 2, 9, 15];
+
+/// In the order in which they explain each other.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    /// A node server vanished. The reason is just its host.
+    Lost,
+    /// A rank died of a signal that may have been meant for its whole step.
+    Killed,
+    /// The world cannot go on.
+    Fatal,
+    /// A rank failed, which matters if others need it.
+    Crashed,
+    /// A rank left without an error, as the others may be about to.
+    Left,
+}
+
+impl Cause {
+    /// How long to see whether the step ends by itself.
+    fn patience(self) -> Duration {
+        match self {
+            Self::Lost | Self::Killed => Duration::from_secs(1),
+            Self::Fatal | Self::Crashed => Duration::ZERO,
+            Self::Left => Duration::from_secs(2),
+        }
+    }
+}
+
+struct Trouble {
+    world: StepId,
+    cause: Cause,
+    reason: String,
+    status: u8,
+    rank: Option<u32>,
+    /// The worlds that were connected to it then, itself included.
+    victims: BTreeSet<StepId>,
+    /// Whether other ranks were running then, which may have crashed of it since.
+    witnessed: bool,
+    due: Time,
+}
+
+#[derive(Default)]
+pub struct Failures {
+    troubles: Vec<Trouble>,
+    /// Until when the controller's answer is awaited.
+    fate_by: Option<Time>,
+    /// The end of `srun --wait`.
+    pub wait_until: Option<Time>,
+    /// The family's first non-zero status.
+    status: Option<u8>,
+    /// Whether anything but the first step's own exits has gone wrong.
+    overruled: bool,
+    /// Whether a rank of the first step may have failed before `status`, unseen.
+    unsure: bool,
+}
+
+impl Failures {
+    /// Whether a world's end must wait for a judgement.
+    pub fn holds(&self, id: StepId) -> bool {
+        self.troubles.iter().any(|trouble| trouble.victims.contains(&id))
+    }
+
+    pub fn note_status(&mut self, status: u8, overrules: bool) {
+        if status != 0 {
+            self.status.get_or_insert(status);
+            self.overruled |= overrules;
+        }
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        match self.status.filter(|_| self.overruled) {
+            None => Verdict::Own,
+            Some(status) if self.unsure => Verdict::Fallback(status),
+            Some(status) => Verdict::Override(status),
+        }
+    }
+}
+
+impl Member {
+    /// Whether its nodes report ranks that wait.
+    pub fn is_watched(&self) -> bool {
+        self.protocol.is_some() && !self.gone.is_empty()
+    }
+}
+
+impl Family {
+    /// Decides what the end of a rank means.
+    pub(super) fn judge_exit(&mut self, proc: Proc, exit: Exit, phase: Phase) {
+        let Proc { world: id, rank } = proc;
+        let Some(member) = self.worlds.get(&id).filter(|member| !member.ending) else { return };
+        let who = || member.name_rank(rank);
+        let ending_signal = |signal| ENDING_SIGNALS.contains(&signal);
+        let killed = matches!(exit, Exit::Signal(signal) if ending_signal(signal));
+        let commanded = member.signalled.filter(|&signal| {
+            exit == Exit::Signal(signal as u8) || ending_signal(signal as u8) && !killed
+        });
+        let in_family = || member.parent.is_some() || self.subtree(id).len() > 1;
+        let (cause, reason) = match (phase, commanded) {
+            (Phase::Active, Some(signal)) => {
+                (Cause::Left, format!("step {id} was sent signal {signal} on request"))
+            }
+            (_, None) if killed && (phase == Phase::Active || in_family()) => {
+                (Cause::Killed, format!("{} {exit}", who()))
+            }
+            (Phase::Active, _) if exit.status() != 0 => {
+                (Cause::Crashed, format!("{} {exit}", who()))
+            }
+            (Phase::Active, _) => (Cause::Left, format!("{} {exit} without finalizing", who())),
+            (Phase::Silent, _) if member.awaited => {
+                (Cause::Fatal, format!("{} {exit} before MPI_Init, and its parent waits", who()))
+            }
+            _ => {
+                let failures = &mut self.failures;
+                failures.unsure |=
+                    id == self.root && exit == Exit::Unknown && failures.status.is_none();
+                // A world that fails to start has no status: its spawn returns the error.
+                if member.spawn.is_none() && failures.troubles.is_empty() {
+                    failures.note_status(exit.status(), id != self.root);
+                }
+                return;
+            }
+        };
+        self.trouble(id, cause, reason, exit.status(), Some(rank));
+    }
+
+    /// Looks for ranks that wait for one that has ended. `watched` is whether the nodes knew
+    /// already that they must report those.
+    pub(super) fn check_world(&mut self, id: StepId, watched: bool) {
+        let Some(member) = self.worlds.get(&id).filter(|member| member.is_watched()) else {
+            return;
+        };
+        let fenced = member.gone_epoch.filter(|&(epoch, _)| member.waiting_epoch >= Some(epoch));
+        // libpmix hides a fence until all local ranks are in it, so the start must do as a sign.
+        let unjoined = member.gone_silent.filter(|_| member.is_pmix());
+        if let Some((_, rank)) = fenced {
+            self.deserted(Proc { world: id, rank }, "wait for it in a fence", &[]);
+        } else if let Some(rank) = unjoined.filter(|_| member.is_needy()) {
+            self.deserted(Proc { world: id, rank }, "wait for it to initialise", &[]);
+        } else if !watched {
+            self.broadcast(id, &Down::Watch);
+        }
+        self.check_open_collectives(id);
+    }
+
+    /// Ranks, of its own world or of `others`, need one that has ended.
+    pub(super) fn deserted(&mut self, proc: Proc, need: &str, others: &[StepId]) {
+        let Some(member) = self.worlds.get(&proc.world) else { return };
+        let exit = member.gone.get(&proc.rank).copied().unwrap_or(Exit::Unknown);
+        let reason = format!("{} {exit}, while others {need}", member.name_rank(proc.rank));
+        for &other in others {
+            self.connect(proc.world, other, true);
+        }
+        self.trouble(proc.world, Cause::Fatal, reason, exit.status(), Some(proc.rank));
+    }
+
+    pub(super) fn trouble(
+        &mut self,
+        id: StepId,
+        cause: Cause,
+        reason: String,
+        status: u8,
+        rank: Option<u32>,
+    ) {
+        let Some(member) = self.worlds.get(&id) else { return };
+        let known = |other: &Trouble| other.world == id && other.cause == cause;
+        if member.ending || self.failures.troubles.iter().any(known) {
+            return;
+        }
+        let unanswered = member.spawn.is_some() || id == self.root && member.is_unstarted();
+        if unanswered && cause != Cause::Left {
+            let lost = || format!("its step was cancelled, or its node server on {reason} died");
+            return self.not_started(id, if cause == Cause::Lost { lost() } else { reason });
+        }
+        if self.is_noteworthy(id) && self.failures.fate_by.is_none() {
+            self.failures.fate_by = Some(self.now + FATE_TIME);
+            self.actions.push_back(Action::AskFate);
+        }
+        let (victims, due) = (self.connected_to(id), self.now + cause.patience());
+        let witnessed =
+            victims.len() > 1 || member.gone.len() < member.world.layout.size() as usize;
+        let trouble = Trouble { world: id, cause, reason, status, rank, victims, witnessed, due };
+        self.failures.troubles.push(trouble);
+    }
+
+    /// A lone step that speaks no protocol is left to Slurm to explain.
+    fn is_noteworthy(&self, id: StepId) -> bool {
+        self.worlds.len() > 1
+            || self.worlds.get(&id).is_some_and(|member| member.protocol.is_some())
+    }
+
+    /// Slurm signals every step of an ending job itself, and may grant them time to save their work.
+    pub(super) fn fate(&mut self, reason: Option<String>) {
+        self.failures.fate_by = None;
+        let Some(reason) = reason else { return };
+        let Some(first) = self.failures.troubles.drain(..).next() else { return };
+        self.actions.push_back(Action::Say(format!("job {} {reason}", self.root.job)));
+        self.failures.note_status(if first.status > 1 { first.status } else { KILLED }, true);
+        for id in self.worlds.keys().copied().collect::<Vec<_>>() {
+            self.worlds.entry(id).and_modify(|member| member.ending = true);
+            self.cancel_spawns(id);
+        }
+    }
+
+    pub(super) fn next_judgement(&self) -> Option<Time> {
+        let likeliest = self.failures.troubles.iter().min_by_key(|trouble| trouble.cause);
+        self.failures.fate_by.or(likeliest.map(|trouble| trouble.due))
+    }
+
+    pub(super) fn judge(&mut self) {
+        let (now, active) = (self.now, self.active_time());
+        self.escalate();
+        if self.failures.wait_until.take_if(|time| *time <= active).is_some() {
+            let reason = "spawned steps outlasted srun --wait, and are terminated";
+            self.end_family(reason.into(), KILLED);
+        }
+        self.failures.fate_by.take_if(|time| *time <= now);
+        while self.failures.fate_by.is_none() {
+            let worlds = &self.worlds;
+            let troubles = &mut self.failures.troubles;
+            troubles
+                .retain(|trouble| worlds.get(&trouble.world).is_some_and(|world| !world.ending));
+            let Some(index) = (0..troubles.len()).min_by_key(|&index| troubles[index].cause) else {
+                return;
+            };
+            let trouble = &self.failures.troubles[index];
+            let moot = trouble.cause == Cause::Left && !self.is_needed(trouble);
+            let over = trouble.cause != Cause::Left && worlds[&trouble.world].is_over();
+            if trouble.due > now && !moot && !over {
+                return;
+            }
+            let trouble = self.failures.troubles.remove(index);
+            self.sentence(trouble, over);
+        }
+    }
+
+    fn is_needed(&self, trouble: &Trouble) -> bool {
+        trouble.victims.iter().any(|id| match self.worlds.get(id) {
+            Some(member) => member.is_needy(),
+            None => self.mesh.worlds.contains_key(id),
+        })
+    }
+
+    fn sentence(&mut self, trouble: Trouble, over: bool) {
+        let needed = self.is_needed(&trouble);
+        let Trouble {
+            world: id, cause, mut reason, mut status, rank, mut victims, witnessed, ..
+        } = trouble;
+        let descendants = self.subtree(id);
+        match cause {
+            Cause::Lost if over && !self.is_noteworthy(id) => return,
+            Cause::Lost if over => {
+                reason =
+                    format!("step {id} was cancelled, or its node server on {reason} was killed");
+                status = Some(self.worlds[&id].status()).filter(|&own| own != 0).unwrap_or(KILLED);
+                self.failures.unsure |= id == self.root && self.failures.status.is_none();
+            }
+            Cause::Lost => {
+                reason =
+                    format!("the node server of step {id} on {reason} died, or is unreachable");
+            }
+            Cause::Killed if needed || descendants.len() > 1 => {}
+            Cause::Fatal => {}
+            Cause::Crashed | Cause::Left if needed => {}
+            _ => {
+                let worth_saying =
+                    cause != Cause::Left && witnessed && self.worlds[&id].protocol.is_some();
+                self.actions.extend(worth_saying.then_some(Action::Say(reason)));
+                self.failures
+                    .troubles
+                    .retain(|other| !worth_saying || !victims.contains(&other.world));
+                return self.failures.note_status(status, id != self.root);
+            }
+        }
+        // A world that has finalized since runs on, unless it only crashed.
+        let troubled = |other: &StepId| self.failures.troubles.iter().any(|t| t.world == *other);
+        victims.retain(|other| {
+            *other == id || troubled(other) || self.worlds.get(other).is_none_or(Member::is_needy)
+        });
+        if cause <= Cause::Killed {
+            victims.extend(descendants);
+        }
+        // A rank that left just before is the likelier cause of what the others then did.
+        let earlier = |other: &&Trouble| {
+            other.cause >= Cause::Crashed && other.rank != rank && victims.contains(&other.world)
+        };
+        if let Some(other) =
+            self.failures.troubles.iter().find(earlier).filter(|_| cause > Cause::Killed)
+            && (other.cause == Cause::Left || cause == Cause::Fatal)
+        {
+            reason = format!("{reason}; also, {}", other.reason);
+        }
+        let lost = rank.map(|rank| Proc { world: id, rank });
+        self.end_all(victims, Some(reason), status.max(1), lost);
+    }
+
+    /// Ends worlds of any hub for one reason.
+    pub(super) fn end_all(
+        &mut self,
+        ids: BTreeSet<StepId>,
+        reason: Option<String>,
+        status: u8,
+        lost: Option<Proc>,
+    ) {
+        self.failures.note_status(status, true);
+        self.failures.unsure &= !ids.contains(&self.root) || self.worlds[&self.root].is_over();
+        self.actions.extend(reason.clone().map(Action::Say));
+        for id in ids {
+            self.end_world(id, lost);
+            let reason = || reason.clone().unwrap_or_else(|| "it was terminated on request".into());
+            self.tell_owner(id, || Mesh::Fail { world: id, reason: reason(), status });
+        }
+    }
+
+    pub(super) fn end_family(&mut self, reason: String, status: u8) {
+        let live = self.worlds.iter().filter(|(_, member)| !member.ending && !member.concluded);
+        let live: Vec<_> =
+            live.filter(|(_, member)| !member.is_over()).map(|(&id, _)| id).collect();
+        let mut ids: BTreeSet<_> = live.into_iter().flat_map(|id| self.connected_to(id)).collect();
+        ids.extend(self.spawns.parents());
+        if !ids.is_empty() {
+            self.end_all(ids, Some(reason), status, None);
+        }
+    }
+
+    /// Kills a world of this hub through its node servers, or through Slurm where they cannot.
+    pub(super) fn end_world(&mut self, id: StepId, lost: Option<Proc>) {
+        let Some(member) = self.worlds.get_mut(&id) else { return };
+        if !std::mem::replace(&mut member.ending, true) && member.is_running() {
+            let deaf =
+                member.frozen || member.nodes.iter().any(|node| node.state == NodeState::Lost);
+            member.escalation = Some((self.now + ESCALATION_TIME, deaf.into()));
+            member.join_by = None;
+            self.actions.extend(deaf.then_some(Action::Cancel(id)));
+            self.broadcast(id, &Down::Kill { lost });
+        }
+        self.cancel_spawns(id);
+    }
+
+    fn escalate(&mut self) {
+        for (&id, member) in &mut self.worlds {
+            let Some((_, taken)) = member.escalation.take_if(|(time, _)| *time <= self.now) else {
+                continue;
+            };
+            if taken == 0 {
+                member.escalation = Some((self.now + ESCALATION_TIME, 1));
+                self.actions.push_back(Action::Cancel(id));
+            } else if let Some(spawn) = self.spawns.srun_of(id) {
+                self.actions.push_back(Action::KillSrun { spawn });
+            } else if member.nodes.iter().any(|node| node.state == NodeState::Lost) {
+                self.actions.push_back(Action::Abandon(self.failures.status.unwrap_or(1)));
+            }
+        }
+    }
+
+    /// A world and all that fail with it.
+    pub(super) fn connected_to(&self, id: StepId) -> BTreeSet<StepId> {
+        let (mut found, mut fresh) = (BTreeSet::from([id]), vec![id]);
+        while let Some(id) = fresh.pop() {
+            let others = self.worlds.get(&id).into_iter().flat_map(|member| &member.connected);
+            fresh.extend(others.filter(|&&other| found.insert(other)));
+        }
+        found
+    }
+
+    /// Makes two worlds, of any hubs, fail together or apart.
+    pub(super) fn connect(&mut self, one: StepId, other: StepId, on: bool) {
+        self.record_connection([one, other], on);
+        for id in [one, other] {
+            self.tell_owner(id, || Mesh::Connect { worlds: [one, other], on });
+        }
+    }
+
+    pub(super) fn record_connection(&mut self, [one, other]: [StepId; 2], on: bool) {
+        let on = on && one != other && [one, other].iter().all(|&id| self.describe(id).is_some());
+        for (id, other) in [(one, other), (other, one)] {
+            match self.worlds.get_mut(&id) {
+                Some(member) if on => member.connected.insert(other),
+                Some(member) => member.connected.remove(&other),
+                None => false,
+            };
+        }
+    }
+}

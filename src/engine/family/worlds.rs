@@ -1,0 +1,517 @@
+//! The life of a world: its nodes join, its ranks speak and end, and it is concluded.
+
+use super::failure::Cause;
+use super::mesh::Deferred;
+use super::{Action, Family};
+use crate::model::{Exit, Layout, Proc, Protocol, Recipe, StepId, Time, World, shown};
+use crate::wire::link::{Down, LinkId, Mesh, Message, NodeId, Phase, Up, Welcome};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How long after its `srun` a world's last messages may arrive.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub struct Member {
+    pub world: Arc<World>,
+    pub parent: Option<StepId>,
+    pub program: String,
+    pub born: Time,
+    apps: Arc<[(u32, u32)]>,
+    recipe: Option<Arc<Recipe>>,
+    pub nodes: Vec<Node>,
+    /// How many nodes have yet to join, to start their programs, to settle and to close.
+    pub unjoined: usize,
+    unstarted: usize,
+    unsettled: usize,
+    linked: usize,
+    /// When all nodes must have joined; set once a rank depends on it.
+    pub join_by: Option<Time>,
+    /// The spawn that is not yet answered.
+    pub spawn: Option<u64>,
+    /// Whether its parent waits for every rank to connect.
+    pub awaited: bool,
+    pub protocol: Option<Protocol>,
+    /// The worlds, of any hub, that fail with it.
+    pub connected: BTreeSet<StepId>,
+    /// Nodes of other worlds that must be told of its end.
+    pub known_to: BTreeSet<LinkId>,
+    pub gone: BTreeMap<u32, Exit>,
+    /// The first rank that ended without having spoken.
+    pub gone_silent: Option<u32>,
+    /// The least epoch at which a rank ended, with that rank, and the greatest at which one waits.
+    pub gone_epoch: Option<(u64, u32)>,
+    pub waiting_epoch: Option<u64>,
+    pub suspended: bool,
+    pub frozen: bool,
+    /// The last signal that `brood signal` sent it.
+    pub signalled: Option<i32>,
+    /// Whether it is being ended for a reason that has been given.
+    pub ending: bool,
+    /// When to take the next harder measure to end it, and how many were taken.
+    pub escalation: Option<(Time, u8)>,
+    /// How its `srun` ended, what that said, and until when its nodes are listened to.
+    ended: Option<(Exit, String, Option<Time>)>,
+    /// A host whose server vanished when its ranks had no use for it.
+    vanished: Option<String>,
+    pub concluded: bool,
+}
+
+#[derive(Default)]
+pub struct Node {
+    pub state: NodeState,
+    /// Its index in the allocation, and how many slots it still holds there.
+    pub host: Option<usize>,
+    held: u32,
+    settled: bool,
+    idle: Idle,
+    /// Links that have asked where it listens.
+    seekers: Vec<LinkId>,
+}
+
+/// Whether a node's ranks can do without their server.
+#[derive(Clone, Copy, Default)]
+enum Idle {
+    #[default]
+    Silent,
+    No,
+    Finalized {
+        epoch: u64,
+    },
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum NodeState {
+    #[default]
+    Expected,
+    Joined(LinkId, SocketAddr),
+    Done,
+    Lost,
+}
+
+impl Member {
+    pub fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.nodes.iter().filter_map(|node| match node.state {
+            NodeState::Joined(link, _) => Some(link),
+            _ => None,
+        })
+    }
+
+    /// Whether its ranks may be running, and are meant to.
+    pub fn is_live(&self) -> bool {
+        !self.ending && self.is_running()
+    }
+
+    /// Whether its `srun` still waits for its step.
+    pub fn is_running(&self) -> bool {
+        self.ended.is_none()
+    }
+
+    /// Whether it was spawned, and some rank has yet to exec its program.
+    pub fn is_unstarted(&self) -> bool {
+        self.unstarted > 0
+    }
+
+    /// Whether its step has ended and all its nodes have been heard out.
+    pub fn is_over(&self) -> bool {
+        self.ended.is_some() && self.linked == 0
+    }
+
+    /// Whether it has ranks that may be waiting for another's.
+    pub fn is_needy(&self) -> bool {
+        !self.ending && self.unsettled > 0 && (self.protocol.is_some() || self.awaited)
+    }
+
+    /// The status of its `srun`, if that is a child's and has ended.
+    pub fn status(&self) -> u8 {
+        self.ended.as_ref().map_or(0, |(exit, ..)| exit.status())
+    }
+
+    pub fn is_pmix(&self) -> bool {
+        self.protocol == Some(Protocol::Pmix)
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.unjoined > 0 || self.unstarted > 0
+    }
+
+    pub fn end_deadlines(&self) -> [Option<Time>; 2] {
+        [self.escalation.map(|(time, _)| time), self.ended.as_ref().and_then(|ended| ended.2)]
+    }
+
+    /// `rank 3 of step 12.0 on n2`.
+    pub fn name_rank(&self, rank: u32) -> String {
+        let World { id, layout, .. } = &*self.world;
+        let host = layout.node_of(rank).map(|node| layout.name(node)).unwrap_or_default();
+        format!("{} on {host}", Proc { world: *id, rank })
+    }
+}
+
+impl Family {
+    pub(super) fn add_world(
+        &mut self,
+        id: StepId,
+        layout: Layout,
+        program: String,
+        apps: Vec<(u32, u32)>,
+        recipe: Option<Recipe>,
+    ) -> &mut Member {
+        let nodes = (0..layout.nodes()).map(|node| {
+            let (host, held) = (self.slots.find(&layout.name(node)), layout.ranks_on(node).count());
+            host.inspect(|&host| self.slots.take(host, held as u32));
+            Node { host, held: held as u32, ..Node::default() }
+        });
+        let nodes: Vec<_> = nodes.collect();
+        let world = Arc::new(World { id, layout, key: self.key });
+        self.tell_peers(&Mesh::World(world.clone()));
+        let member = Member {
+            world,
+            parent: recipe.as_ref().and_then(|recipe| Some(recipe.parent?.world)),
+            program,
+            born: self.now,
+            apps: apps.into(),
+            unjoined: nodes.len(),
+            unstarted: if recipe.is_some() { nodes.len() } else { 0 },
+            unsettled: nodes.len(),
+            linked: 0,
+            recipe: recipe.map(Arc::new),
+            nodes,
+            join_by: None,
+            spawn: None,
+            awaited: false,
+            protocol: None,
+            connected: BTreeSet::new(),
+            known_to: BTreeSet::new(),
+            gone: BTreeMap::new(),
+            gone_silent: None,
+            gone_epoch: None,
+            waiting_epoch: None,
+            suspended: false,
+            frozen: false,
+            signalled: None,
+            ending: false,
+            escalation: None,
+            ended: None,
+            vanished: None,
+            concluded: false,
+        };
+        self.worlds.entry(id).or_insert(member)
+    }
+
+    fn join(&mut self, link: LinkId, proc: Proc, address: SocketAddr, hostname: &str) {
+        let found = self.worlds.get_mut(&proc.world).and_then(|member| {
+            let node = member.world.layout.node_of(proc.rank)?;
+            let expected = member.nodes.get(node as usize)?.state == NodeState::Expected;
+            (expected && member.ended.is_none()).then_some((member, node))
+        });
+        let Some((member, node)) = found else {
+            return self.send(link, Message::Down(Down::Kill { lost: None }));
+        };
+        let state = &mut member.nodes[node as usize];
+        state.state = NodeState::Joined(link, address);
+        state.host.inspect(|&host| self.slots.alias(host, hostname));
+        let seekers = std::mem::take(&mut state.seekers);
+        (member.unjoined, member.linked) = (member.unjoined - 1, member.linked + 1);
+        member.join_by = member.join_by.filter(|_| member.unjoined > 0);
+
+        let size = member.world.layout.size();
+        let welcome = Down::Welcome(Box::new(Welcome {
+            world: member.world.clone(),
+            node,
+            universe: self.settings.universe_size.unwrap_or(self.slots.total().max(size)),
+            apps: member.apps.clone(),
+            recipe: member.recipe.clone(),
+            settings: self.settings.clone(),
+        }));
+        let greeting = [
+            Some(if member.ending { Down::Kill { lost: None } } else { welcome }),
+            member.is_watched().then_some(Down::Watch),
+            self.watch.is_paused().then_some(Down::Pause(true)),
+        ];
+        for message in greeting.into_iter().flatten() {
+            self.send(link, Message::Down(message));
+        }
+        let node = NodeId { world: proc.world, node };
+        self.nodes.insert(link, node);
+        for seeker in seekers {
+            self.send(seeker, Message::Located(node, Some(address)));
+        }
+    }
+
+    pub(super) fn locate(&mut self, link: LinkId, id: NodeId) {
+        let Some(member) = self.worlds.get_mut(&id.world) else {
+            return self.locate_at_peer(link, id);
+        };
+        let address = match member.nodes.get_mut(id.node as usize) {
+            Some(Node { state: NodeState::Joined(_, address), .. }) => Some(*address),
+            Some(Node { state: NodeState::Expected, seekers, .. }) => return seekers.push(link),
+            _ => None,
+        };
+        self.send(link, Message::Located(id, address));
+    }
+
+    pub(super) fn news(&mut self, link: LinkId, address: IpAddr, news: Up) {
+        match (news, self.nodes.get(&link)) {
+            (Up::Join { proc, port, hostname }, None) => {
+                self.join(link, proc, SocketAddr::new(address, port), &hostname);
+            }
+            (Up::Unserved { world, reason }, _) => {
+                self.trouble(world, Cause::Fatal, reason, 1, None)
+            }
+            (news, Some(&node)) => self.node_news(link, node, news),
+            (_, None) => {}
+        }
+    }
+
+    fn node_news(&mut self, link: LinkId, node: NodeId, news: Up) {
+        let (id, now) = (node.world, self.active_time());
+        let Some(member) = self.worlds.get_mut(&id) else { return };
+        match news {
+            Up::Join { .. } | Up::Unserved { .. } => {}
+            Up::Started => {
+                member.unstarted = member.unstarted.saturating_sub(1);
+                if member.unstarted == 0 {
+                    self.started(id);
+                }
+            }
+            Up::NotStarted(reason) => self.trouble(id, Cause::Fatal, reason, 127, None),
+            Up::Speaks(protocol) => {
+                member.nodes[node.node as usize].idle = Idle::No;
+                let was_settled = std::mem::take(&mut member.nodes[node.node as usize].settled);
+                member.unsettled += usize::from(was_settled);
+                if member.unjoined > 0 {
+                    member.join_by.get_or_insert(now + self.settings.start_timeout);
+                }
+                let watched = member.is_watched();
+                member.protocol = Some(protocol);
+                self.check_world(id, watched);
+            }
+            Up::Settled { epoch } => {
+                member.nodes[node.node as usize].idle = Idle::Finalized { epoch };
+                self.settle(node);
+            }
+            Up::Gone { rank, exit, phase, epoch } => self.gone(node, rank, exit, phase, epoch),
+            Up::Waiting { epoch } => {
+                member.waiting_epoch = member.waiting_epoch.max(Some(epoch));
+                self.check_world(id, true);
+            }
+            Up::Done => self.unlink(link, NodeState::Done),
+            Up::Abort { rank, code, message } => {
+                let mut reason = format!("{} aborted", member.name_rank(rank));
+                reason.extend(code.map(|code| format!(" with code {code}")));
+                if !matches!(message.trim_ascii(), b"" | b"abort" | b"N/A") {
+                    reason = format!("{reason}: {}", shown(message.trim_ascii()));
+                }
+                self.trouble(id, Cause::Fatal, reason, code.unwrap_or(1) as u8, None);
+            }
+            Up::Fail(reason) => self.trouble(id, Cause::Fatal, reason, 1, None),
+            Up::Describe(other) => match self.describe(other) {
+                None if other.job == self.root.job => self.defer(Deferred::Describe(link, other)),
+                _ => self.introduce(link, other),
+            },
+            Up::Warn(text) => self.actions.push_back(Action::Say(text)),
+            Up::Frozen(frozen) => member.frozen = frozen,
+            Up::Obeyed { sequence, waits, silent } => {
+                self.obeyed(node, link, sequence, waits, silent)
+            }
+            Up::Trace(note) => self.actions.push_back(Action::Trace(note)),
+        }
+    }
+
+    fn gone(&mut self, node: NodeId, rank: u32, exit: Exit, phase: Phase, epoch: u64) {
+        self.release_slots(node, 1);
+        let Some(member) = self.worlds.get_mut(&node.world) else { return };
+        let watched = member.is_watched();
+        member.gone.insert(rank, exit);
+        member.gone_silent = member.gone_silent.or((phase == Phase::Silent).then_some(rank));
+        if member.gone_epoch.is_none_or(|(least, _)| epoch < least) {
+            member.gone_epoch = Some((epoch, rank));
+        }
+        self.judge_exit(Proc { world: node.world, rank }, exit, phase);
+        self.check_world(node.world, watched);
+    }
+
+    /// A world whose ranks have all finalized or ended is connected to no other.
+    fn settle(&mut self, id: NodeId) {
+        self.release_slots(id, u32::MAX);
+        let Some(member) = self.worlds.get_mut(&id.world) else { return };
+        if !std::mem::replace(&mut member.nodes[id.node as usize].settled, true) {
+            member.unsettled -= 1;
+        }
+        if member.unsettled == 0 {
+            member.join_by = None;
+            for other in member.connected.clone() {
+                self.connect(id.world, other, false);
+            }
+        }
+    }
+
+    fn release_slots(&mut self, id: NodeId, most: u32) {
+        let Some(member) = self.worlds.get_mut(&id.world) else { return };
+        let node = &mut member.nodes[id.node as usize];
+        let count = node.held.min(most);
+        node.held -= count;
+        node.host.inspect(|&host| self.slots.give_back(host, count));
+    }
+
+    fn unlink(&mut self, link: LinkId, state: NodeState) {
+        let Some(id) = self.nodes.remove(&link) else { return };
+        self.control.link_closed(link);
+        if let Some(member) = self.worlds.get_mut(&id.world) {
+            member.nodes[id.node as usize].state = state;
+            member.linked -= 1;
+        }
+    }
+
+    /// Slurm kills a server right after its last rank, at times before it has said goodbye. So if
+    /// no rank was using it, that is taken to be what happened.
+    pub(super) fn node_closed(&mut self, link: LinkId) {
+        let Some(&id) = self.nodes.get(&link) else { return };
+        self.unlink(link, NodeState::Lost);
+        let Some(member) = self.worlds.get_mut(&id.world) else { return };
+        let (world, host) = (member.world.clone(), member.world.layout.name(id.node));
+        let (phase, epoch) = match member.nodes[id.node as usize].idle {
+            Idle::No => return self.trouble(id.world, Cause::Lost, host, 1, None),
+            Idle::Silent => (Phase::Silent, 0),
+            Idle::Finalized { epoch } => (Phase::Finalized, epoch),
+        };
+        member.vanished = Some(host);
+        let ranks = world.layout.ranks_on(id.node).filter(|rank| !member.gone.contains_key(rank));
+        for rank in ranks.collect::<Vec<_>>() {
+            self.gone(id, rank, Exit::Unknown, phase, epoch);
+        }
+        self.settle(id);
+    }
+
+    /// Finds the steps that were cancelled while no rank was using its server.
+    pub(super) fn notice_cancellations(&mut self) {
+        let mut cancelled = Vec::new();
+        for (&id, member) in self.worlds.iter_mut().filter(|(_, member)| member.is_over()) {
+            let killed = if id == self.root { self.orderly } else { member.status() > 128 };
+            cancelled.extend(member.vanished.take().filter(|_| killed).map(|host| (id, host)));
+        }
+        for (id, host) in cancelled {
+            self.trouble(id, Cause::Lost, host, 1, None);
+        }
+    }
+
+    /// The `srun` of a world has seen its step end.
+    pub(super) fn step_ended(&mut self, id: StepId, exit: Exit, complaints: String) {
+        if let Some(member) = self.worlds.get_mut(&id) {
+            member.ended = Some((exit, complaints, Some(self.now + LINGER)));
+            (member.escalation, member.join_by) = (None, None);
+        }
+    }
+
+    pub(super) fn expire_worlds(&mut self) {
+        let (now, active) = (self.now, self.active_time());
+        let mut stale = Vec::new();
+        let mut late = Vec::new();
+        for (&id, member) in &mut self.worlds {
+            let linger = member.ended.as_mut().map(|ended| &mut ended.2);
+            if linger.and_then(|time| time.take_if(|time| *time <= now)).is_some() {
+                stale.extend(member.links());
+            }
+            if member.join_by.take_if(|time| *time <= active).is_some() {
+                let node = member.nodes.iter().position(|node| node.state == NodeState::Expected);
+                late.extend(node.map(|node| (id, member.world.layout.name(node as u32))));
+            }
+        }
+        for link in stale {
+            self.actions.push_back(Action::Close(link));
+            self.node_closed(link);
+        }
+        for (id, host) in late {
+            let seconds = self.settings.start_timeout.as_secs_f64();
+            let reason = format!(
+                "node {host} of step {id} did not report within {seconds} s: check that it can \
+                 reach this host's SrunPortRange, or raise BROOD_START_TIMEOUT"
+            );
+            self.trouble(id, Cause::Fatal, reason, 1, None);
+        }
+    }
+
+    /// Closes the books of each world that is over, once no failure is being judged.
+    pub(super) fn conclude_worlds(&mut self) {
+        let over = self.worlds.iter().filter(|(_, member)| member.is_over() && !member.concluded);
+        let over: Vec<_> = over.map(|(&id, _)| id).filter(|&id| !self.failures.holds(id)).collect();
+        for id in over {
+            self.conclude(id);
+        }
+        // An ended world stays while it is some other's parent. Children have higher numbers.
+        let ended = self.worlds.iter().rev().filter(|(_, member)| member.concluded);
+        for id in ended.map(|(&id, _)| id).collect::<Vec<_>>() {
+            let is_parent = self.worlds.values().any(|member| member.parent == Some(id));
+            if !is_parent && !self.spawns.any_of(id) {
+                self.worlds.remove(&id);
+            }
+        }
+    }
+
+    fn conclude(&mut self, id: StepId) {
+        let Some(member) = self.worlds.get_mut(&id) else { return };
+        let Some((exit, complaints, _)) =
+            member.ended.replace((Exit::Unknown, String::new(), None))
+        else {
+            return;
+        };
+        let (nodes, known_to) = (member.nodes.len() as u32, std::mem::take(&mut member.known_to));
+        if member.is_unstarted() && !member.ending && id != self.root && exit == Exit::Code(0) {
+            self.started(id);
+        } else if member.is_unstarted() && !member.ending {
+            self.not_started(id, super::spawn::srun_failure(exit, &complaints));
+        } else if !member.ending && id != self.root {
+            if !complaints.is_empty() && member.signalled.is_none() {
+                self.actions.push_back(Action::Print { text: complaints.into(), stdout: false });
+            }
+            self.failures.note_status(exit.status(), true);
+        }
+        for node in (0..nodes).map(|node| NodeId { world: id, node }) {
+            self.settle(node);
+            let Some(member) = self.worlds.get_mut(&id) else { return };
+            let state = &mut member.nodes[node.node as usize];
+            state.state = NodeState::Done;
+            for seeker in std::mem::take(&mut state.seekers) {
+                self.send(seeker, Message::Located(node, None));
+            }
+        }
+        if let Some(member) = self.worlds.get_mut(&id) {
+            (member.concluded, member.escalation, member.recipe) = (true, None, None);
+        }
+        self.tell_peers(&Mesh::Ended(id));
+        self.retire(id, known_to);
+    }
+
+    /// Drops all that refers to a world, of any hub, that has ended.
+    pub(super) fn retire(&mut self, id: StepId, known_to: BTreeSet<LinkId>) {
+        self.names.remove_where(|name| name.publisher.world == id);
+        self.lookups.remove_where(|lookup| lookup.asker.proc.world == id);
+        self.abandon_collectives(id);
+        for link in known_to {
+            self.send(link, Message::Down(Down::Forget(id)));
+        }
+    }
+
+    /// A world of any hub that has not ended.
+    pub(super) fn describe(&self, id: StepId) -> Option<&Arc<World>> {
+        match self.worlds.get(&id) {
+            Some(member) => (!member.concluded).then_some(&member.world),
+            None => self.mesh.worlds.get(&id).map(|foreign| &foreign.world),
+        }
+    }
+
+    /// Tells a node of a world, or that there is none.
+    pub(super) fn introduce(&mut self, link: LinkId, id: StepId) {
+        self.send(link, Message::Down(Down::Described(id, self.describe(id).cloned())));
+        let own = self.worlds.get_mut(&id).map(|member| &mut member.known_to);
+        let foreign = self.mesh.worlds.get_mut(&id).map(|foreign| &mut foreign.known_to);
+        if let Some(known_to) = own.or(foreign) {
+            known_to.insert(link);
+            // A world that outlasts many others must not collect their links.
+            if known_to.len().is_power_of_two() {
+                known_to.retain(|link| self.nodes.contains_key(link));
+            }
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Where spawned processes go: free slots first, then the least loaded nodes. It never waits for
+//! room, since the parent that holds the room may be waiting for its children.
+
+use crate::model::{Allocation, Command, Host, HostSlots, shown, soft_sizes};
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+
+/// What one command asks for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wish {
+    /// The sizes that will do, ascending.
+    pub sizes: Vec<u32>,
+    /// Empty for anywhere.
+    pub hosts: Vec<HostSlots>,
+}
+
+impl Wish {
+    /// For a command of a request that has been checked.
+    pub fn new(command: &Command, hosts: Vec<HostSlots>) -> Result<Self, String> {
+        let most = command.processes as u32;
+        let sizes = command.info("soft").map_or(Ok(vec![most]), |soft| soft_sizes(soft, most))?;
+        Ok(Self { sizes, hosts })
+    }
+}
+
+/// The allocation, and how many of the family's ranks are on each of its hosts.
+pub struct Slots {
+    allocation: Allocation,
+    load: Vec<u32>,
+    by_name: HashMap<String, usize>,
+}
+
+/// One spawn while it is being placed.
+struct Attempt<'a> {
+    slots: &'a Slots,
+    added: HashMap<usize, u32>,
+    oversubscribe: bool,
+}
+
+impl Slots {
+    pub fn new(allocation: Allocation) -> Self {
+        let names = allocation.hosts.iter().map(|host| host.name.to_ascii_lowercase());
+        Self {
+            by_name: names.zip(0..).collect(),
+            load: vec![0; allocation.hosts.len()],
+            allocation,
+        }
+    }
+
+    pub fn total(&self) -> u32 {
+        self.allocation.hosts.iter().map(|host| host.slots).sum()
+    }
+
+    pub fn host(&self, index: usize) -> &Host {
+        &self.allocation.hosts[index]
+    }
+
+    /// Each host with its load.
+    pub fn iter(&self) -> impl Iterator<Item = (&Host, u32)> {
+        self.allocation.hosts.iter().zip(self.load.iter().copied())
+    }
+
+    /// Finds a host by Slurm's name for it or by its own, with or without a domain.
+    pub fn find(&self, name: &str) -> Option<usize> {
+        let name = name.to_ascii_lowercase();
+        self.by_name.get(&name).or_else(|| self.by_name.get(name.split('.').next()?)).copied()
+    }
+
+    /// Lets a host be named as it names itself, which is what `MPI_Get_processor_name` gives.
+    pub fn alias(&mut self, index: usize, hostname: &str) {
+        self.by_name.entry(hostname.to_ascii_lowercase()).or_insert(index);
+    }
+
+    pub fn take(&mut self, host: usize, count: u32) {
+        self.load[host] += count;
+    }
+
+    pub fn give_back(&mut self, host: usize, count: u32) {
+        self.load[host] -= count;
+    }
+
+    /// The host of each process of each command. `home` is the parent's host.
+    pub fn place(
+        &self,
+        wishes: &[Wish],
+        home: usize,
+        oversubscribe: bool,
+    ) -> Result<Vec<Vec<usize>>, String> {
+        let named: Vec<_> =
+            wishes.iter().map(|wish| self.resolve(&wish.hosts, home)).collect::<Result<_, _>>()?;
+        // A step lies within one component of a heterogeneous job.
+        let first = named.iter().flatten().next().map_or(home, |&(host, _)| host);
+        let component = self.host(first).component;
+        let inside = |&host: &usize| self.host(host).component == component;
+        if let Some(other) = named.iter().flatten().map(|&(host, _)| host).find(|h| !inside(h)) {
+            let (first, other) = (&self.host(first).name, &self.host(other).name);
+            return Err(format!(
+                "hosts {first} and {other} are in different components of the job: \
+                 spawn on each apart"
+            ));
+        }
+        let anywhere: Vec<_> = (0..self.load.len()).filter(inside).map(|h| (h, None)).collect();
+
+        // Commands that name their hosts go first, so that the others cannot take their room.
+        // Each gets its least size before any `soft` one grows.
+        let mut order: Vec<_> = (0..wishes.len()).collect();
+        order.sort_by_key(|&index| named[index].is_empty());
+        let hosts = |index: usize| if named[index].is_empty() { &anywhere } else { &named[index] };
+        let mut attempt = Attempt { slots: self, added: HashMap::new(), oversubscribe };
+        let mut placed = vec![Vec::new(); wishes.len()];
+        for &index in &order {
+            let least = wishes[index].sizes[0];
+            attempt.grow(&mut placed[index], least, hosts(index));
+            if placed[index].len() < least as usize {
+                return Err(attempt.no_room(least, placed[index].len()));
+            }
+        }
+        for &index in order.iter().filter(|&&index| wishes[index].sizes.len() > 1) {
+            let (sizes, placed) = (&wishes[index].sizes, &mut placed[index]);
+            attempt.grow(placed, sizes[sizes.len() - 1], hosts(index));
+            let fits = sizes[sizes.partition_point(|&size| size as usize <= placed.len()) - 1];
+            for host in placed.drain(fits as usize..) {
+                attempt.added.entry(host).and_modify(|added| *added -= 1);
+            }
+        }
+        for (index, placed) in placed.iter_mut().enumerate() {
+            if named[index].is_empty() {
+                placed.sort_unstable();
+            }
+        }
+        Ok(placed)
+    }
+
+    fn resolve(&self, hosts: &[HostSlots], home: usize) -> Result<Vec<Candidate>, String> {
+        let resolve = |HostSlots { name, count }: &HostSlots| {
+            let local = name.eq_ignore_ascii_case("localhost").then_some(home);
+            self.find(name).or(local).map(|host| (host, *count)).ok_or_else(|| {
+                let mut known: Vec<_> = self.iter().take(9).map(|(h, _)| h.name.as_str()).collect();
+                known.iter_mut().skip(8).for_each(|name| *name = "...");
+                let (name, known) = (shown(name.as_bytes()), known.join(", "));
+                format!("host {name} is not in the job's allocation: name one of {known}")
+            })
+        };
+        hosts.iter().map(resolve).collect()
+    }
+}
+
+/// A host, and how many processes it takes in a turn, if the user said.
+type Candidate = (usize, Option<u32>);
+
+impl Attempt<'_> {
+    fn added(&self, host: usize) -> u32 {
+        self.added.get(&host).copied().unwrap_or(0)
+    }
+
+    fn load(&self, host: usize) -> u32 {
+        self.slots.load[host] + self.added(host)
+    }
+
+    /// Puts one more process on a host, if it has room.
+    fn add(&mut self, host: usize, placed: &mut Vec<usize>, overfill: bool) -> bool {
+        let room = self.added(host) < self.slots.allocation.most_per_host
+            && (overfill || self.load(host) < self.slots.host(host).slots);
+        if room {
+            *self.added.entry(host).or_default() += 1;
+            placed.push(host);
+        }
+        room
+    }
+
+    /// Adds processes until there are `size`, or no more fit.
+    fn grow(&mut self, placed: &mut Vec<usize>, size: u32, hosts: &[Candidate]) {
+        let size = size as usize;
+        let mut seen = std::collections::HashSet::new();
+        // Counts, or a host named twice, spell the layout out: it is followed, round and round.
+        if hosts.iter().any(|&(host, count)| count.is_some() || !seen.insert(host)) {
+            let turn =
+                hosts.iter().flat_map(|&(h, n)| std::iter::repeat_n(h, n.unwrap_or(1) as usize));
+            for host in turn.cycle().skip(placed.len()) {
+                if placed.len() == size || !self.add(host, placed, self.oversubscribe) {
+                    return;
+                }
+            }
+        }
+        for &(host, _) in hosts {
+            while placed.len() < size && self.add(host, placed, false) {}
+        }
+        if !self.oversubscribe || placed.len() == size {
+            return;
+        }
+        let rank = |this: &Self, turn: usize| {
+            let host = hosts[turn].0;
+            let slots = this.slots.host(host).slots.max(1);
+            Reverse(((u64::from(this.load(host)) << 20) / u64::from(slots), turn))
+        };
+        let mut lightest: BinaryHeap<_> = (0..hosts.len()).map(|turn| rank(self, turn)).collect();
+        while let Some(Reverse((_, turn))) = lightest.pop().filter(|_| placed.len() < size) {
+            if self.add(hosts[turn].0, placed, true) {
+                lightest.push(rank(self, turn));
+            }
+        }
+    }
+
+    fn no_room(&self, wanted: u32, fit: usize) -> String {
+        if self.oversubscribe {
+            let most = self.slots.allocation.most_per_host;
+            return format!(
+                "{wanted} processes is an impossible size: only {fit} fit, since Slurm's \
+                 MaxTasksPerNode is {most}. Ask for fewer, or for more nodes"
+            );
+        }
+        format!(
+            "{wanted} processes need more than the {fit} free slots, and oversubscription is \
+             off: allocate more tasks, or set BROOD_OVERSUBSCRIBE=1"
+        )
+    }
+}

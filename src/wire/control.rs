@@ -1,0 +1,105 @@
+//! What the command line asks a hub, and how anyone who is entitled gets a hub's key.
+
+use crate::model::{Key, Protocol, StepId};
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Query {
+    Status,
+    /// Acts on a step and its descendants.
+    Control(StepId, Verb),
+    /// Answered once `step` and its descendants, or else the whole family, have ended, apart
+    /// from `except`.
+    Wait {
+        step: Option<StepId>,
+        except: Option<StepId>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verb {
+    Signal(i32),
+    Suspend,
+    Resume,
+    Terminate,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Status(Status),
+    Done,
+    /// The step is not of this family.
+    Unknown,
+    Refused(String),
+}
+
+/// A family as `brood ps` shows it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub steps: Vec<StepStatus>,
+    /// Each node's name, its slots, and how many of the family's ranks use it.
+    pub hosts: Vec<(String, u32, u32)>,
+    pub spawns: Vec<SpawnStatus>,
+    /// Each published name, with its step.
+    pub names: Vec<(String, StepId)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepStatus {
+    pub id: StepId,
+    pub parent: Option<StepId>,
+    pub program: String,
+    pub ranks: u32,
+    pub nodes: Vec<String>,
+    pub protocol: Option<Protocol>,
+    pub state: State,
+    pub age: Duration,
+    pub waits: Vec<WaitStatus>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    Starting,
+    Running,
+    /// By `brood suspend`.
+    Suspended,
+    /// Suspended by Slurm.
+    Frozen,
+    Ending,
+    /// Shown only while it has descendants.
+    Ended,
+    /// No hub speaks for it: another plugin launched it, or its `srun` does not answer.
+    Unmanaged,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WaitStatus {
+    pub what: String,
+    pub missing: Vec<(StepId, Vec<u32>)>,
+    pub age: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SpawnStatus {
+    pub parent: StepId,
+    pub program: String,
+    pub processes: u32,
+    pub age: Duration,
+}
+
+/// Asks the hub of the family that began with `root` for its key. Over TCP it travels inside a
+/// munge credential that only the job's owner can open.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Knock {
+    pub root: StepId,
+    pub nonce: Key,
+}
+
+/// The answer to a [`Knock`], in a credential that only the asker can open.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Admission {
+    pub nonce: Key,
+    /// The family's key and the hub's port; absent if the asker may not act on the job.
+    pub entry: Option<(Key, u16)>,
+}

@@ -1,0 +1,259 @@
+//! What hubs, node servers and the command line say to each other on authenticated links.
+
+use super::control::{Answer, Query};
+use crate::model::{
+    Collective, Exit, Failure, Lifetime, Name, Proc, Protocol, Recipe, Reply, Request, Settings,
+    StepId, World,
+};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
+/// changes within one version of the package.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+
+/// A link, as its owner numbers them: even if it dialled, odd if it accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct LinkId(pub u64);
+
+impl LinkId {
+    /// A node server's link to its hub.
+    pub const HUB: Self = Self(0);
+
+    /// Advances to an unused number of the same kind.
+    pub fn advance(&mut self) -> Self {
+        self.0 += 2;
+        *self
+    }
+}
+
+/// One node server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NodeId {
+    pub world: StepId,
+    pub node: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// A node's part of a collective, with those of the nodes below it in the tree.
+    Gather {
+        what: Collective,
+        node: u32,
+        part: Part,
+    },
+    Release {
+        what: Collective,
+        outcome: Result<Part, Failure>,
+    },
+    /// A request that a node cannot answer itself.
+    Ask {
+        sequence: u64,
+        rank: u32,
+        request: Request,
+    },
+    Reply {
+        sequence: u64,
+        reply: Reply,
+    },
+    /// A message of [`super::modex`].
+    Modex(Bytes),
+    /// Where does this node listen? Answered once it has joined, or never will.
+    Locate(NodeId),
+    /// A loopback address stands for the sender's host.
+    Located(NodeId, Option<SocketAddr>),
+    Up(Up),
+    Down(Down),
+    Mesh(Mesh),
+    Query(Query),
+    Answer(Answer),
+}
+
+/// The address in a [`Message::Located`] that came from `sender`.
+pub fn as_seen_from(sender: IpAddr, address: SocketAddr) -> SocketAddr {
+    if address.ip().is_loopback() { SocketAddr::new(sender, address.port()) } else { address }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub data: Bytes,
+    /// Set by the hub: a number that no other collective of the job has.
+    pub context: u64,
+    /// Whether all who wait for it will give up by themselves.
+    pub bounded: bool,
+}
+
+/// How far a rank has come with its protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    Silent,
+    Active,
+    Finalized,
+}
+
+/// From a node server to its hub.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Up {
+    /// A node is known by any of its ranks.
+    Join {
+        proc: Proc,
+        port: u16,
+        hostname: String,
+    },
+    /// From a task, in place of a join: its node has no server, for this reason.
+    Unserved {
+        world: StepId,
+        reason: String,
+    },
+    /// Every rank of the node runs its spawned program.
+    Started,
+    /// A rank's spawned program could not be run.
+    NotStarted(String),
+    /// A rank has begun to use a protocol, when none on the node was using one.
+    Speaks(Protocol),
+    /// Every rank of the node has finalized or ended.
+    Settled {
+        epoch: u64,
+    },
+    /// `epoch` counts the world's collectives that the node had seen through.
+    Gone {
+        rank: u32,
+        exit: Exit,
+        phase: Phase,
+        epoch: u64,
+    },
+    /// After [`Down::Watch`]: a rank waits in the world's collective that follows `epoch`.
+    Waiting {
+        epoch: u64,
+    },
+    /// Every rank of the node has ended, and so does the server.
+    Done,
+    Abort {
+        rank: u32,
+        code: Option<i32>,
+        message: Bytes,
+    },
+    /// The world cannot go on, for this reason.
+    Fail(String),
+    /// A line for the user.
+    Warn(String),
+    Describe(StepId),
+    /// Slurm is suspending the step, or has resumed it.
+    Frozen(bool),
+    Obeyed {
+        sequence: u64,
+        waits: Vec<Wait>,
+        silent: Vec<u32>,
+    },
+    Trace(Note),
+}
+
+/// One entry of a trace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    /// The wall-clock time; absent for when it is written.
+    pub micros: Option<u64>,
+    pub proc: Proc,
+    pub edge: Edge,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Edge {
+    Request,
+    Reply,
+    Moment,
+}
+
+/// An unfinished collective on one node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub what: Collective,
+    pub arrived: Vec<u32>,
+    pub age: Duration,
+}
+
+/// From the hub to a node server.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Down {
+    Welcome(Box<Welcome>),
+    Described(StepId, Option<Arc<World>>),
+    /// A world that was described has ended.
+    Forget(StepId),
+    /// A rank of the world has ended: say when one waits for it.
+    Watch,
+    /// Stop or restart the clock of deadlines.
+    Pause(bool),
+    /// Answered with [`Up::Obeyed`] once it is done.
+    Order {
+        sequence: u64,
+        order: Order,
+    },
+    /// End every rank, after telling PMIx clients who was lost.
+    Kill {
+        lost: Option<Proc>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Order {
+    Signal(i32),
+    Suspend,
+    Resume,
+    Inspect,
+}
+
+/// The hub's answer to [`Up::Join`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Welcome {
+    pub world: Arc<World>,
+    pub node: u32,
+    pub universe: u32,
+    /// The first rank and the `MPI_APPNUM` of each run of ranks, ascending.
+    pub apps: Arc<[(u32, u32)]>,
+    pub recipe: Option<Arc<Recipe>>,
+    pub settings: Settings,
+}
+
+impl Welcome {
+    pub fn appnum(&self, rank: u32) -> u32 {
+        let runs = self.apps.partition_point(|&(first, _)| first <= rank);
+        runs.checked_sub(1).map_or(0, |run| self.apps[run].1)
+    }
+
+    pub fn parent(&self) -> Option<Proc> {
+        self.recipe.as_ref()?.parent
+    }
+}
+
+/// Between the hubs of steps that were started apart. A hub is known by its first step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Mesh {
+    Hello(StepId),
+    World(Arc<World>),
+    Ended(StepId),
+    Publish(Name, Lifetime),
+    Withdraw(Name),
+    /// Once the pong is back, all that the other hub knew before has arrived.
+    Ping,
+    Pong,
+    /// One hub's part of a collective among `hubs`.
+    Part {
+        what: Collective,
+        hubs: Vec<StepId>,
+        part: Part,
+    },
+    Connect {
+        worlds: [StepId; 2],
+        on: bool,
+    },
+    /// A world that is connected to `world` has failed.
+    Fail {
+        world: StepId,
+        reason: String,
+        status: u8,
+    },
+}

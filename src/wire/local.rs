@@ -1,0 +1,88 @@
+//! Messages between processes of one host, on descriptors that only they hold.
+
+use crate::model::{Key, Layout, Recipe, StepId};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use std::fmt::Write;
+use std::net::IpAddr;
+
+/// The variable that carries a [`Ticket`] from `srun` to the task hook, which removes it.
+pub const TICKET_VARIABLE: &str = "SLURM_BROOD_TICKET";
+
+/// What a node server needs to reach its hub.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub world: StepId,
+    pub port: u16,
+    pub key: Key,
+    pub spawned: bool,
+}
+
+impl Ticket {
+    pub fn to_text(self) -> String {
+        let (world, port, spawned) = (self.world, self.port, u8::from(self.spawned));
+        self.key.0.iter().fold(format!("{world}:{port}:{spawned}:"), |mut text, byte| {
+            let _ = write!(text, "{byte:02x}");
+            text
+        })
+    }
+
+    pub fn from_text(text: &str) -> Option<Self> {
+        let mut fields = text.split(':');
+        let (world, port) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        let (spawned, digits) = (fields.next()? == "1", fields.next()?);
+        let mut key = Key([0; 32]);
+        for (index, byte) in key.0.iter_mut().enumerate() {
+            *byte = u8::from_str_radix(digits.get(2 * index..2 * index + 2)?, 16).ok()?;
+        }
+        Some(Self { world, port, key, spawned })
+    }
+}
+
+/// Where a node server finds the socket that [`Call`]s come on, and the two ends of the one that
+/// holds its will: what must be removed should it be killed.
+pub const SERVER_FDS: [i32; 3] = [3, 4, 5];
+
+/// A datagram to a node server from the rest of its step.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// From the task hook, with the task's PMI socket, its pidfd and its standard error. The
+    /// server answers on the PMI socket with a frame: its PMIx port, or why it cannot serve.
+    Task { version: String, ticket: Ticket, hub: IpAddr, rank: u32, local_size: u32, pid: i32 },
+    /// From slurmstepd after a task has ended, with a descriptor. The server closes that when it
+    /// knows that ranks remain, or else by exiting.
+    Reaped,
+}
+
+/// The first byte that the trampoline sends on the PMI socket, which no PMI message starts with.
+/// It comes with a socket, on which the server sends a frame with the `Program`. The trampoline
+/// closes that by `exec`, or first writes why it could not.
+pub const TRAMPOLINE: u8 = 1;
+
+/// The variable that names a child `srun`'s control socket and its true standard error.
+pub const CHILD_VARIABLE: &str = "BROOD_CHILD_FDS";
+
+/// From a child `srun` to whoever launched it.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Report {
+    /// The step exists. No task starts before [`Orders`] come back.
+    Created { version: String, id: StepId, layout: Layout },
+    /// Only under [`Role::Lead`]: every rank runs its program, or why not.
+    Started(Result<(), String>),
+}
+
+/// To a child `srun`, which ends its step when this socket closes.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Orders {
+    /// The tasks' environment, as `NAME=value`.
+    pub environment: Vec<Bytes>,
+    pub role: Role,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    /// The step joins the family whose hub listens here.
+    Join { job: u32, port: u16, key: Key },
+    /// No hub launched it, so it begins a family of its own.
+    Lead(Recipe),
+}
