@@ -10,6 +10,8 @@
 pub mod cli;
 pub mod cluster;
 pub mod engine;
+pub mod link;
 pub mod model;
 pub mod slurm;
+pub mod sys;
 pub mod wire;

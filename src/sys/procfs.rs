@@ -1,0 +1,95 @@
+//! What `/proc` says of processes.
+
+use bytes::Bytes;
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+pub struct Stat {
+    pub pid: i32,
+    pub state: char,
+    parent: i32,
+    pub group: i32,
+    /// The first 31 signals that have handlers, signal 1 in bit 0.
+    caught: u64,
+    /// Of a zombie, as `wait` would give it.
+    pub exit_status: i32,
+}
+
+impl Stat {
+    /// Whether it will run no further by itself.
+    pub fn is_halted(&self) -> bool {
+        matches!(self.state, 'T' | 't' | 'Z' | 'X')
+    }
+
+    pub fn catches(&self, signal: i32) -> bool {
+        self.caught >> (signal - 1) & 1 == 1
+    }
+}
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    let text = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The second field is the program's name, which may hold anything.
+    let after_name = &text[text.iter().rposition(|&byte| byte == b')')? + 1..];
+    let fields: Vec<_> = std::str::from_utf8(after_name).ok()?.split_whitespace().collect();
+    let field = |number: usize| fields.get(number - 3);
+    Some(Stat {
+        pid,
+        state: field(3)?.chars().next()?,
+        parent: field(4)?.parse().ok()?,
+        group: field(5)?.parse().ok()?,
+        caught: field(34)?.parse().ok()?,
+        exit_status: field(52)?.parse().ok()?,
+    })
+}
+
+/// `roots`, the members of the process groups that `leaders` lead, and all their descendants.
+/// The groups catch subprocesses whose parents have ended.
+pub fn tree(roots: &[i32], leaders: &[i32]) -> Vec<Stat> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let mut rest: Vec<_> = pids.filter_map(stat).collect();
+    let mut found: Vec<_> =
+        rest.extract_if(.., |s| roots.contains(&s.pid) || leaders.contains(&s.group)).collect();
+    loop {
+        let parents: HashSet<_> = found.iter().map(|stat| stat.pid).collect();
+        found.extend(rest.extract_if(.., |stat| parents.contains(&stat.parent)));
+        if found.len() == parents.len() {
+            return found;
+        }
+    }
+}
+
+/// The NUL-separated entries of a file such as `environ` or `cmdline`.
+pub fn entries(pid: impl std::fmt::Display, file: &str) -> Option<Vec<Bytes>> {
+    let all = Bytes::from(std::fs::read(format!("/proc/{pid}/{file}")).ok()?);
+    let entries = all.split(|&byte| byte == 0).filter(|entry| !entry.is_empty());
+    Some(entries.map(|entry| all.slice_ref(entry)).collect())
+}
+
+pub fn directory(pid: impl std::fmt::Display) -> Option<Bytes> {
+    Some(std::fs::read_link(format!("/proc/{pid}/cwd")).ok()?.into_os_string().into_vec().into())
+}
+
+/// A file that a process has mapped, whose name starts with `name`.
+pub struct Mapped {
+    pub path: PathBuf,
+    inode: u64,
+}
+
+impl Mapped {
+    pub fn find(pid: i32, name: &str) -> Option<Self> {
+        let maps = std::fs::read(format!("/proc/{pid}/maps")).ok()?;
+        String::from_utf8_lossy(&maps).lines().find_map(|line| {
+            let path = PathBuf::from(&line[line.find('/')?..]);
+            path.file_name()?.to_str()?.starts_with(name).then_some(())?;
+            Some(Self { path, inode: line.split_whitespace().nth(4)?.parse().ok()? })
+        })
+    }
+
+    /// False if the path means another file here, as when the process is in a container.
+    pub fn is_reachable(&self) -> bool {
+        std::fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode)
+    }
+}
