@@ -3,9 +3,17 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-/// The releases whose plugin interface the shim describes, as (year, month).
-const RELEASES: [(u32, u32); 8] =
-    [(22, 5), (23, 2), (23, 11), (24, 5), (24, 11), (25, 5), (25, 11), (26, 5)];
+/// The releases whose plugin interface the shim describes: year, month and libslurm's version.
+const RELEASES: [(u32, u32, u32); 8] = [
+    (22, 5, 38),
+    (23, 2, 39),
+    (23, 11, 40),
+    (24, 5, 41),
+    (24, 11, 42),
+    (25, 5, 43),
+    (25, 11, 44),
+    (26, 5, 45),
+];
 
 fn main() {
     if let Err(message) = run() {
@@ -23,8 +31,9 @@ fn run() -> Result<(), String> {
     let prefix = PathBuf::from(prefix.unwrap_or_else(|| "/usr".into()));
     let include = prefix.join("include");
 
-    let (year, month, micro) = slurm_release(&include)?;
+    let (year, month, micro, api) = slurm_release(&include)?;
     println!("cargo::rustc-env=BROOD_SLURM_RELEASE={year}.{month:02}.{micro}");
+    println!("cargo::rustc-env=BROOD_SLURM_API={api}");
     println!("cargo::rustc-env=BROOD_SLURM_PREFIX={}", prefix.display());
 
     cc::Build::new()
@@ -38,7 +47,7 @@ fn run() -> Result<(), String> {
             .clang_arg(format!("-I{}", include.display()))
             .allowlist_function("shim_.*")
             .allowlist_type("spank_.*|slurm_conf_t|job_states|slurm_err_t")
-            .allowlist_var("SLURM_.*|ESLURM_.*|JOB_STATE_BASE|SHOW_ALL"),
+            .allowlist_var("SLURM_.*|ESLURM_.*|JOB_STATE_BASE|JOB_REQUEUE|NO_VAL"),
         &out.join("slurm.rs"),
     )?;
 
@@ -50,6 +59,8 @@ fn run() -> Result<(), String> {
         "the headers of libpmix 4 or later are missing: install libpmix-dev (pmix-devel), \
              or add its lib/pkgconfig to PKG_CONFIG_PATH"
     })?;
+    let libdir = pmix.link_paths.first().map_or(Path::new("/usr/lib"), PathBuf::as_path);
+    println!("cargo::rustc-env=BROOD_PMIX_LIBDIR={}", libdir.display());
     let includes = pmix.include_paths.iter();
     generate(
         bindgen::builder()
@@ -63,10 +74,12 @@ fn run() -> Result<(), String> {
 
     // Daemons unload plugins, which must not unmap code that a thread or an exit handler uses.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    // libpmix must call the executable's own; see src/main.rs.
+    println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol=accept");
     Ok(())
 }
 
-fn slurm_release(include: &Path) -> Result<(u32, u32, u32), String> {
+fn slurm_release(include: &Path) -> Result<(u32, u32, u32, u32), String> {
     let path = include.join("slurm/slurm_version.h");
     println!("cargo::rerun-if-changed={}", path.display());
     let text = std::fs::read_to_string(&path).map_err(|error| {
@@ -82,16 +95,16 @@ fn slurm_release(include: &Path) -> Result<(u32, u32, u32), String> {
         .and_then(|digits| u32::from_str_radix(digits.trim(), 16).ok())
         .ok_or_else(|| format!("{} does not define SLURM_VERSION_NUMBER", path.display()))?;
     let (year, month, micro) = (number >> 16, number >> 8 & 0xff, number & 0xff);
-    if !RELEASES.contains(&(year, month)) {
-        let known = RELEASES.map(|(year, month)| format!("{year}.{month:02}"));
+    let Some(&(.., api)) = RELEASES.iter().find(|known| (known.0, known.1) == (year, month)) else {
+        let known = RELEASES.map(|(year, month, _)| format!("{year}.{month:02}"));
         return Err(format!(
             "Slurm {year}.{month:02} ({}) is unknown to this version of brood, which supports {}. \
              Use a newer brood, or set SLURM_PREFIX to a supported Slurm",
             path.display(),
             known.join(", ")
         ));
-    }
-    Ok((year, month, micro))
+    };
+    Ok((year, month, micro, api))
 }
 
 fn generate(builder: bindgen::Builder, file: &Path) -> Result<(), String> {

@@ -8,10 +8,15 @@
 #![doc(hidden)]
 
 pub mod cli;
+pub mod client;
 pub mod cluster;
 pub mod engine;
+pub mod hub;
 pub mod link;
 pub mod model;
+pub mod node;
+pub mod plugin;
+pub mod pmix;
 pub mod slurm;
 pub mod sys;
 pub mod wire;

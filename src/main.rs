@@ -1,5 +1,16 @@
 //! The `brood` executable.
 
+use libc::{sockaddr, socklen_t};
+
 fn main() -> std::process::ExitCode {
     slurm_brood::cli::main()
+}
+
+/// Stands in for libc's, so that libpmix gets only connections that the node server has vetted.
+/// It is defined here because the plugin must not bring it into Slurm's daemons.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn accept(listener: i32, address: *mut sockaddr, length: *mut socklen_t) -> i32 {
+    // SAFETY: the arguments are those of `accept`.
+    unsafe { slurm_brood::pmix::gate::accept(listener, address, length) }
 }

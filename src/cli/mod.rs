@@ -1,29 +1,102 @@
 //! The command line of the `brood` executable.
 
 mod cluster;
+mod control;
+mod ps;
+mod wait;
 
+use crate::client::Target;
+use crate::node;
+use crate::sys::{self, signal};
+use crate::wire::control::Verb;
 use clap::{Parser, Subcommand};
+use std::path::Path;
 use std::process::ExitCode;
 
 /// Control families of Slurm steps that were started with `srun --mpi=brood`
 #[derive(Parser)]
-#[command(name = "brood", version)]
+#[command(name = "brood", version, long_version = LONG_VERSION)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
 }
 
+const LONG_VERSION: &str =
+    concat!(env!("CARGO_PKG_VERSION"), " for Slurm ", env!("BROOD_SLURM_RELEASE"));
+
 #[derive(Subcommand)]
 enum Command {
+    Ps(ps::Options),
+    /// Send a signal to every rank of a step and of its descendants
+    Signal {
+        /// A name such as USR1, or a number
+        #[arg(value_name = "SIG", value_parser = signal::parse)]
+        signal: i32,
+        #[command(flatten)]
+        step: Step,
+    },
+    /// Stop a step and its descendants: SIGTSTP, a grace period, then SIGSTOP
+    Suspend(Step),
+    /// Continue a suspended step and its descendants
+    Resume(Step),
+    /// Kill a step and its descendants, suspended or not
+    Terminate(Step),
+    Wait(wait::Options),
     Cluster(crate::cluster::Options),
+    /// The node server, which the plugin starts
+    #[command(hide = true)]
+    Node,
+    /// What a spawned task starts as
+    #[command(hide = true)]
+    Exec,
+    /// Remove the files of a node server that was killed
+    #[command(hide = true)]
+    Sweep,
+}
+
+#[derive(clap::Args)]
+struct Step {
+    /// The step, as `squeue -s` shows it
+    #[arg(value_name = "JOB.STEP", value_parser = control::parse_step)]
+    target: Target,
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    match Cli::try_parse() {
-        Ok(cli) => match cli.command {
-            Command::Cluster(options) => cluster::run(&options),
-        },
-        Err(error) => error.exit(),
+    let mut arguments = std::env::args_os();
+    if arguments.next().is_some_and(|name| Path::new(&name).ends_with("swait")) {
+        return wait::run(&wait::Options::parse());
     }
+    // These two are on the launch path, where building the parser would be felt.
+    let command = match (arguments.next(), arguments.next()) {
+        (Some(word), None) if word == "node" => Command::Node,
+        (Some(word), None) if word == "exec" => Command::Exec,
+        _ => Cli::parse().command,
+    };
+    match command {
+        Command::Ps(options) => report(ps::run(&options)),
+        Command::Signal { signal, step } => {
+            report(control::run(&step.target, Verb::Signal(signal)))
+        }
+        Command::Suspend(step) => report(control::run(&step.target, Verb::Suspend)),
+        Command::Resume(step) => report(control::run(&step.target, Verb::Resume)),
+        Command::Terminate(step) => report(control::run(&step.target, Verb::Terminate)),
+        Command::Wait(options) => wait::run(&options),
+        Command::Cluster(options) => cluster::run(&options),
+        Command::Node => report(node::run()),
+        Command::Exec => {
+            report(node::trampoline::run());
+            ExitCode::from(127)
+        }
+        Command::Sweep => {
+            node::sweep::execute(std::io::stdin());
+            ExitCode::SUCCESS
+        }
+    }
+}
+
+fn report(outcome: Result<(), impl std::fmt::Display>) -> ExitCode {
+    outcome
+        .inspect_err(|why| sys::say(&why.to_string()))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

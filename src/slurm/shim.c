@@ -21,11 +21,12 @@ struct task_info {
 struct shim_step shim_read_step(const void *info)
 {
 	const struct step_info *step = info;
-	bool heterogeneous = step->leader_job && step->leader_job != NO_VAL;
+	bool has_leader = step->leader_job && step->leader_job != NO_VAL;
 	return (struct shim_step){
-		.job = heterogeneous ? step->leader_job : step->id.job_id,
+		.job = has_leader ? step->leader_job : step->id.job_id,
 		.step = step->id.step_id,
-		.component_job = step->id.job_id,
+		.heterogeneous = step->first_rank != NO_VAL,
+		.first_rank = step->first_rank != NO_VAL ? step->first_rank : 0,
 		.layout = step->layout,
 	};
 }

@@ -9,7 +9,8 @@
 /* The argument of mpi_p_client_prelaunch. */
 struct shim_step {
 	uint32_t job, step;
-	uint32_t component_job; /* differs from `job` in a heterogeneous job */
+	bool heterogeneous;
+	uint32_t first_rank; /* of this component */
 	const slurm_step_layout_t *layout;
 };
 

@@ -1,0 +1,140 @@
+//! Finding a job's steps through the controller, and their hubs through the rendezvous.
+#![forbid(unsafe_code)]
+
+mod target;
+pub mod wait;
+
+pub use target::Target;
+
+use crate::link::Line;
+use crate::link::rendezvous::{Found, Realm, Refusal, Sought};
+use crate::link::session::Role;
+use crate::model::{StepId, limits};
+use crate::slurm::controller::{self, Error, Step};
+use crate::slurm::plan;
+use crate::sys;
+use crate::wire::control::{Answer, Query};
+use crate::wire::link::Message;
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::net::ToSocketAddrs;
+use std::time::Duration;
+
+/// One job, or one task of an array, or all components of a heterogeneous job.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub record: controller::Job,
+    components: Vec<u32>,
+}
+
+impl Job {
+    pub fn by_id(id: u32) -> Result<Self, Error> {
+        let mut records = controller::jobs(id, 0)?;
+        if let Some(leader) =
+            records.iter().find(|job| job.id == id).map(|job| job.leader).filter(|&l| l != id)
+        {
+            records = controller::jobs(leader, 0)?;
+        }
+        Self::among(&records, |job| job.id == id).ok_or(Error::UnknownJob)
+    }
+
+    fn among(
+        records: &[controller::Job],
+        wanted: impl Fn(&controller::Job) -> bool,
+    ) -> Option<Self> {
+        let record = records.iter().find(|job| wanted(job))?.clone();
+        let components = records.iter().filter(|job| job.leader == record.leader).map(|job| job.id);
+        Some(Self { components: components.collect(), record })
+    }
+
+    /// The id that its steps go by.
+    pub fn id(&self) -> u32 {
+        self.record.leader
+    }
+
+    /// Its running steps in order, a heterogeneous one once.
+    pub fn steps(&self) -> Result<Vec<Step>, Error> {
+        let mut steps = BTreeMap::new();
+        for &component in &self.components {
+            for mut step in
+                controller::steps(component)?.into_iter().filter(|step| step.id.job == component)
+            {
+                step.id.job = self.id();
+                steps.entry(step.id).or_insert(step);
+            }
+        }
+        Ok(steps.into_values().collect())
+    }
+}
+
+/// Steps that would share a hub. Only looking for that tells whether brood launched them.
+pub struct Family {
+    pub root: StepId,
+    pub steps: Vec<Step>,
+}
+
+pub fn families(steps: &[Step]) -> Vec<Family> {
+    let mut families: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for step in steps {
+        families
+            .entry(plan::family_of(step.id, &step.command_line))
+            .or_default()
+            .push(step.clone());
+    }
+    families.into_iter().map(|(root, steps)| Family { root, steps }).collect()
+}
+
+impl Family {
+    pub fn find(&self, realm: &Realm) -> Found {
+        let Step { owner, srun_host, .. } = &self.steps[0];
+        Sought { realm, root: self.root, owner: *owner }.find(|| {
+            let addresses = (srun_host.as_str(), 0).to_socket_addrs().map_err(|_| {
+                format!(
+                    "cannot resolve {srun_host}, where the srun of step {} runs: run this there",
+                    self.root
+                )
+            })?;
+            Ok(addresses.map(|address| address.ip()).collect())
+        })
+    }
+
+    /// Absent if it has no hub, or no longer has.
+    pub fn visit(&self, realm: &Realm) -> Result<Option<Visit>, Refusal> {
+        let Some((address, key)) = self.find(realm)? else { return Ok(None) };
+        match Line::open(address, &key, Role::Visitor, limits::GREETING_TIME) {
+            Ok(line) => Ok(Some(Visit { line, root: self.root })),
+            Err(error) => gone(&error, self.root).map_err(Refusal::Unreachable),
+        }
+    }
+}
+
+/// A link to a hub.
+pub struct Visit {
+    line: Line,
+    root: StepId,
+}
+
+impl Visit {
+    /// Absent if the family ends first.
+    pub fn ask(
+        &mut self,
+        query: Query,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Answer>, String> {
+        match self.line.send(&Message::Query(query)).and_then(|()| self.line.receive(timeout)) {
+            Ok(Message::Answer(answer)) => Ok(Some(answer)),
+            Ok(_) => Err(format!("the srun of step {} gave no answer", self.root)),
+            Err(error) => gone(&error, self.root),
+        }
+    }
+}
+
+/// A hub that has just ended is no error.
+fn gone<T>(error: &std::io::Error, root: StepId) -> Result<Option<T>, String> {
+    use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof, WouldBlock};
+    match error.kind() {
+        UnexpectedEof | ConnectionRefused | ConnectionReset | BrokenPipe => Ok(None),
+        WouldBlock => Err(format!("the srun of step {root} does not answer: it may be stopped")),
+        _ => Err(format!("cannot talk to the srun of step {root}: {}", sys::describe(error))),
+    }
+}

@@ -1,0 +1,117 @@
+//! The hub's work that could block, each on a thread of its own.
+
+use super::{Hub, Mailbox, prepare};
+use crate::client;
+use crate::engine::family::{Event, Launch};
+use crate::model::{Exit, Proc, SpawnRequest, StepId, shown};
+use crate::slurm::child::Child;
+use crate::slurm::plan::Plan;
+use crate::slurm::{self, controller};
+use crate::sys::{self, signal};
+use crate::wire::link::{Edge, Note};
+use crate::wire::local::{Orders, Role};
+use std::os::unix::ffi::OsStrExt;
+
+impl Hub {
+    /// Posts what `work` gives. If it has no thread or panics, posts what `failed` makes of that.
+    fn delegate(
+        &self,
+        failed: impl Fn(String) -> Event + Clone + Send + 'static,
+        work: impl FnOnce(&Mailbox) -> Event + Send + 'static,
+    ) {
+        let (mailbox, crashed) = (self.mailbox.clone(), failed.clone());
+        let run = move || {
+            let event = sys::guard(None, || Some(work(&mailbox)));
+            mailbox.post(event.unwrap_or_else(|| crashed("internal error".into())));
+        };
+        if let Err(error) = signal::spawn_thread("brood worker", run) {
+            self.mailbox.post(failed(format!("cannot start a thread: {error}")));
+        }
+    }
+
+    pub(super) fn prepare(&self, spawn: u64, parent: Proc, mut request: SpawnRequest) {
+        let policy = self.policy.clone();
+        let failed = move |reason| Event::Prepared { spawn, outcome: Err(reason) };
+        self.delegate(failed, move |_| {
+            let allowed = policy.map_or(Ok(()), |policy| policy(&mut request, parent));
+            let wishes = allowed.and_then(|()| prepare::wishes(&request, &slurm::expand_hosts));
+            Event::Prepared { spawn, outcome: wishes.map(|wishes| (request, wishes)) }
+        });
+    }
+
+    pub(super) fn launch(&mut self, spawn: u64, parent: Proc, launch: Launch) {
+        let failed = move |complaints| Event::SrunEnded { spawn, exit: Exit::Unknown, complaints };
+        let started = self.site.as_ref().map_err(String::clone).and_then(|site| {
+            let plan = Plan::new(site, &launch).map_err(|error| sys::describe(&error))?;
+            let words: Vec<_> = plan.argv.iter().map(|word| shown(word.as_bytes())).collect();
+            let text = format!("runs {}", words.join(" "));
+            self.tracer.write(&Note { micros: None, proc: parent, edge: Edge::Moment, text });
+            Child::start(&plan)
+        });
+        let child = match started {
+            Ok(child) => child,
+            Err(reason) => return self.mailbox.post(failed(reason)),
+        };
+        self.sruns.insert(spawn, child.process.clone());
+        let role =
+            Role::Join { job: parent.world.job, port: self.doorman.port, key: self.doorman.key };
+        self.delegate(failed, move |mailbox| {
+            let refusal = match child.created() {
+                Ok(Some((id, layout))) => {
+                    mailbox.post(Event::Created { spawn, step: id.step, layout });
+                    child.give(&Orders { environment: launch.environment, role });
+                    None
+                }
+                Ok(None) => None,
+                Err(reason) => Some(reason).inspect(|_| child.dismiss()),
+            };
+            let (exit, complaints) = child.wait();
+            Event::SrunEnded { spawn, exit, complaints: refusal.unwrap_or(complaints) }
+        });
+    }
+
+    pub(super) fn cancel(&self, step: StepId) {
+        let cancel = move || {
+            if let Err(why) = controller::cancel(step) {
+                log::info!("cannot cancel step {step}: {why}");
+            }
+        };
+        let _ = signal::spawn_thread("brood worker", cancel);
+    }
+
+    pub(super) fn search(&self, known: Vec<StepId>) {
+        let (realm, job) = (self.doorman.realm.clone(), self.doorman.root.job);
+        self.delegate(
+            |_| Event::Found(None),
+            move |_| {
+                let steps = client::Job::by_id(job).and_then(|job| job.steps());
+                let families = steps.ok().map(|steps| client::families(&steps));
+                Event::Found(families.map(|families| {
+                    let others =
+                        families.into_iter().filter(|family| !known.contains(&family.root));
+                    let found = others.filter_map(|family| {
+                        family.find(&realm).inspect_err(|why| log::info!("{why}")).ok().flatten()
+                    });
+                    found.collect()
+                }))
+            },
+        );
+    }
+
+    pub(super) fn ask_fate(&self) {
+        let id = self.doorman.root.job;
+        self.delegate(
+            |_| Event::Fate(None),
+            move |_| {
+                let records = controller::jobs(id, 0).unwrap_or_default();
+                Event::Fate(
+                    records
+                        .iter()
+                        .find(|job| job.id == id)
+                        .and_then(|job| job.fate)
+                        .map(Into::into),
+                )
+            },
+        );
+    }
+}

@@ -1,0 +1,105 @@
+//! Removing the files of a PMIx step, however it ends.
+//!
+//! Open MPI leaves it to the launcher to remove its session directory and, if it is killed, its
+//! shared memory. But Slurm may kill the node server with the ranks. So before making the
+//! directory, the server leaves a will on a socket that slurmstepd keeps. At its end the server
+//! takes the will back and executes it; failing that, slurmstepd runs `brood sweep` as the user.
+
+use crate::model::StepId;
+use crate::sys::{self, fd};
+use crate::wire;
+use rustix::net::{RecvFlags, SendFlags};
+use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::PathBuf;
+
+/// The names of Open MPI's files in /dev/shm start with one of these, and hold its job id in hex.
+const SEGMENTS: [&str; 5] = ["vader_segment.", "sm_segment.", "osc_sm.", "osc_rdma.", "open_mpi."];
+
+type Contents = (StepId, Vec<u8>);
+
+pub struct Will {
+    writer: OwnedFd,
+    reader: OwnedFd,
+}
+
+impl Will {
+    pub fn new(writer: OwnedFd, reader: OwnedFd) -> Self {
+        Self { writer, reader }
+    }
+
+    /// Makes the step's private directory, in the first of the usual places that takes it.
+    pub fn make_directory(&self, step: StepId) -> Result<PathBuf, String> {
+        let random = sys::random_key().map_err(|error| error.to_string())?;
+        let suffix: String = random.0[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        let mut failure = String::new();
+        for place in [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()] {
+            let path = place.join(format!("brood-{step}-{suffix}"));
+            let will = wire::pack::<Contents>(&(step, path.as_os_str().as_bytes().into()));
+            let made = fd::send_with(&self.writer, &will, &[], SendFlags::DONTWAIT)
+                .and_then(|()| std::fs::DirBuilder::new().mode(0o700).create(&path));
+            match made {
+                Ok(()) => return Ok(path),
+                Err(error) => failure = format!("{}: {}", path.display(), sys::describe(&error)),
+            }
+        }
+        Err(format!(
+            "cannot make a directory for PMIx on {} ({failure}): set TMPDIR",
+            sys::hostname()
+        ))
+    }
+
+    pub fn execute(&self) {
+        execute(&self.reader);
+    }
+}
+
+/// Executes each will that waits on a socket. One is taken off only once it is done.
+pub fn execute(socket: impl AsFd) {
+    let mut buffer = [0; 8192];
+    let mut next = |flags| {
+        let length = fd::receive_with(&socket, &mut buffer, flags).ok()?.length;
+        wire::unpack::<Contents>(&buffer[..length]).ok()
+    };
+    while let Some((step, directory)) = next(RecvFlags::PEEK) {
+        let _ = std::fs::remove_dir_all(OsString::from_vec(directory));
+        remove_segments(step);
+        next(RecvFlags::empty());
+    }
+}
+
+fn remove_segments(step: StepId) {
+    let ids = open_mpi_job_ids(step).map(|id| format!("{id:x}"));
+    for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let ours = SEGMENTS.iter().any(|prefix| name.starts_with(prefix))
+            && name.split('.').any(|part| ids.iter().any(|id| id == part))
+            && entry.metadata().is_ok_and(|file| file.uid() == sys::uid());
+        if ours {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}
+
+/// What Open MPI 4 and Open MPI 5 make of the step's namespace.
+fn open_mpi_job_ids(step: StepId) -> [u32; 2] {
+    let namespace = step.namespace();
+    let (base, number) = namespace.split_once('@').unwrap_or_default();
+    let family = one_at_a_time(base);
+    [
+        one_at_a_time(&namespace) & !0x8000,
+        (family ^ family >> 16) << 16 | number.parse().unwrap_or(0),
+    ]
+}
+
+/// Bob Jenkins's hash.
+fn one_at_a_time(text: &str) -> u32 {
+    let mixed = text.bytes().fold(0_u32, |hash, byte| {
+        let hash = hash.wrapping_add(byte.into()).wrapping_mul(1 + (1 << 10));
+        hash ^ hash >> 6
+    });
+    let hash = mixed.wrapping_mul(1 + (1 << 3));
+    (hash ^ hash >> 11).wrapping_mul(1 + (1 << 15))
+}

@@ -1,0 +1,88 @@
+//! `brood exec`, which every spawned task starts as: it gets its command from the node server and
+//! becomes it. So the user's text never meets the quoting or the limits of `srun`.
+
+use crate::model::{Program, limits, shown};
+use crate::sys::{self, fd};
+use crate::wire::local::TRAMPOLINE;
+use rustix::fs::Access;
+use rustix::net::SendFlags;
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// Returns only if the program cannot be run. The hub reports why, if it can be told.
+pub fn run() -> io::Result<()> {
+    let number = std::env::var("PMI_FD").ok().and_then(|number| number.parse().ok());
+    let number = number
+        .ok_or_else(|| io::Error::other("`brood exec` is started by a spawn, not by hand"))?;
+    let lost = |error: io::Error| {
+        io::Error::other(format!(
+            "cannot reach the node server on PMI_FD, which a wrapper must keep open: {error}"
+        ))
+    };
+    let (mut socket, theirs) = UnixStream::pair()?;
+    let pmi = fd::duplicate(number).map_err(lost)?;
+    fd::send_with(pmi, &[TRAMPOLINE], &[theirs.as_fd()], SendFlags::empty()).map_err(lost)?;
+    drop(theirs);
+    let program = fd::receive_value(&socket, limits::SPAWN_BYTES).map_err(lost)?;
+    socket.write_all(exec(&program).as_bytes())
+}
+
+fn path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+/// Returns why it could not.
+fn exec(program: &Program) -> String {
+    let host = sys::hostname();
+    let base = path(&program.base);
+    match &program.wdir {
+        Some(wdir) => {
+            if let Err(error) = std::env::set_current_dir(base.join(path(wdir))) {
+                return format!(
+                    "cannot enter wdir {} on {host}: {}",
+                    shown(wdir),
+                    sys::describe(&error)
+                );
+            }
+        }
+        // Where the parent's directory is missing, Slurm's choice stands.
+        None => _ = std::env::set_current_dir(base),
+    }
+    let variables = program.environment.iter().filter_map(|entry| {
+        let at = entry.iter().position(|&byte| byte == b'=')?;
+        Some((OsStr::from_bytes(&entry[..at]), OsStr::from_bytes(&entry[at + 1..])))
+    });
+    let variables: Vec<_> = variables.collect();
+    let search = variables.iter().rfind(|(name, _)| *name == "PATH").map(|(_, value)| value.into());
+    let search =
+        search.or_else(|| std::env::var_os("PATH")).unwrap_or_else(|| "/usr/bin:/bin".into());
+    let Some(file) = find(program, &search) else {
+        return format!(
+            "no such program on {host}: check its name, or set the `path` or `wdir` key"
+        );
+    };
+    let mut command = Command::new(file);
+    command.arg0(path(&program.argv[0])).args(program.argv[1..].iter().map(|word| path(word)));
+    command.envs(std::env::current_dir().map(|here| ("PWD", here))).envs(variables);
+    format!("cannot run it on {host}: {}", sys::describe(&command.exec()))
+}
+
+/// Looks in the directories of the `path` key; in `PATH`, for a name without a slash; in the
+/// working directory; and in the parent's. A file that cannot be run is better than none, as
+/// trying it explains why.
+fn find(program: &Program, search: &OsStr) -> Option<PathBuf> {
+    let (name, base) = (&program.argv[0], path(&program.base));
+    let keyed = program.path.iter().flat_map(|list| std::env::split_paths(path(list)));
+    let usual = std::env::split_paths(search).filter(|_| !name.contains(&b'/'));
+    let places = keyed.map(|place| base.join(place)).chain(usual).chain([".".into(), base.into()]);
+    let files: Vec<_> = places.map(|place| Path::new(".").join(place).join(path(name))).collect();
+    let runs =
+        |file: &&PathBuf| file.is_file() && rustix::fs::access(*file, Access::EXEC_OK).is_ok();
+    files.iter().find(runs).or_else(|| files.iter().find(|file| file.exists())).cloned()
+}

@@ -1,0 +1,56 @@
+//! In a child `srun`: the other end of [`crate::slurm::child`].
+#![forbid(unsafe_code)]
+
+use crate::model::limits;
+use crate::slurm::environment::Environment;
+use crate::slurm::plan;
+use crate::slurm::step::Step;
+use crate::sys::{self, fd, process, signal};
+use crate::wire::link::VERSION;
+use crate::wire::local::{CHILD_VARIABLE, Orders, Report, Role};
+use rustix::event::PollFlags;
+use std::io;
+use std::os::unix::net::UnixStream;
+
+pub struct Launcher {
+    pub socket: UnixStream,
+    pub role: Role,
+}
+
+/// Reports the step to whoever launched this `srun`, and takes the orders. Absent if a user did.
+pub fn meet_launcher(
+    step: &Step,
+    environment: &mut Environment,
+) -> Result<Option<Launcher>, String> {
+    let Ok(numbers) = std::env::var(CHILD_VARIABLE) else { return Ok(None) };
+    let (socket, orders) = meet(&numbers, step).map_err(|error| {
+        format!("step {} has lost its parent: {}", step.id, sys::describe(&error))
+    })?;
+    for entry in orders.environment.iter().filter(|entry| plan::is_heritable(entry)) {
+        if let Some(at @ 1..) = entry.iter().position(|&byte| byte == b'=') {
+            environment.set(&entry[..at], &entry[at + 1..])?;
+        }
+    }
+    Ok(Some(Launcher { socket, role: orders.role }))
+}
+
+fn meet(numbers: &str, step: &Step) -> io::Result<(UnixStream, Orders)> {
+    let take = |number: &str| fd::inherited(number.parse().map_err(io::Error::other)?);
+    let (control, errors) = numbers.split_once(',').ok_or(io::ErrorKind::InvalidInput)?;
+    let (socket, errors) = (UnixStream::from(take(control)?), take(errors)?);
+    let created =
+        Report::Created { version: VERSION.into(), id: step.id, layout: step.layout.clone() };
+    fd::send_value(&socket, &created)?;
+    let orders = fd::receive_value(&socket, limits::LINK_MESSAGE)?;
+
+    process::move_c_stderr(fd::duplicate(2)?);
+    fd::redirect(2, errors)?;
+    // On SIGTERM, srun kills its step.
+    let lifeline = socket.try_clone()?;
+    signal::spawn_thread("brood lifeline", move || {
+        if fd::wait(&lifeline, PollFlags::IN, None).is_ok() {
+            process::signal(std::process::id() as i32, libc::SIGTERM);
+        }
+    })?;
+    Ok((socket, orders))
+}

@@ -1,0 +1,173 @@
+//! In `srun`: starts the hub before the launch, and waits for the family after it.
+#![forbid(unsafe_code)]
+
+use super::child::{self, Launcher};
+use super::{labels, multi_prog};
+use crate::engine::family::{Origin, Verdict};
+use crate::hub::{self, Policy};
+use crate::link::ports;
+use crate::link::rendezvous::Doorman;
+use crate::model::{Proc, Recipe, StepId, shown};
+use crate::slurm::environment::Environment;
+use crate::slurm::options::{self, Options};
+use crate::slurm::plan::Site;
+use crate::slurm::step::Step;
+use crate::slurm::{self, allocation, controller};
+use crate::sys::{self, process};
+use crate::wire::local::{Role, TICKET_VARIABLE, Ticket};
+use once_cell::sync::OnceCell;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+/// How long the components of a heterogeneous step, each on a thread, wait for each other.
+const COMPONENT_TIME: Duration = Duration::from_secs(60);
+
+static POLICY: OnceCell<Policy> = OnceCell::new();
+static HAS_SPANK: AtomicBool = AtomicBool::new(false);
+static STATE: Mutex<State> = Mutex::new(State::new());
+static ALL_HERE: Condvar = Condvar::new();
+
+struct State {
+    /// The first rank of each component that is being launched.
+    components: Vec<u32>,
+    /// Set by the last to come. Its error has been reported.
+    ticket: Option<Option<Ticket>>,
+    hub: Option<(hub::Handle, Option<Duration>)>,
+    labels: Vec<labels::Relay>,
+}
+
+impl State {
+    const fn new() -> Self {
+        Self { components: Vec::new(), ticket: None, hub: None, labels: Vec::new() }
+    }
+}
+
+fn state() -> MutexGuard<'static, State> {
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Gives the site a say in this `srun`'s spawns.
+pub fn set_policy(policy: Policy) {
+    let _ = POLICY.set(policy);
+}
+
+/// For the SPANK hook of `srun`, `salloc` and `sbatch`: run from within a brood step, they must not
+/// pass that step's variables on to tasks of another plugin. Also notes that the hooks are there.
+pub fn forget_outer_step() {
+    HAS_SPANK.store(true, Ordering::Relaxed);
+    let namespace = std::env::var_os("PMIX_NAMESPACE").unwrap_or_default();
+    let Some(world) = StepId::from_namespace(namespace.as_bytes()) else { return };
+    let pmix = crate::pmix::client_environment(Proc { world, rank: 0 }, 0, "");
+    let pmi = ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
+    pmix.iter().map(|&(name, _)| name).chain(pmi).for_each(process::forget_variable);
+    let (name, value) = super::task::MPICH_DIALECT;
+    if std::env::var_os(name).is_some_and(|set| set == value) {
+        process::forget_variable(name);
+    }
+}
+
+pub(super) fn prelaunch(step: &Step, environment: &mut Environment) -> Result<(), String> {
+    let mut state = state();
+    state.components.push(step.component.unwrap_or(0));
+    let expected = if step.component.is_some() { options::components() } else { 1 };
+    if state.components.len() >= expected {
+        let ticket = begin(&mut state, step, environment);
+        state.ticket = Some(ticket.clone().ok());
+        ALL_HERE.notify_all();
+        // A step whose launch fails would otherwise stay on the controller's books.
+        ticket.inspect_err(|_| drop(controller::cancel(step.id)))?;
+    }
+    let waited = ALL_HERE.wait_timeout_while(state, COMPONENT_TIME, |state| state.ticket.is_none());
+    let ticket = waited.unwrap_or_else(PoisonError::into_inner).0.ticket.flatten();
+    environment.set(
+        TICKET_VARIABLE,
+        ticket.ok_or("another component of the step did not start")?.to_text(),
+    )
+}
+
+fn begin(state: &mut State, step: &Step, environment: &mut Environment) -> Result<Ticket, String> {
+    let options = Options::read();
+    let Some(Launcher { socket, role }) = child::meet_launcher(step, environment)? else {
+        return lead(state, step, &options, None);
+    };
+    match role {
+        Role::Lead(recipe) => lead(state, step, &options, Some((recipe, socket))),
+        Role::Join { job, port, key } => {
+            let world = StepId { job, ..step.id };
+            if options.get("label").is_some() {
+                state.labels = labels::prefix_with(world);
+            }
+            Ok(Ticket { world, port, key, spawned: true })
+        }
+    }
+}
+
+/// Starts the hub of a new family.
+fn lead(
+    state: &mut State,
+    step: &Step,
+    options: &Options,
+    spawn: Option<(Recipe, UnixStream)>,
+) -> Result<Ticket, String> {
+    let failed = |error: std::io::Error| format!("cannot start: {}", sys::describe(&error));
+    let (settings, realm) = (slurm::settings()?, slurm::realm()?);
+    let key = sys::random_key().map_err(failed)?;
+    let listener = ports::listen_for(step.id, realm.ports.clone()).map_err(failed)?;
+    let port = listener.local_addr().map_err(failed)?.port();
+    let (recipe, launcher) = spawn.unzip();
+    let ticket = Ticket { world: step.id, port, key, spawned: recipe.is_some() };
+
+    state.components.sort_unstable();
+    let apps = match &recipe {
+        Some(recipe) => recipe.apps(),
+        None if options.get("multi-prog").is_some() => multi_prog::apps(step.layout.size()),
+        None => state.components.iter().copied().zip(0..).collect(),
+    };
+    let origin = Origin {
+        id: step.id,
+        layout: step.layout.clone(),
+        program: shown(options.get("job-name").unwrap_or_default().as_bytes()),
+        apps,
+        recipe,
+        allocation: allocation::discover(step.id.job, &step.layout, options.cpus_per_task()),
+        settings,
+        key,
+        orderly: HAS_SPANK.load(Ordering::Relaxed),
+    };
+    let site = slurm::executable().map(|trampoline| Site {
+        srun: std::env::current_exe().ok().filter(|_| options::in_srun()).unwrap_or("srun".into()),
+        trampoline,
+        job: step.id.job,
+        family: Some(step.id.step),
+        options: options.for_child(),
+        environment: std::env::vars_os().collect(),
+    });
+    let doorman = Doorman { realm, root: step.id, key, port };
+    let setup =
+        hub::Setup { origin, listener, doorman, site, policy: POLICY.get().cloned(), launcher };
+    state.hub = Some((hub::start(setup).map_err(failed)?, options.wait()));
+    Ok(ticket)
+}
+
+/// The last component to end waits for the family. Gives `srun`'s status, or 0 to leave it alone.
+pub(super) fn finish() -> u8 {
+    let mut state = state();
+    state.components.pop();
+    if !state.components.is_empty() {
+        return 0;
+    }
+    let State { hub, labels, .. } = std::mem::replace(&mut *state, State::new());
+    drop(state);
+    labels.into_iter().for_each(labels::Relay::finish);
+    match hub.map_or(Verdict::Own, |(hub, wait)| hub.finish(wait)) {
+        Verdict::Own => 0,
+        Verdict::Override(status) => status,
+        Verdict::Fallback(status) => {
+            process::exit_at_least_with(status);
+            0
+        }
+    }
+}

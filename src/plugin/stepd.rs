@@ -1,0 +1,93 @@
+//! In slurmstepd, as root. Nothing here parses what a user sent, or touches a path that a user can
+//! influence: it makes two socket pairs, waits on one, and may start a sweep as the user.
+#![forbid(unsafe_code)]
+
+use crate::slurm;
+use crate::sys::process::{self, Process};
+use crate::sys::{self, fd};
+use crate::wire::{self, local::Call};
+use once_cell::sync::OnceCell;
+use rustix::event::PollFlags;
+use rustix::net::{RecvFlags, SendFlags, sockopt};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+/// How long the node server may keep slurmstepd waiting after each task.
+const SERVER_TIME: Duration = Duration::from_secs(1);
+
+const SWEEP_TIME: Duration = Duration::from_secs(10);
+
+/// Inherited by the tasks, until they exec.
+pub(super) struct Sockets {
+    /// To the node server.
+    pub door: OwnedFd,
+    /// The other end of `door` is queued here, for the first task to take and start the server
+    /// with. What the server later sends here is its will.
+    pub handover: OwnedFd,
+    /// The other end of `handover`.
+    pub will: OwnedFd,
+}
+
+pub(super) static SOCKETS: OnceCell<Sockets> = OnceCell::new();
+
+pub(super) fn prepare() {
+    slurm::log::init();
+    let make = || {
+        let ((door, servers_end), (will, handover)) = (fd::packet_pair()?, fd::packet_pair()?);
+        fd::send_with(&will, b"d", &[servers_end.as_fd()], SendFlags::DONTWAIT)?;
+        sockopt::set_socket_passcred(&will, true)?;
+        io::Result::Ok(Sockets { door, handover, will })
+    };
+    if let Err(error) = SOCKETS.get_or_try_init(make) {
+        log::error!("cannot make the node server's sockets: {error}");
+    }
+}
+
+/// For the SPANK hook after each task. After the last, it lets the server say goodbye and exit,
+/// since `proctrack/cgroup` sleeps for a second if it has anything left to kill.
+pub fn await_server() {
+    let Some(sockets) = SOCKETS.get() else { return };
+    let Ok((reader, writer)) = io::pipe() else { return };
+    if fd::send_with(
+        &sockets.door,
+        &wire::pack(&Call::Reaped),
+        &[writer.as_fd()],
+        SendFlags::DONTWAIT,
+    )
+    .is_ok()
+    {
+        drop(writer);
+        let _ = fd::wait(reader, PollFlags::IN, Some(SERVER_TIME));
+    }
+}
+
+/// Has the user execute the will of a server that was killed. Only the kernel's word on its
+/// sender is read here.
+pub(super) fn clean_up() {
+    let Some(Sockets { will, .. }) = SOCKETS.get() else { return };
+    let Some(sender) =
+        fd::receive_with(will, &mut [0], RecvFlags::PEEK).ok().and_then(|got| got.sender)
+    else {
+        return;
+    };
+    let sweep = || {
+        let mut command = Command::new(slurm::executable().map_err(io::Error::other)?);
+        command.arg("sweep").env_clear().current_dir("/").stdin(will.try_clone()?);
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        if sys::uid() == 0 {
+            command.uid(sender.uid.as_raw()).gid(sender.gid.as_raw());
+        }
+        let mut child = process::isolate(&mut command, Vec::new()).spawn()?;
+        let sweeper = Process::open(child.id() as i32)?;
+        if !fd::wait(&sweeper.fd, PollFlags::IN, Some(SWEEP_TIME))? {
+            sweeper.signal(libc::SIGKILL);
+        }
+        child.try_wait()
+    };
+    if let Err(error) = sweep() {
+        log::error!("cannot remove the step's PMIx files: {error}");
+    }
+}

@@ -1,0 +1,244 @@
+//! libpmix's arrays of keys and values: building them, and reading those of an upcall.
+
+use super::ffi::*;
+use super::library::{OwnedValue, api};
+use crate::model::{Proc, StepId, Value};
+use crate::slurm::controller::array;
+use bytes::Bytes;
+use std::any::Any;
+use std::ffi::{CStr, c_char};
+use std::time::Duration;
+
+type Data = pmix_value__bindgen_ty_1;
+
+pub const WILDCARD: u32 = PMIX_RANK_WILDCARD as u32;
+
+/// A fixed-size name, cut to fit with its NUL.
+pub fn name<const N: usize>(text: &[u8]) -> [c_char; N] {
+    let mut name = [0; N];
+    name[..N - 1].iter_mut().zip(text).for_each(|(slot, &byte)| *slot = byte as c_char);
+    name
+}
+
+pub fn name_bytes(name: &[c_char]) -> Vec<u8> {
+    name.iter().map(|&c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0).collect()
+}
+
+pub fn to_proc(proc: Proc) -> pmix_proc_t {
+    pmix_proc_t { nspace: name(proc.world.namespace().as_bytes()), rank: proc.rank }
+}
+
+/// Absent if the namespace is not one of brood's.
+pub fn from_proc(proc: &pmix_proc_t) -> Option<Proc> {
+    Some(Proc { world: StepId::from_namespace(&name_bytes(&proc.nspace))?, rank: proc.rank })
+}
+
+/// # Safety
+/// `bytes` must be NULL or point to `length` bytes.
+pub unsafe fn copy(bytes: *const c_char, length: usize) -> Bytes {
+    // SAFETY: the caller's promise.
+    Bytes::copy_from_slice(unsafe { array(bytes.cast(), length) })
+}
+
+/// # Safety
+/// `text` must be NULL or a C string.
+pub unsafe fn copy_text(text: *const c_char) -> Bytes {
+    // SAFETY: the caller's promise.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
+    text.map_or(Bytes::new(), |text| Bytes::copy_from_slice(text.to_bytes()))
+}
+
+/// # Safety
+/// `texts` must be NULL or C strings up to a NULL.
+pub unsafe fn copy_texts(texts: *const *mut c_char) -> Vec<Bytes> {
+    // SAFETY: the caller's promise; nothing is read beyond the NULL.
+    let next = |index| unsafe {
+        let text = (!texts.is_null()).then(|| *texts.add(index))?;
+        (!text.is_null()).then(|| copy_text(text))
+    };
+    (0..).map_while(next).collect()
+}
+
+/// An array for libpmix, with all that its values point to.
+#[derive(Default)]
+pub struct Infos {
+    pub items: Vec<pmix_info_t>,
+    storage: Vec<Box<dyn Any>>,
+}
+
+impl Infos {
+    fn keep<T: 'static>(&mut self, mut items: Vec<T>) -> *mut T {
+        let pointer = items.as_mut_ptr();
+        self.storage.push(Box::new(items));
+        pointer
+    }
+
+    fn push(&mut self, key: &[u8], value: pmix_value_t) -> &mut Self {
+        self.items.push(pmix_info_t { key: name(key), flags: 0, value });
+        self
+    }
+
+    fn add(&mut self, key: &CStr, kind: i32, data: Data) -> &mut Self {
+        self.push(key.to_bytes(), pmix_value_t { type_: kind as _, data })
+    }
+
+    pub fn flag(&mut self, key: &CStr) -> &mut Self {
+        self.add(key, PMIX_BOOL, Data { flag: true })
+    }
+
+    pub fn u16(&mut self, key: &CStr, number: u32) -> &mut Self {
+        self.add(key, PMIX_UINT16, Data { uint16: number as u16 })
+    }
+
+    pub fn u32(&mut self, key: &CStr, number: u32) -> &mut Self {
+        self.add(key, PMIX_UINT32, Data { uint32: number })
+    }
+
+    pub fn size(&mut self, key: &CStr, number: u64) -> &mut Self {
+        self.add(key, PMIX_SIZE, Data { size: number as usize })
+    }
+
+    pub fn rank(&mut self, key: &CStr, rank: u32) -> &mut Self {
+        self.add(key, PMIX_PROC_RANK, Data { rank })
+    }
+
+    pub fn text(&mut self, key: &CStr, text: impl AsRef<[u8]>) -> &mut Self {
+        let string = self.keep([text.as_ref(), &[0]].concat()).cast();
+        self.add(key, PMIX_STRING, Data { string })
+    }
+
+    pub fn bytes(&mut self, key: &CStr, bytes: Vec<u8>) -> &mut Self {
+        let bo = pmix_byte_object_t { size: bytes.len(), bytes: self.keep(bytes).cast() };
+        self.add(key, PMIX_BYTE_OBJECT, Data { bo })
+    }
+
+    pub fn proc(&mut self, key: &CStr, proc: Proc) -> &mut Self {
+        let proc_ = self.keep(vec![to_proc(proc)]);
+        self.add(key, PMIX_PROC, Data { proc_ })
+    }
+
+    fn list<T: 'static>(&mut self, key: &CStr, kind: i32, items: Vec<T>) -> &mut Self {
+        let list = pmix_data_array_t {
+            type_: kind as _,
+            size: items.len(),
+            array: self.keep(items).cast(),
+        };
+        let darray = self.keep(vec![list]);
+        self.add(key, PMIX_DATA_ARRAY, Data { darray })
+    }
+
+    pub fn procs(&mut self, key: &CStr, procs: Vec<pmix_proc_t>) -> &mut Self {
+        self.list(key, PMIX_PROC, procs)
+    }
+
+    pub fn nested(&mut self, key: &CStr, inner: Self) -> &mut Self {
+        self.storage.extend(inner.storage);
+        self.list(key, PMIX_INFO, inner.items)
+    }
+
+    /// Adds a value that was read by [`Directives::values`], unless it cannot be unpacked.
+    pub fn value(&mut self, key: &[u8], value: &Value) -> Option<pmix_value_t> {
+        let value = match value {
+            Value::Text(text) => {
+                let string = self.keep([text, &[0][..]].concat()).cast();
+                pmix_value_t { type_: PMIX_STRING as _, data: Data { string } }
+            }
+            Value::Packed(packed) => {
+                let owned: OwnedValue = api().unpack(packed)?;
+                let value = owned.0;
+                self.storage.push(Box::new(owned));
+                value
+            }
+        };
+        self.push(key, value);
+        Some(value)
+    }
+}
+
+/// An array that libpmix lends for the length of an upcall.
+#[derive(Clone, Copy)]
+pub struct Directives<'a>(&'a [pmix_info_t]);
+
+impl<'a> Directives<'a> {
+    /// # Safety
+    /// `items` must be NULL or point to `count` valid items that outlive this.
+    pub unsafe fn new(items: *const pmix_info_t, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { array(items, count) })
+    }
+
+    fn all(self, key: &'a CStr) -> impl Iterator<Item = (i32, &'a Data)> {
+        let named = self.0.iter().filter(move |info| name_bytes(&info.key) == key.to_bytes());
+        named.map(|info| (info.value.type_.into(), &info.value.data))
+    }
+
+    /// A number of any type; for a flag, 0 or 1. A key with no value is a flag that is set.
+    pub fn number(self, key: &'a CStr) -> Option<i64> {
+        let (kind, data) = self.all(key).next()?;
+        // SAFETY: the type says which member is set.
+        Some(unsafe {
+            match kind {
+                PMIX_UNDEF => 1,
+                PMIX_BOOL | PMIX_UINT8 | PMIX_PERSIST => data.uint8.into(),
+                PMIX_INT8 => data.int8.into(),
+                PMIX_INT16 => data.int16.into(),
+                PMIX_UINT16 => data.uint16.into(),
+                PMIX_INT | PMIX_INT32 | PMIX_STATUS => data.int32.into(),
+                PMIX_UINT | PMIX_UINT32 => data.uint32.into(),
+                PMIX_INT64 | PMIX_UINT64 | PMIX_SIZE | PMIX_TIME => data.int64,
+                _ => return None,
+            }
+        })
+    }
+
+    pub fn is_flag(self, key: &'a CStr) -> bool {
+        self.all(key).next().is_some_and(|(kind, _)| matches!(kind, PMIX_BOOL | PMIX_UNDEF))
+    }
+
+    /// `PMIX_TIMEOUT`, for which 0 means none.
+    pub fn timeout(self) -> Option<Duration> {
+        let seconds = self.number(PMIX_TIMEOUT).filter(|&seconds| seconds > 0)?;
+        Some(Duration::from_secs(seconds.min(u32::MAX.into()) as u64))
+    }
+
+    /// A string or a byte object.
+    pub fn bytes(self, key: &'a CStr) -> Option<Bytes> {
+        // SAFETY: the type says which member is set, and its pointer is valid.
+        self.all(key).find_map(|(kind, data)| unsafe {
+            match kind {
+                PMIX_STRING => Some(copy_text(data.string)),
+                PMIX_BYTE_OBJECT => Some(copy(data.bo.bytes, data.bo.size)),
+                _ => None,
+            }
+        })
+    }
+
+    /// Each `PMIX_SET_ENVAR`, as `NAME=value`.
+    pub fn variables(self) -> impl Iterator<Item = Bytes> {
+        let set = self.all(PMIX_SET_ENVAR).filter(|&(kind, _)| kind == PMIX_ENVAR);
+        // SAFETY: the type says that this member is set, and its pointers are valid.
+        set.map(|(_, data)| unsafe {
+            [copy_text(data.envar.envar), copy_text(data.envar.value)].join(&b'=').into()
+        })
+    }
+
+    pub fn procs(self, key: &'a CStr) -> impl Iterator<Item = Proc> {
+        let procs = self.all(key).filter(|&(kind, _)| kind == PMIX_PROC);
+        // SAFETY: the type says that this member is set, and its pointer is NULL or valid.
+        procs.filter_map(|(_, data)| from_proc(unsafe { data.proc_.as_ref() }?))
+    }
+
+    /// The keys that `wanted` picks, with their values. Absent if one cannot be packed.
+    pub fn values(self, wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<(Bytes, Value)>> {
+        let keyed = self.0.iter().map(|info| (name_bytes(&info.key), &info.value));
+        // SAFETY: the type says which member is set, and the value's pointers are valid.
+        let copied = keyed.filter(|(key, _)| wanted(key)).map(|(key, value)| unsafe {
+            let value = match value.type_.into() {
+                PMIX_STRING => Value::Text(copy_text(value.data.string)),
+                _ => Value::Packed(api().pack(value)?),
+            };
+            Some((key.into(), value))
+        });
+        copied.collect()
+    }
+}

@@ -1,0 +1,186 @@
+//! Finding and loading libpmix.
+
+use super::ffi::*;
+use bytes::Bytes;
+use libloading::Library;
+use once_cell::sync::OnceCell;
+use std::error::Error;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
+
+type Status = pmix_status_t;
+
+/// libpmix's functions. The ones used here have the same types in versions 4 to 6.
+pub struct Api {
+    pub init: unsafe extern "C" fn(*mut c_void, *mut pmix_info_t, usize) -> Status,
+    pub register_nspace: unsafe extern "C" fn(
+        *const c_char,
+        c_int,
+        *mut pmix_info_t,
+        usize,
+        pmix_op_cbfunc_t,
+        *mut c_void,
+    ) -> Status,
+    pub deregister_nspace: unsafe extern "C" fn(*const c_char, pmix_op_cbfunc_t, *mut c_void),
+    pub register_client: unsafe extern "C" fn(
+        *const pmix_proc_t,
+        u32,
+        u32,
+        *mut c_void,
+        pmix_op_cbfunc_t,
+        *mut c_void,
+    ) -> Status,
+    pub setup_fork: unsafe extern "C" fn(*const pmix_proc_t, *mut *mut *mut c_char) -> Status,
+    pub dmodex_request:
+        unsafe extern "C" fn(*const pmix_proc_t, pmix_dmodex_response_fn_t, *mut c_void) -> Status,
+    pub notify: unsafe extern "C" fn(
+        Status,
+        *const pmix_proc_t,
+        pmix_data_range_t,
+        *const pmix_info_t,
+        usize,
+        pmix_op_cbfunc_t,
+        *mut c_void,
+    ) -> Status,
+    pub register_handler: unsafe extern "C" fn(
+        *mut Status,
+        usize,
+        *mut pmix_info_t,
+        usize,
+        pmix_notification_fn_t,
+        *mut c_void,
+        *mut c_void,
+    ) -> Status,
+    pack: unsafe extern "C" fn(
+        *const pmix_proc_t,
+        *mut pmix_data_buffer_t,
+        *const c_void,
+        i32,
+        pmix_data_type_t,
+    ) -> Status,
+    unpack: unsafe extern "C" fn(
+        *const pmix_proc_t,
+        *mut pmix_data_buffer_t,
+        *mut c_void,
+        *mut i32,
+        pmix_data_type_t,
+    ) -> Status,
+    destruct_value: unsafe extern "C" fn(*mut pmix_value_t),
+    error_string: unsafe extern "C" fn(Status) -> *const c_char,
+    _library: Library,
+}
+
+static API: OnceCell<Api> = OnceCell::new();
+
+/// The library, which is loaded before any upcall or ticket can exist.
+pub fn api() -> &'static Api {
+    API.get().expect("libpmix is loaded")
+}
+
+/// Loads the first of `candidates` that will do.
+pub fn load(candidates: &[PathBuf]) -> Result<&'static Api, String> {
+    API.get_or_try_init(|| {
+        let mut reasons = Vec::new();
+        let found =
+            candidates.iter().find_map(|path| open(path).map_err(|why| reasons.push(why)).ok());
+        found.ok_or_else(|| reasons.into_iter().next().unwrap_or_default())
+    })
+}
+
+fn open(path: &Path) -> Result<Api, String> {
+    let explain =
+        |error: libloading::Error| error.source().map_or(error.to_string(), ToString::to_string);
+    // SAFETY: the library is the user's or the site's choice, in a process of the user's. The
+    // types are those of pmix.h and pmix_server.h, and the version is a static string.
+    unsafe {
+        let library = Library::new(path).map_err(explain)?;
+        let version = library.get::<unsafe extern "C" fn() -> *const c_char>("PMIx_Get_version");
+        let version = CStr::from_ptr(version.map_err(explain)?()).to_string_lossy().into_owned();
+        let number = version.trim_start_matches(|c: char| !c.is_ascii_digit());
+        // A later version might accept connections in a way that the gate cannot guard.
+        if !["4.", "5.", "6."].iter().any(|major| number.starts_with(major)) {
+            return Err(format!("{} is {version}", path.display()));
+        }
+        let bind = |library: Library| {
+            Ok(Api {
+                init: *library.get("PMIx_server_init")?,
+                register_nspace: *library.get("PMIx_server_register_nspace")?,
+                deregister_nspace: *library.get("PMIx_server_deregister_nspace")?,
+                register_client: *library.get("PMIx_server_register_client")?,
+                setup_fork: *library.get("PMIx_server_setup_fork")?,
+                dmodex_request: *library.get("PMIx_server_dmodex_request")?,
+                notify: *library.get("PMIx_Notify_event")?,
+                register_handler: *library.get("PMIx_Register_event_handler")?,
+                pack: *library.get("PMIx_Data_pack")?,
+                unpack: *library.get("PMIx_Data_unpack")?,
+                destruct_value: *library.get("PMIx_Value_destruct")?,
+                error_string: *library.get("PMIx_Error_string")?,
+                _library: library,
+            })
+        };
+        bind(library).map_err(explain)
+    }
+}
+
+/// A value that libpmix has unpacked, and must free.
+pub struct OwnedValue(pub pmix_value_t);
+
+impl Drop for OwnedValue {
+    fn drop(&mut self) {
+        // SAFETY: the value is from `Api::unpack`, and copies of it do not outlive this.
+        unsafe { (api().destruct_value)(&raw mut self.0) };
+    }
+}
+
+impl Api {
+    /// Turns a failed call into a message.
+    pub fn check(&self, call: &str, status: Status) -> Result<(), String> {
+        if let PMIX_SUCCESS | PMIX_OPERATION_SUCCEEDED = status {
+            return Ok(());
+        }
+        // SAFETY: it gives a static string for any number.
+        let why = unsafe { CStr::from_ptr((self.error_string)(status)) };
+        Err(format!("libpmix's {call} failed with {}", why.to_string_lossy()))
+    }
+
+    /// A value of any type, as bytes for another server.
+    ///
+    /// # Safety
+    /// The pointers in `value` must be valid.
+    pub unsafe fn pack(&self, value: &pmix_value_t) -> Option<Bytes> {
+        let mut buffer = pmix_data_buffer_t::default();
+        // SAFETY: the caller's promise; the buffer's bytes are from malloc, and ours.
+        unsafe {
+            let source = std::ptr::from_ref(value).cast();
+            let status = (self.pack)(null(), &raw mut buffer, source, 1, PMIX_VALUE as _);
+            let packed = super::info::copy(buffer.base_ptr, buffer.bytes_used);
+            libc::free(buffer.base_ptr.cast());
+            (status == PMIX_SUCCESS).then_some(packed)
+        }
+    }
+
+    pub fn unpack(&self, packed: &[u8]) -> Option<OwnedValue> {
+        let mut bytes = packed.to_vec();
+        let range = bytes.as_mut_ptr_range();
+        let mut buffer = pmix_data_buffer_t {
+            base_ptr: range.start.cast(),
+            unpack_ptr: range.start.cast(),
+            pack_ptr: range.end.cast(),
+            bytes_allocated: packed.len(),
+            bytes_used: packed.len(),
+        };
+        let (mut value, mut count) = (pmix_value_t::default(), 1);
+        // SAFETY: the buffer describes `bytes`, which libpmix only reads, and there is room for one.
+        let status = unsafe {
+            (self.unpack)(
+                null_mut(),
+                &raw mut buffer,
+                (&raw mut value).cast(),
+                &raw mut count,
+                PMIX_VALUE as _,
+            )
+        };
+        (status == PMIX_SUCCESS).then(|| OwnedValue(value))
+    }
+}

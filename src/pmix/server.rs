@@ -1,0 +1,235 @@
+//! Calls into libpmix: starting it, and telling it of worlds and of what befalls them.
+
+use super::ffi::*;
+use super::info::{self, Infos};
+use super::library::{self, Api};
+use super::{SERVER_NAMESPACE, Upcall, gate, ticket, upcalls};
+use crate::model::{Failure, Proc, StepId, World};
+use crate::sys::guard;
+use crate::wire::link::{LinkId, Welcome};
+use crossbeam_channel::Sender;
+use mio::Waker;
+use std::ffi::{c_char, c_void};
+use std::net::TcpStream;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+pub struct Setup<'a> {
+    /// Where to look for libpmix, in order.
+    pub libraries: &'a [PathBuf],
+    pub welcome: &'a Welcome,
+    /// A private directory for libpmix's files and the ranks'.
+    pub directory: &'a Path,
+    /// Where upcalls are posted, and how their reader is woken.
+    pub upcalls: (Sender<Upcall>, Arc<Waker>),
+}
+
+/// It is never finalized: the process ends with its ranks.
+pub struct Server {
+    api: &'static Api,
+    world: StepId,
+    /// Where libpmix itself listens.
+    port: u16,
+}
+
+unsafe extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}
+
+unsafe extern "C" fn release(_: pmix_status_t, lent: *mut c_void) {
+    // SAFETY: libpmix passes back, once, what `lend` gave.
+    unsafe { ticket::release(lent) }
+}
+
+impl Server {
+    pub fn start(setup: Setup) -> Result<Self, String> {
+        let Welcome { world, node, .. } = setup.welcome;
+        let hostname = world.layout.name(*node);
+        let api = library::load(setup.libraries).map_err(|why| {
+            format!(
+                "a rank on {hostname} speaks PMIx, but no libpmix of version 4, 5 or 6 can be \
+                 loaded ({why}): install libpmix2 (Debian) or pmix (Red Hat), or set \
+                 BROOD_PMIX_LIBRARY to its path"
+            )
+        })?;
+        if !gate::is_in_force() {
+            return Err(
+                "this build of brood cannot guard libpmix's port: rebuild it with make".into()
+            );
+        }
+        let _ = upcalls::LOOP.set(setup.upcalls);
+
+        let directory = setup.directory.as_os_str().as_bytes();
+        let mut infos = Infos::default();
+        infos.text(PMIX_SERVER_NSPACE, SERVER_NAMESPACE).rank(PMIX_SERVER_RANK, 0);
+        infos.text(PMIX_SERVER_TMPDIR, directory).text(PMIX_SYSTEM_TMPDIR, directory);
+        infos.text(PMIX_HOSTNAME, hostname).u32(PMIX_NODEID, *node);
+        let (mut module, mut code) = (upcalls::module(), PMIX_ERR_LOST_CONNECTION);
+        // SAFETY: libpmix copies the table and the array; with no callback, the handler is
+        // registered before the call returns.
+        unsafe {
+            let status =
+                (api.init)((&raw mut module).cast(), infos.items.as_mut_ptr(), infos.items.len());
+            api.check("PMIx_server_init", status)?;
+            let handler = Some(upcalls::lost_connection as _);
+            (api.register_handler)(
+                &raw mut code,
+                1,
+                null_mut(),
+                0,
+                handler,
+                null_mut(),
+                null_mut(),
+            );
+        }
+        let mut server = Self { api, world: world.id, port: 0 };
+        server.register_own(setup.welcome, directory)?;
+        server.port = server.find_port().ok_or("libpmix does not say where it listens")?;
+        Ok(server)
+    }
+
+    fn register_own(&self, welcome: &Welcome, directory: &[u8]) -> Result<(), String> {
+        let local: Vec<_> = welcome.world.layout.ranks_on(welcome.node).collect();
+        self.register(self.world, local.len(), describe(welcome, &local, directory))?;
+        let (uid, gid) = (crate::sys::uid(), rustix::process::getgid().as_raw());
+        for (index, &rank) in local.iter().enumerate() {
+            let proc = info::to_proc(Proc { world: self.world, rank });
+            // libpmix takes them in order, so only the last need be waited for.
+            let done = (index + 1 < local.len()).then_some(ignore as _);
+            // SAFETY: libpmix copies the name before it returns.
+            let status = unsafe {
+                (self.api.register_client)(&raw const proc, uid, gid, null_mut(), done, null_mut())
+            };
+            self.api.check("PMIx_server_register_client", status)?;
+        }
+        Ok(())
+    }
+
+    fn register(&self, world: StepId, local: usize, mut infos: Infos) -> Result<(), String> {
+        let name: pmix_nspace_t = info::name(world.namespace().as_bytes());
+        let (items, count) = (infos.items.as_mut_ptr(), infos.items.len());
+        // SAFETY: with no callback, libpmix is done with the array when it returns.
+        let status = unsafe {
+            (self.api.register_nspace)(name.as_ptr(), local as _, items, count, None, null_mut())
+        };
+        self.api.check("PMIx_server_register_nspace", status)
+    }
+
+    /// Reads the port from the variables that libpmix would give a rank.
+    fn find_port(&self) -> Option<u16> {
+        let (proc, mut variables) =
+            (info::to_proc(Proc { world: self.world, rank: 0 }), null_mut());
+        // SAFETY: it makes an array of strings that ends in NULL, which is left to the process's end.
+        let variables = unsafe {
+            (self.api.setup_fork)(&raw const proc, &raw mut variables);
+            info::copy_texts(variables)
+        };
+        let uri = variables.iter().find(|entry| entry.starts_with(b"PMIX_SERVER_URI"))?;
+        String::from_utf8_lossy(uri).rsplit(':').next()?.parse().ok()
+    }
+
+    /// Lets libpmix serve a connection that the gate has accepted.
+    pub fn admit(&self, stream: TcpStream) -> Result<(), String> {
+        gate::admit(stream, self.port).map_err(|error| format!("cannot reach libpmix: {error}"))
+    }
+
+    /// Tells libpmix of another world. It gets no node map, or Open MPI would try shared memory
+    /// with that world's ranks, and hang.
+    pub fn introduce(&self, world: &World) -> Result<(), String> {
+        let mut infos = Infos::default();
+        infos.u32(PMIX_JOB_SIZE, world.layout.size());
+        self.register(world.id, 0, infos)
+    }
+
+    pub fn forget(&self, world: StepId) {
+        let name: pmix_nspace_t = info::name(world.namespace().as_bytes());
+        // SAFETY: libpmix copies the name before it returns.
+        unsafe { (self.api.deregister_nspace)(name.as_ptr(), Some(ignore), null_mut()) };
+    }
+
+    /// Gets a local rank's data, once it has committed some, as an [`Upcall::Provided`].
+    pub fn provide(&self, link: LinkId, sequence: u64, rank: u32) {
+        unsafe extern "C" fn provided(
+            status: pmix_status_t,
+            bytes: *mut c_char,
+            length: usize,
+            asker: *mut c_void,
+        ) {
+            // SAFETY: `asker` is the box made below, and the bytes are valid during the call.
+            guard((), || unsafe {
+                let (link, sequence) = *Box::from_raw(asker.cast());
+                let outcome = (status == PMIX_SUCCESS).then(|| info::copy(bytes, length));
+                upcalls::post(Upcall::Provided {
+                    link,
+                    sequence,
+                    outcome: outcome.ok_or(Failure::NotFound),
+                });
+            });
+        }
+        let proc = info::to_proc(Proc { world: self.world, rank });
+        let asker = Box::into_raw(Box::new((link, sequence))).cast();
+        // SAFETY: libpmix copies the name, and calls back once unless it refuses at once.
+        unsafe {
+            let status = (self.api.dmodex_request)(&raw const proc, Some(provided), asker);
+            if status != PMIX_SUCCESS {
+                provided(status, null_mut(), 0, asker);
+            }
+        }
+    }
+
+    /// Raises `PMIX_ERR_PROC_TERM_WO_SYNC` in the local ranks that have a handler for it.
+    pub fn report_lost(&self, lost: Proc) {
+        let mut infos = Infos::default();
+        infos.proc(PMIX_EVENT_AFFECTED_PROC, lost).flag(PMIX_EVENT_NON_DEFAULT);
+        let (items, count, source) = (infos.items.as_ptr(), infos.items.len(), info::to_proc(lost));
+        let (code, range) = (PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_RANGE_LOCAL as _);
+        // SAFETY: libpmix copies the source, and the array stays alive until it is released.
+        unsafe {
+            (self.api.notify)(
+                code,
+                &raw const source,
+                range,
+                items,
+                count,
+                Some(release),
+                ticket::lend(infos),
+            )
+        };
+    }
+}
+
+/// What a rank can get of its own world without asking anyone.
+fn describe(welcome: &Welcome, local: &[u32], directory: &[u8]) -> Infos {
+    let World { id, layout, .. } = &*welcome.world;
+    let list = |ranks: &mut dyn Iterator<Item = u32>| {
+        ranks.map(|rank| rank.to_string()).collect::<Vec<_>>().join(",")
+    };
+    let procs: Vec<_> = (0..layout.nodes()).map(|node| list(&mut layout.ranks_on(node))).collect();
+    let apps = welcome.apps.iter().map(|&(_, appnum)| appnum + 1).max().unwrap_or(1);
+
+    let mut infos = Infos::default();
+    infos.text(PMIX_JOBID, id.namespace()).u32(PMIX_JOB_NUM_APPS, apps);
+    infos.u32(PMIX_JOB_SIZE, layout.size()).u32(PMIX_MAX_PROCS, layout.size());
+    infos.u32(PMIX_UNIV_SIZE, welcome.universe).u32(PMIX_NUM_NODES, layout.nodes());
+    infos.text(PMIX_NODE_MAP, format!("raw:{}", layout.names().collect::<Vec<_>>().join(",")));
+    infos.text(PMIX_PROC_MAP, format!("raw:{}", procs.join(";")));
+    infos.u32(PMIX_LOCAL_SIZE, local.len() as u32).u32(PMIX_NODE_SIZE, local.len() as u32);
+    infos.text(PMIX_LOCAL_PEERS, &procs[welcome.node as usize]).rank(PMIX_LOCALLDR, local[0]);
+    infos.text(PMIX_TMPDIR, directory).text(PMIX_NSDIR, [directory, b"/world"].concat());
+    infos.flag(PMIX_TDIR_RMCLEAN);
+    if let Some(parent) = welcome.parent() {
+        infos.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
+    }
+    for node in 0..layout.nodes() {
+        for (index, rank) in (0..).zip(layout.ranks_on(node)) {
+            let mut own = Infos::default();
+            own.rank(PMIX_RANK, rank).u32(PMIX_APPNUM, welcome.appnum(rank)).u32(PMIX_NODEID, node);
+            own.u16(PMIX_LOCAL_RANK, index).u16(PMIX_NODE_RANK, index);
+            if let Some(parent) = welcome.parent().filter(|_| node == welcome.node) {
+                own.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
+            }
+            infos.nested(PROC_DATA, own);
+        }
+    }
+    infos
+}

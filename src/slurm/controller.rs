@@ -1,0 +1,182 @@
+//! Questions to slurmctld. Each blocks, for as long as Slurm's own timeouts allow.
+
+use super::{expand_hosts, ffi, function, required, text};
+use crate::model::StepId;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no such job")]
+    UnknownJob,
+    #[error("{0}")]
+    Other(String),
+}
+
+impl From<String> for Error {
+    fn from(why: String) -> Self {
+        Self::Other(why)
+    }
+}
+
+/// A regular step: not the batch, extern or interactive one, nor one that is still pending.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// In a heterogeneous job, the job of the component.
+    pub id: StepId,
+    pub name: String,
+    pub owner: u32,
+    pub tasks: u32,
+    pub nodes: String,
+    pub seconds: u64,
+    pub srun_host: String,
+    pub command_line: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub id: u32,
+    /// The first component of a heterogeneous job; else `id`.
+    pub leader: u32,
+    pub owner: u32,
+    /// The id of its array, if it is in one.
+    pub array: Option<u32>,
+    /// Its index in that array; absent for the record of all tasks that are still pending.
+    pub task: Option<u32>,
+    /// Those pending tasks, as `3-9:2%4`.
+    pub pending_tasks: String,
+    pub pending: bool,
+    /// Why it is ending or has ended, to follow the words "job 12".
+    pub fate: Option<&'static str>,
+    pub finished: bool,
+}
+
+fn last_error() -> Error {
+    let code = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
+    if code == ffi::ESLURM_INVALID_JOB_ID as i32 {
+        return Error::UnknownJob;
+    }
+    // SAFETY: this is the function's type, and it gives a static string.
+    let why = unsafe {
+        let describe = function::<unsafe extern "C" fn(c_int) -> *const c_char>(c"slurm_strerror");
+        describe.map(|describe| text(describe(code)))
+    };
+    Error::Other(why.unwrap_or_else(|why| why))
+}
+
+/// Makes a call that allocates an answer, reads that, and frees it.
+fn ask<M, T>(
+    [call, free]: [&CStr; 2],
+    request: impl FnOnce(*mut c_void, *mut *mut M) -> c_int,
+    read: impl FnOnce(&M) -> T,
+) -> Result<T, Error> {
+    let mut answer = null_mut();
+    if request(required(call)?.as_ptr(), &raw mut answer) != 0 {
+        return Err(last_error());
+    }
+    // SAFETY: after success the answer is NULL or whole, and `free` is its destructor.
+    unsafe {
+        let value = answer.as_ref().map(read).ok_or(Error::UnknownJob)?;
+        function::<unsafe extern "C" fn(*mut M)>(free)?(answer);
+        Ok(value)
+    }
+}
+
+/// # Safety
+/// `items` must be NULL or point to `count` items that outlive the slice.
+pub(crate) unsafe fn array<'a, T>(items: *const T, count: impl TryInto<usize>) -> &'a [T] {
+    match count.try_into() {
+        // SAFETY: the caller's promise.
+        Ok(count) if !items.is_null() => unsafe { std::slice::from_raw_parts(items, count) },
+        _ => &[],
+    }
+}
+
+/// The steps of a job, with those of every task of an array that it leads.
+pub fn steps(job: u32) -> Result<Vec<Step>, Error> {
+    // SAFETY: the function is the one that the shim expects.
+    let request = |call, out| unsafe { ffi::shim_get_steps(call, job, out) };
+    // SAFETY: the array and its strings are as Slurm unpacked them.
+    let read = |answer: &ffi::job_step_info_response_msg_t| unsafe {
+        let steps = array(answer.job_steps, answer.job_step_count).iter();
+        let regular =
+            steps.filter(|step| i64::from(step.step_id.step_id) <= ffi::SLURM_MAX_NORMAL_STEP_ID);
+        let step = |step: &ffi::job_step_info_t| Step {
+            id: StepId { job: step.step_id.job_id, step: step.step_id.step_id },
+            name: text(step.name),
+            owner: step.user_id,
+            tasks: step.num_tasks,
+            nodes: text(step.nodes),
+            seconds: step.run_time.try_into().unwrap_or(0),
+            srun_host: text(step.srun_host),
+            command_line: text(step.submit_line),
+        };
+        regular.map(step).collect()
+    };
+    ask([c"slurm_get_job_steps", c"slurm_free_job_step_info_response_msg"], request, read)
+}
+
+/// The records that an id stands for: a job, the tasks of an array, or the components of a
+/// heterogeneous job. A non-zero `sluid` is used in place of `job`.
+pub fn jobs(job: u32, sluid: u64) -> Result<Vec<Job>, Error> {
+    // SAFETY: the function is the one that the shim expects.
+    let request = |call, out| unsafe { ffi::shim_load_job(call, job, sluid, out) };
+    // SAFETY: the array and its strings are as Slurm unpacked them.
+    let read = |answer: &ffi::job_info_msg_t| unsafe {
+        let record = |info: &ffi::slurm_job_info_t| {
+            let (id, state) = (ffi::shim_job_id(info), info.job_state & ffi::JOB_STATE_BASE as u32);
+            Job {
+                id,
+                leader: if info.het_job_id == 0 { id } else { info.het_job_id },
+                owner: info.user_id,
+                array: (info.array_job_id != 0).then_some(info.array_job_id),
+                task: (i64::from(info.array_task_id) != ffi::NO_VAL).then_some(info.array_task_id),
+                pending_tasks: text(info.array_task_str),
+                pending: state == ffi::JOB_PENDING,
+                fate: fate(state, info.preempt_time != 0),
+                finished: state > ffi::JOB_SUSPENDED,
+            }
+        };
+        array(answer.job_array, answer.record_count).iter().map(record).collect()
+    };
+    ask([c"slurm_load_job", c"slurm_free_job_info_msg"], request, read)
+}
+
+fn fate(state: u32, preempted: bool) -> Option<&'static str> {
+    Some(match state {
+        ffi::JOB_SUSPENDED => return None,
+        _ if preempted => "was preempted",
+        ffi::JOB_PREEMPTED => "was preempted",
+        ffi::JOB_RUNNING => return None,
+        ffi::JOB_CANCELLED => "was cancelled",
+        ffi::JOB_TIMEOUT | ffi::JOB_DEADLINE => "reached its time limit",
+        ffi::JOB_NODE_FAIL | ffi::JOB_BOOT_FAIL => "ended because a node failed",
+        ffi::JOB_OOM => "ran out of memory",
+        ffi::JOB_PENDING => "was requeued, after preemption, a node failure or scontrol requeue",
+        _ => "has ended",
+    })
+}
+
+/// The name and the number of CPUs of each node of a job.
+pub fn nodes(job: u32) -> Result<Vec<(String, u32)>, Error> {
+    // SAFETY: the function is the one that the shim expects.
+    let request = |call, out| unsafe { ffi::shim_allocation(call, job, out) };
+    // SAFETY: both arrays have one item for each group of like nodes.
+    let read = |answer: &ffi::resource_allocation_response_msg_t| unsafe {
+        let groups = array(answer.cpus_per_node, answer.num_cpu_groups).iter();
+        let groups = groups.zip(array(answer.cpu_count_reps, answer.num_cpu_groups));
+        let cpus = groups.flat_map(|(&cpus, &nodes)| (0..nodes).map(move |_| cpus.into()));
+        expand_hosts(&text(answer.node_list)).into_iter().flatten().zip(cpus).collect()
+    };
+    ask([c"slurm_allocation_lookup", c"slurm_free_resource_allocation_response_msg"], request, read)
+}
+
+/// As `scancel JOB.STEP` does.
+pub fn cancel(step: StepId) -> Result<(), Error> {
+    let call = required(c"slurm_kill_job_step")?.as_ptr();
+    // SAFETY: the function is the one that the shim expects.
+    match unsafe { ffi::shim_kill_step(call, step.job, step.step, libc::SIGKILL as u16) } {
+        0 => Ok(()),
+        _ => Err(last_error()),
+    }
+}
