@@ -27,7 +27,7 @@ pub fn open(target: Option<&Target>) -> Result<(Realm, Job), String> {
 
 pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
     let (realm, job) = open(Some(target))?;
-    let step = StepId { job: job.id(), step: target.step.unwrap_or_default() };
+    let step = StepId { job: job.leader(), step: target.step.unwrap_or_default() };
     let mut families = client::families(&job.steps().map_err(|why| why.to_string())?);
     // A step that has ended is not listed, but may have descendants in any family before it.
     let lists = |family: &client::Family| family.steps.iter().any(|listed| listed.id == step);

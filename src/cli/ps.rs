@@ -45,9 +45,9 @@ pub fn run(options: &Options) -> Result<(), String> {
         }
     }
     let only = options.target.as_ref().and_then(|target| target.step);
-    let rows = listing.tree(only.map(|step| StepId { job: job.id(), step }));
+    let rows = listing.tree(only.map(|step| StepId { job: job.leader(), step }));
     let text = if options.json {
-        format!("{:#}\n", listing.json(job.id(), &rows))
+        format!("{:#}\n", listing.json(job.leader(), &rows))
     } else {
         listing.table(&rows)
     };

@@ -92,7 +92,7 @@ fn wait(target: Option<Target>, mut show: impl FnMut(String)) -> Result<(), Stri
     let number = |name| std::env::var(name).ok()?.parse().ok();
     let own =
         number("SLURM_JOB_ID").zip(number("SLURM_STEP_ID")).map(|(job, step)| StepId { job, step });
-    let only = target.step.map(|step| StepId { job: job.id(), step });
+    let only = target.step.map(|step| StepId { job: job.leader(), step });
     let mut last = String::new();
     Wait { realm, job, only, own }.run(|steps| {
         let name = |step: &Step| format!("{} ({})", step.id, step.name);

@@ -48,7 +48,7 @@ impl Job {
     }
 
     /// The id that its steps go by.
-    pub fn id(&self) -> u32 {
+    pub fn leader(&self) -> u32 {
         self.record.leader
     }
 
@@ -59,7 +59,7 @@ impl Job {
             for mut step in
                 controller::steps(component)?.into_iter().filter(|step| step.id.job == component)
             {
-                step.id.job = self.id();
+                step.id.job = self.leader();
                 steps.entry(step.id).or_insert(step);
             }
         }

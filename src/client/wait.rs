@@ -34,7 +34,7 @@ impl Wait {
             let mut steps = match self.job.steps() {
                 Err(Error::UnknownJob) => return Ok(()),
                 steps => steps.map_err(|why| {
-                    format!("cannot list the steps of job {}: {why}", self.job.id())
+                    format!("cannot list the steps of job {}: {why}", self.job.leader())
                 })?,
             };
             steps.retain(|step| !ended.contains(&step.id));

@@ -48,13 +48,13 @@ type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
 /// Each setting's key, variable and parser.
 const TABLE: [(&str, &str, Setter); 9] = [
     ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
-    ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| match text.parse::<i32>() {
-        Ok(size @ 1..) => Ok(s.universe_size = Some(size.unsigned_abs())),
-        _ => Err("a whole number from 1 to 2147483647"),
+    ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| {
+        let size = text.parse().ok().filter(|size| (1..=i32::MAX as u32).contains(size));
+        size.map(|_| s.universe_size = size).ok_or("a whole number from 1 to 2147483647")
     }),
-    ("Fanout", "BROOD_FANOUT", |s, text| match text.parse() {
-        Ok(width @ 2..) => Ok(s.fanout = width),
-        _ => Err("a whole number of 2 or more"),
+    ("Fanout", "BROOD_FANOUT", |s, text| {
+        let width = text.parse().ok().filter(|&width| width >= 2);
+        width.map(|width| s.fanout = width).ok_or("a whole number of 2 or more")
     }),
     ("SpawnTimeout", "BROOD_SPAWN_TIMEOUT", |s, text| {
         timeout(text).map(|time| s.spawn_timeout = time)
@@ -68,9 +68,9 @@ const TABLE: [(&str, &str, Setter); 9] = [
     ("SuspendGrace", "BROOD_SUSPEND_GRACE", |s, text| {
         seconds(text).map(|time| s.suspend_grace = time)
     }),
-    ("PmixLibrary", "BROOD_PMIX_LIBRARY", |s, text| match text {
-        "" => Err("the path of libpmix.so"),
-        path => Ok(s.pmix_library = Some(path.to_owned())),
+    ("PmixLibrary", "BROOD_PMIX_LIBRARY", |s, text| {
+        let path = (!text.is_empty()).then(|| text.to_owned());
+        path.map(|path| s.pmix_library = Some(path)).ok_or("the path of libpmix.so")
     }),
     ("Trace", "BROOD_TRACE", |s, text| {
         s.trace = match switch(text) {

@@ -112,8 +112,9 @@ pub fn start_sibling(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) 
     let above = |fd: BorrowedFd| rustix::io::fcntl_dupfd_cloexec(fd, end);
     let sources = [null.as_fd(); 3].into_iter().chain(fds.iter().copied()).map(above);
     let sources: Vec<_> = sources.collect::<Result<_, _>>()?;
-    let (errors, reporter) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
-    let reporter = above(OwnedFd::from(reporter).as_fd())?;
+    let (errors, writer) = io::pipe()?;
+    let reporter = above(writer.as_fd())?;
+    drop(writer);
 
     // SAFETY: without CLONE_VM this is a fork, of a process with one thread.
     match unsafe { libc::syscall(libc::SYS_clone, libc::CLONE_PARENT | libc::SIGCHLD, 0, 0, 0, 0) }
