@@ -11,6 +11,7 @@ pub mod cli;
 pub mod client;
 pub mod cluster;
 pub mod engine;
+pub mod hooks;
 pub mod hub;
 pub mod link;
 pub mod model;

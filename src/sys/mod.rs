@@ -1,7 +1,9 @@
 //! The kernel's side of things: processes, descriptors, signals and credentials.
 #![allow(unsafe_code)]
 
+pub mod confine;
 pub mod fd;
+pub mod lua;
 pub mod munge;
 pub mod peer;
 pub mod process;
