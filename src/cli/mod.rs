@@ -2,6 +2,7 @@
 
 mod cluster;
 mod control;
+mod hooks;
 mod ps;
 mod wait;
 
@@ -42,6 +43,7 @@ enum Command {
     /// Kill a step and its descendants, suspended or not
     Terminate(Step),
     Wait(wait::Options),
+    Hooks(hooks::Options),
     Cluster(crate::cluster::Options),
     /// The node server, which the plugin starts
     #[command(hide = true)]
@@ -82,6 +84,7 @@ pub fn main() -> ExitCode {
         Command::Resume(step) => report(control::run(&step.target, Verb::Resume)),
         Command::Terminate(step) => report(control::run(&step.target, Verb::Terminate)),
         Command::Wait(options) => wait::run(&options),
+        Command::Hooks(options) => report(hooks::run(&options)),
         Command::Cluster(options) => cluster::run(&options),
         Command::Node => report(node::run()),
         Command::Exec => {

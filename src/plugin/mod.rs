@@ -7,6 +7,7 @@
 mod child;
 mod labels;
 mod multi_prog;
+mod spank;
 pub mod srun;
 pub mod stepd;
 mod task;

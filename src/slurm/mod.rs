@@ -12,6 +12,7 @@ pub mod ffi;
 pub mod log;
 pub mod options;
 pub mod plan;
+pub mod spank;
 pub mod step;
 
 use crate::link::ports;

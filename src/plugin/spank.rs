@@ -1,0 +1,128 @@
+//! The SPANK entry points, through which a site's Lua script sees every job and step.
+//!
+//! The library is listed as `optional`, so Slurm ignores what these return: a hook that refuses
+//! ends the task or the command itself. With no script, each process makes one `stat`.
+
+mod client;
+mod step_name;
+mod stepd;
+
+use crate::hooks::{self, Level, Options, Script, Site, Trust};
+use crate::slurm::spank::{self, Context, Spank};
+use crate::sys::guard;
+use std::ffi::{CStr, c_char, c_int};
+use std::io::Write;
+use std::sync::OnceLock;
+
+/// The script as it was when this process started, or why it cannot be used. Unset if there is
+/// none. Tasks inherit it from slurmstepd, so a step sees one text from setup to cleanup.
+static SCRIPT: OnceLock<Result<Script, String>> = OnceLock::new();
+
+/// # Safety
+/// `argv` holds `argc` strings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn slurm_spank_init(
+    handle: Spank,
+    argc: c_int,
+    argv: *const *const c_char,
+) -> c_int {
+    guard(0, || {
+        let context = spank::context();
+        if context == Context::Other {
+            return 0;
+        }
+        crate::slurm::log::init();
+        if context != Context::Stepd {
+            super::forget_outer_step();
+        }
+        // SAFETY: by the contract.
+        let argument = |index| unsafe { CStr::from_ptr(*argv.offset(index as isize)) };
+        let arguments: Vec<_> = (0..argc).map(|index| argument(index).to_string_lossy()).collect();
+        if let Some(script) = find_script(arguments.iter().map(|text| &**text)).transpose() {
+            let script = SCRIPT.get_or_init(|| script);
+            if context == Context::Stepd {
+                stepd::setup(&handle, script);
+            }
+        }
+        0
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn slurm_spank_init_post_opt(_: Spank, _: c_int, _: *const *const c_char) -> c_int {
+    with_script(|script| {
+        if let context @ (Context::Srun | Context::Allocator) = spank::context() {
+            client::after_options(context, script);
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn slurm_spank_local_user_init(
+    handle: Spank,
+    _: c_int,
+    _: *const *const c_char,
+) -> c_int {
+    with_script(|script| script.iter().for_each(|script| client::before_launch(&handle, script)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn slurm_spank_task_init(handle: Spank, _: c_int, _: *const *const c_char) -> c_int {
+    if with_script(|script| stepd::start_task(&handle, script)) != 0 {
+        crate::sys::process::exit_now(1);
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn slurm_spank_task_exit(_: Spank, _: c_int, _: *const *const c_char) -> c_int {
+    guard((), super::stepd::await_server);
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn slurm_spank_exit(_: Spank, _: c_int, _: *const *const c_char) -> c_int {
+    with_script(|script| script.iter().for_each(stepd::cleanup))
+}
+
+/// Runs `hook` if there is a script, and gives -1 if it panics.
+fn with_script(hook: impl FnOnce(&'static Result<Script, String>)) -> c_int {
+    guard(-1, || {
+        SCRIPT.get().map(hook);
+        0
+    })
+}
+
+/// In slurmstepd, slurm.conf's place comes from slurmd's environment; the user's is kept apart.
+fn find_script<'a>(arguments: impl Iterator<Item = &'a str>) -> Result<Option<Script>, String> {
+    let Options { script, limits } = Options::parse(arguments)?;
+    let path =
+        if script.starts_with('/') { script.into() } else { crate::slurm::conf_path(&script) };
+    let (cluster, slurm_user) = spank::cluster().unzip();
+    let root = rustix::process::geteuid().is_root();
+    let trust = if root { Trust::Admins(slurm_user.unwrap_or(0)) } else { Trust::Anyone };
+    let Some(text) = hooks::read(&path, trust)? else {
+        log::debug!("no hooks, as {} is absent", path.display());
+        return Ok(None);
+    };
+    Ok(Some(Script { path, text, limits, trust, site: Site { cluster, codes: spank::codes() } }))
+}
+
+/// Passes on one of the script's messages, where standard error is the user's.
+fn relay(level: Level, text: &str) {
+    let function = match level {
+        Level::User => return tell(text),
+        Level::Error => c"slurm_error",
+        Level::Info => c"slurm_info",
+        Level::Verbose => c"slurm_verbose",
+        Level::Debug => c"slurm_debug",
+        Level::Debug2 => c"slurm_debug2",
+        Level::Debug3 => c"slurm_debug3",
+        Level::Debug4 => c"slurm_debug4",
+    };
+    spank::log(function, &format!("lua: {text}"));
+}
+
+fn tell(text: &str) {
+    let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
+}

@@ -1,0 +1,173 @@
+//! The required hooks: setup and cleanup in slurmstepd, and the two in each task.
+//!
+//! An error from slurmstepd itself would drain the node, and the user would not see it. So a failed
+//! setup is only remembered, and each task, which inherits that memory, reports it and ends.
+
+use super::{relay, step_name, tell};
+use crate::hooks::{Call, Changes, Hook, Level, Script, Subject, Task};
+use crate::model::{StepId, shown};
+use crate::slurm::spank::{Item, Spank};
+use crate::slurm::{controller, ffi};
+use crate::sys::{confine::Place, process::exit_now, say};
+use bytes::Bytes;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::OnceLock;
+
+static STEP: OnceLock<Step> = OnceLock::new();
+
+struct Step {
+    name: String,
+    job: u32,
+    id: u32,
+    uid: u32,
+    /// If other nodes may run tasks of this step, the job in which to kill it to reach them all.
+    shared_in: Option<u32>,
+    /// What setup had for the user, who could not be reached then.
+    messages: Vec<String>,
+    failure: Option<String>,
+}
+
+impl Step {
+    fn call(&self, hook: Hook, subject: Subject, place: Place) -> Call {
+        Call { hook, subject, place, uid: self.uid, job: Some(self.job) }
+    }
+
+    fn call_as_root(&self, hook: Hook) -> Call {
+        self.call(hook, Subject::Step(Some(self.name.clone())), Place::Detached)
+    }
+}
+
+pub fn setup(handle: &Spank, script: &Result<Script, String>) {
+    let number = |item| handle.number(item).unwrap_or_default();
+    let (job, id, environment) = (number(Item::Job), number(Item::Step), handle.environment());
+    let array = handle.number(Item::ArrayJob).zip(handle.number(Item::ArrayTask));
+    let variable = |name: &str| str::from_utf8(value(&environment, name)?).ok()?.parse().ok();
+    let job_name = step_name::job(job, array.filter(|&(array, _)| array != 0), variable);
+    let launched = i64::from(id) < ffi::SLURM_INTERACTIVE_STEP;
+    let leader = job_name.split_once('+').and_then(|(leader, _)| leader.parse().ok());
+    let mut step = Step {
+        name: step_name::step(&job_name, id),
+        job,
+        id,
+        uid: number(Item::Uid),
+        shared_in: leader.or((number(Item::Nodes) > 1).then_some(job)).filter(|_| launched),
+        messages: Vec::new(),
+        failure: None,
+    };
+    let call = step.call_as_root(Hook::Setup);
+    let log = |level, text: &str| match level {
+        Level::User => step.messages.push(text.into()),
+        _ => relay(level, text),
+    };
+    step.failure = script.as_ref().map_err(String::clone).and_then(|s| s.require(call, log)).err();
+    if let Some(failure) = &step.failure {
+        log::error!("{failure}");
+    }
+    let _ = STEP.set(step);
+}
+
+pub fn cleanup(script: &Script) {
+    let Some(step) = STEP.get() else { return };
+    let log =
+        |level, text: &str| relay(if level == Level::User { Level::Info } else { level }, text);
+    if let Err(fault) = script.require(step.call_as_root(Hook::Cleanup), log) {
+        log::error!("{fault}");
+    }
+}
+
+/// Returns if Slurm is to go on and exec the task.
+pub fn start_task(handle: &Spank, script: &Result<Script, String>) {
+    let Some(step) = STEP.get() else { fail(1, "the hooks of this step were not set up") };
+    let task = handle.number(Item::LocalTask).unwrap_or_default();
+    if task == 0 {
+        step.messages.iter().for_each(|text| tell(text));
+    }
+    let (Ok(script), None) = (script, &step.failure) else {
+        // Every task says why, as the first to end may take the others with it.
+        let environment = handle.environment();
+        let node = shown(value(&environment, "SLURMD_NODENAME").unwrap_or_default());
+        let failure = step.failure.as_deref().unwrap_or_default();
+        say(&format!("step {} cannot start on {node}: {failure}", step.name));
+        if let (Some(job), 0) = (step.shared_in, task) {
+            let _ = controller::cancel(StepId { job, step: step.id });
+        }
+        exit_now(1);
+    };
+
+    if let Err((_, fault)) = run_in_task(handle, script, step, Hook::TaskInit, task) {
+        log::error!("{fault}");
+    }
+    if let Err((status, fault)) = run_in_task(handle, script, step, Hook::Run, task) {
+        fail(status, &fault);
+    }
+}
+
+/// In a task, Slurm shows the user an error that is logged.
+fn fail(status: u8, message: &str) -> ! {
+    log::error!("{message}");
+    exit_now(status)
+}
+
+/// Calls a hook and makes its changes. An error comes with an exit status for the task.
+fn run_in_task(
+    handle: &Spank,
+    script: &Script,
+    step: &Step,
+    hook: Hook,
+    id: u32,
+) -> Result<(), (u8, String)> {
+    let fault = |message: String| (1, message);
+    let unknown = "this Slurm keeps its tasks in a form that brood does not know: rebuild brood";
+    let mut argv = handle.task_argv().ok_or_else(|| fault(unknown.into()))?;
+    let environment = handle.environment();
+    if let Some(program) = argv.first_mut().filter(|program| program.ends_with(b"/")) {
+        // `--bcast=DIRECTORY/`: Slurm would complete the name only just before the exec.
+        let node = value(&environment, "SLURMD_NODENAME").unwrap_or_default();
+        let file = format!("slurm_bcast_{}.{}_", step.job, step.id);
+        *program = [program, file.as_bytes(), node].concat().into();
+    }
+    let subject = Subject::Task(step.name.clone(), id, Task { argv: argv.clone(), environment });
+    let outcome = script.call(step.call(hook, subject, Place::Thread), relay).map_err(fault)?;
+    if outcome.exited {
+        exit_now(outcome.code as u8);
+    }
+    let declined = hook == Hook::Run && outcome.code == ffi::ESLURM_NOT_SUPPORTED as i32;
+    if outcome.code != 0 && !declined {
+        return Err(((outcome.code as u8).max(1), script.refusal(hook, &outcome)));
+    }
+    change(handle, argv, outcome.changes)
+        .ok_or_else(|| fault(format!("Slurm did not take the changes of {}", hook.name())))
+}
+
+fn change(handle: &Spank, argv: Vec<Bytes>, changes: Changes) -> Option<()> {
+    for (name, value) in &changes.environment {
+        handle.set_variable(name, value.as_deref())?;
+    }
+    if changes.command.is_none() && changes.wrapper.is_empty() {
+        return Some(());
+    }
+    let mut argv = changes.command.unwrap_or(argv);
+    // Slurm falls back on the working directory for a program; a wrapper's `execvp` does not.
+    if let Some(program) = argv.first_mut()
+        && !changes.wrapper.is_empty()
+        && only_here(program, &handle.environment())
+    {
+        *program = [&b"./"[..], program].concat().into();
+    }
+    handle.set_task_argv(&[changes.wrapper, argv].concat())
+}
+
+/// Whether a bare name is a file in the working directory and none on the task's PATH.
+fn only_here(program: &[u8], environment: &[Bytes]) -> bool {
+    let path = |bytes| Path::new(OsStr::from_bytes(bytes));
+    let mut search = value(environment, "PATH").unwrap_or_default().split(|&byte| byte == b':');
+    !program.contains(&b'/')
+        && path(program).is_file()
+        && !search.any(|place| !place.is_empty() && path(place).join(path(program)).is_file())
+}
+
+fn value<'a>(environment: &'a [Bytes], name: &str) -> Option<&'a [u8]> {
+    environment.iter().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+}
