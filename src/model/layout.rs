@@ -117,25 +117,26 @@ impl Layout {
             })
     }
 
-    /// The value of `PMI_process_mapping`, if it fits in `most` bytes. Clients repeat a list that
-    /// is too short, so one period of a cyclic layout stands for all of it.
+    /// The value of `PMI_process_mapping`, if it fits in `most` bytes. MPICH repeats a list that is
+    /// too short, so one period of a long cyclic layout stands for all of it. Intel MPI does not.
     pub fn process_mapping(&self, most: usize) -> Option<String> {
-        let mut text = String::from("(vector");
-        for (index, block) in self.blocks.iter().enumerate() {
+        let write = |blocks: &[Block]| {
+            let mut text = String::from("(vector");
+            for Block { first_node, nodes, each, .. } in blocks.iter().take(most) {
+                let _ = write!(text, ",({first_node},{nodes},{each})");
+            }
+            (text.len() < most).then(|| text + ")")
+        };
+        write(&self.blocks).or_else(|| {
             // MPICH repeats from the first block that starts at node 0.
-            let repeats = || {
-                let period = block.first_rank;
-                (period..self.size()).all(|rank| self.node_of(rank) == self.node_of(rank % period))
-            };
-            if index > 0 && block.first_node == 0 && self.blocks[0].first_node == 0 && repeats() {
-                break;
-            }
-            let _ = write!(text, ",({},{},{})", block.first_node, block.nodes, block.each);
-            if text.len() >= most {
-                return None;
-            }
-        }
-        Some(text + ")")
+            let starts = self.blocks.iter().enumerate().take(most).skip(1);
+            let mut starts =
+                starts.filter(|(_, b)| b.first_node == 0 && self.node_of(0) == Some(0));
+            let (period, _) = starts.find(|(_, Block { first_rank: period, .. })| {
+                (*period..self.size()).all(|rank| self.node_of(rank) == self.node_of(rank % period))
+            })?;
+            write(&self.blocks[..period])
+        })
     }
 }
 

@@ -237,6 +237,10 @@ impl Server {
             if incoming.request == Ok(Request::Init(Protocol::Pmi1)) && self.offers_groups(slot) {
                 incoming.form.offer_groups();
             }
+            // MPICH 5 does not wait to be killed, and would go on with the program.
+            if let Ok(Request::Abort { .. }) = incoming.request {
+                sys::process::signal(self.ranks[slot].speaker.unwrap_or(0), libc::SIGSTOP);
+            }
             let ticket = Ticket { rank, route: Route::Pmi { slot, form: incoming.form } };
             match incoming.request {
                 Ok(request) => self.request(ticket, request),

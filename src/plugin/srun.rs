@@ -63,9 +63,10 @@ pub fn forget_outer_step() {
     let pmix = crate::pmix::client_environment(Proc { world, rank: 0 }, 0, "");
     let pmi = ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
     pmix.iter().map(|&(name, _)| name).chain(pmi).for_each(process::forget_variable);
-    let (name, value) = super::task::MPICH_DIALECT;
-    if std::env::var_os(name).is_some_and(|set| set == value) {
-        process::forget_variable(name);
+    for (name, value) in super::task::MPI_DEFAULTS {
+        if std::env::var_os(name).is_some_and(|set| set == value) {
+            process::forget_variable(name);
+        }
     }
 }
 

@@ -23,8 +23,11 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-/// MPICH 5 refuses to choose between PMI and PMIx when it sees the variables of both.
-pub const MPICH_DIALECT: (&str, &str) = ("MPIR_CVAR_PMI_VERSION", "1");
+/// What MPI libraries need, unless the user has said otherwise. MPICH 5 refuses to choose between
+/// PMI and PMIx when it sees the variables of both. Intel MPI would guess the layout from Slurm's
+/// variables, and guesses an uneven one wrongly.
+pub const MPI_DEFAULTS: [(&str, &str); 2] =
+    [("MPIR_CVAR_PMI_VERSION", "1"), ("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping")];
 
 /// Above slurmstepd's own descriptors, so that it is the same on every rank, which containers find
 /// easier to pass on; and below what `select` can watch.
@@ -57,9 +60,8 @@ pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<()
     variables.push(("PMI_FD", socket.into_raw_fd().to_string()));
     variables.extend([("PMI_RANK", task.rank.to_string()), ("PMI_SIZE", task.size.to_string())]);
     variables.extend(ticket.spawned.then(|| ("PMI_SPAWNED", "1".into())));
-    if environment.get(MPICH_DIALECT.0).is_none() {
-        variables.push((MPICH_DIALECT.0, MPICH_DIALECT.1.into()));
-    }
+    let unset = MPI_DEFAULTS.into_iter().filter(|(name, _)| environment.get(name).is_none());
+    variables.extend(unset.map(|(name, value)| (name, value.into())));
     // Another launcher's, if srun was run under one.
     ["PMI_SPAWNED", "PMI_PORT", "PMI_ID"]
         .into_iter()

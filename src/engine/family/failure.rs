@@ -23,7 +23,7 @@ pub const KILLED: u8 = 137;
 /// The signals that Slurm and users end a step with: HUP, INT, KILL and TERM.
 const ENDING_SIGNALS: [u8; 4] = [1, 2, 9, 15];
 
-/// In the order in which they explain each other.
+/// From the most sweeping to the mildest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
     /// A node server vanished. The reason is just its host.
@@ -81,6 +81,15 @@ impl Failures {
     /// Whether a world's end must wait for a judgement.
     pub fn holds(&self, id: StepId) -> bool {
         self.troubles.iter().any(|trouble| trouble.victims.contains(&id))
+    }
+
+    /// The first trouble explains those after it, unless it is a rank that merely left, or one that
+    /// was killed along with its server.
+    fn likeliest(&self) -> Option<usize> {
+        let first = |wanted: fn(Cause) -> bool| self.troubles.iter().position(|t| wanted(t.cause));
+        let index = first(|cause| cause != Cause::Left).or(first(|_| true))?;
+        let killed = self.troubles[index].cause == Cause::Killed;
+        Some(first(|cause| cause == Cause::Lost).filter(|_| killed).unwrap_or(index))
     }
 
     pub fn note_status(&mut self, status: u8, overrules: bool) {
@@ -225,8 +234,8 @@ impl Family {
     }
 
     pub(super) fn next_judgement(&self) -> Option<Time> {
-        let likeliest = self.failures.troubles.iter().min_by_key(|trouble| trouble.cause);
-        self.failures.fate_by.or(likeliest.map(|trouble| trouble.due))
+        let likeliest = self.failures.likeliest();
+        self.failures.fate_by.or(likeliest.map(|index| self.failures.troubles[index].due))
     }
 
     pub(super) fn judge(&mut self) {
@@ -242,9 +251,7 @@ impl Family {
             let troubles = &mut self.failures.troubles;
             troubles
                 .retain(|trouble| worlds.get(&trouble.world).is_some_and(|world| !world.ending));
-            let Some(index) = (0..troubles.len()).min_by_key(|&index| troubles[index].cause) else {
-                return;
-            };
+            let Some(index) = self.failures.likeliest() else { return };
             let trouble = &self.failures.troubles[index];
             let moot = trouble.cause == Cause::Left && !self.is_needed(trouble);
             let over = trouble.cause != Cause::Left && worlds[&trouble.world].is_over();

@@ -1,0 +1,144 @@
+//! Whatever goes wrong, the family ends, with one line and the right status.
+
+use crate::seeded;
+use crate::sim::*;
+use proptest::prelude::*;
+use slurm_brood::engine::family::Verdict;
+use slurm_brood::model::*;
+
+/// A parent on three nodes, its child and its grandchild.
+fn three_generations(seed: u64) -> Sim {
+    let mut sim = Sim::shuffled(seed);
+    sim.settings.fanout = 2;
+    let parent = sim.srun(block(3, 2));
+    sim.init(parent);
+    sim.spawn(proc(0, 0), 3);
+    sim.spawn(proc(1, 2), 2);
+    sim
+}
+
+proptest! {
+    #![proptest_config(seeded(24))]
+
+    #[test]
+    fn a_crash_in_any_generation_ends_all_three(seed: u64, world in 0_u32..3, exit in prop::sample::select(
+        vec![(Exit::Signal(11), 139), (Exit::Signal(9), 137), (Exit::Code(3), 3), (Exit::Code(0), 1), (Exit::Unknown, 1)]
+    )) {
+        let mut sim = three_generations(seed);
+        sim.exit(proc(world, 1), exit.0);
+        sim.wait(3);
+        sim.said_once(&format!("rank 1 of step 7.{world}"));
+        prop_assert_eq!(sim.verdicts.get(&0), Some(&Verdict::Override(exit.1)));
+    }
+
+    #[test]
+    fn a_cancelled_step_is_reported_once(seed: u64, world in 0_u32..3) {
+        let mut sim = three_generations(seed);
+        sim.cancel(step(world));
+        sim.wait(3);
+        sim.said_once(&format!("step 7.{world} was cancelled"));
+        prop_assert!(matches!(sim.verdicts[&0], Verdict::Override(137) | Verdict::Fallback(137)));
+    }
+
+    #[test]
+    fn the_end_of_the_job_is_reported_once_and_left_to_slurm(seed: u64) {
+        let mut sim = three_generations(seed);
+        sim.fate = Some("reached its time limit".into());
+        sim.exit(proc(1, 0), Exit::Signal(15));
+        sim.wait(30);
+        prop_assert!((0..3).all(|world| sim.is_running(step(world))));
+        (0..3).for_each(|world| sim.cancel(step(world)));
+        sim.wait(3);
+        sim.said_once("job 7 reached its time limit");
+        prop_assert_eq!(sim.verdicts.len(), 1);
+    }
+
+    #[test]
+    fn a_dead_server_fails_the_family(seed: u64, world in 0_u32..3) {
+        let mut sim = three_generations(seed);
+        sim.kill_server(proc(world, 0));
+        sim.wait(3);
+        sim.said_once(&format!("node server of step 7.{world}"));
+        prop_assert_eq!(sim.verdicts.get(&0), Some(&Verdict::Override(1)));
+    }
+
+    #[test]
+    fn a_rank_that_never_joins_is_named_once_another_waits(seed: u64, gone in 0_u32..5, offset in 1_u32..5, before: bool) {
+        let mut sim = Sim::shuffled(seed);
+        sim.settings.fanout = 2;
+        sim.srun(block(5, 1));
+        let waiter = proc(0, (gone + offset) % 5);
+        sim.ask(waiter, Request::Init(Protocol::Pmi1));
+        if before {
+            sim.post(waiter, BARRIER);
+            sim.wait(10_000);
+        }
+        sim.exit(proc(0, gone), Exit::Code(0));
+        if !before {
+            sim.wait(10_000);
+            prop_assert!(sim.said.is_empty());
+            sim.post(waiter, BARRIER);
+        }
+        sim.wait(1);
+        sim.said_once(&format!("rank {gone} of"));
+        prop_assert_eq!(sim.verdicts.get(&0), Some(&Verdict::Override(1)));
+    }
+
+    #[test]
+    fn ranks_that_leave_a_last_fence_at_different_times_are_no_failure(seed: u64) {
+        let mut sim = Sim::shuffled(seed);
+        sim.settings.fanout = 2;
+        let world = sim.srun(block(6, 1));
+        sim.init(world);
+        sim.all(world, &BARRIER);
+        for rank in 0..6 {
+            sim.ask(proc(0, rank), Request::Finalize);
+            sim.exit(proc(0, rank), Exit::Code(0));
+            sim.wait(10);
+        }
+        prop_assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], Verdict::Own));
+    }
+}
+
+#[test]
+fn an_abort_sets_the_status_even_if_a_server_is_lost_after_it() {
+    let mut sim = three_generations(1);
+    sim.post(proc(2, 0), Request::Abort { code: Some(42), message: "bad\nnews".into() });
+    sim.kill_server(proc(2, 0));
+    sim.wait(3);
+    sim.said_once("aborted with code 42: bad\\nnews");
+    assert_eq!(sim.verdicts[&0], Verdict::Override(42));
+}
+
+#[test]
+fn a_world_that_has_disconnected_runs_on_and_gives_its_status() {
+    let mut sim = three_generations(1);
+    sim.ask(proc(1, 0), Request::Attach { world: step(0).namespace().into(), connect: false });
+    sim.exit(proc(2, 0), Exit::Code(5));
+    sim.wait(100);
+    assert_eq!([0, 1, 2].map(|world| sim.is_running(step(world))), [true, false, false]);
+    sim.finish(step(0), 9);
+    assert_eq!(sim.verdicts[&0], Verdict::Override(5));
+}
+
+#[test]
+fn a_step_that_speaks_no_protocol_is_left_alone() {
+    let mut sim = Sim::default();
+    let world = sim.srun(block(3, 1));
+    sim.exit(proc(0, 0), Exit::Signal(11));
+    sim.kill_server(proc(0, 1));
+    sim.wait(10_000);
+    assert!(sim.is_running(world));
+    sim.cancel(world);
+    sim.wait(3);
+    assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], Verdict::Own));
+}
+
+#[test]
+fn ranks_that_all_exit_without_finalizing_are_no_failure() {
+    let mut sim = Sim::default();
+    let world = sim.srun(block(2, 2));
+    sim.init(world);
+    (0..4).for_each(|rank| sim.exit(proc(0, rank), Exit::Code(0)));
+    assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], Verdict::Own));
+}

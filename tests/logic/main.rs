@@ -1,0 +1,23 @@
+//! The codecs and the engines, without sockets or a clock. Property tests have a fixed seed.
+
+mod codecs;
+mod collectives;
+mod failures;
+mod links;
+mod model;
+mod orders;
+mod placement;
+mod sim;
+mod spawns;
+mod tracker;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(0xb00d),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}

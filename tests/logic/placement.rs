@@ -1,0 +1,89 @@
+//! Where spawned processes go.
+
+use crate::seeded;
+use proptest::prelude::*;
+use slurm_brood::engine::placement::{Slots, Wish};
+use slurm_brood::model::*;
+
+/// Hosts n1, n2, ... with these slots and loads.
+fn slots(hosts: &[(u32, u32)]) -> Slots {
+    let host = |(index, &(slots, _)): (usize, &(u32, u32))| Host {
+        name: format!("n{}", index + 1),
+        slots,
+        component: None,
+    };
+    let mut slots = Slots::new(Allocation {
+        hosts: hosts.iter().enumerate().map(host).collect(),
+        most_per_host: 64,
+    });
+    hosts.iter().enumerate().for_each(|(index, &(_, load))| slots.take(index, load));
+    slots
+}
+
+fn wish(sizes: &[u32], hosts: &str) -> Wish {
+    Wish {
+        sizes: sizes.into(),
+        hosts: parse_hosts(hosts.as_bytes(), &|_| None).unwrap_or_default(),
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(256))]
+
+    #[test]
+    fn no_host_is_overfilled_while_another_has_room(
+        hosts in prop::collection::vec((1_u32..6, 0_u32..8), 1..6), size in 1_u32..40, oversubscribe: bool
+    ) {
+        let free: u32 = hosts.iter().map(|(slots, load)| slots.saturating_sub(*load)).sum();
+        let placed = slots(&hosts).place(&[wish(&[size], "")], 0, oversubscribe);
+        prop_assert_eq!(placed.is_ok(), oversubscribe || size <= free);
+        for placed in placed.iter().flatten() {
+            prop_assert_eq!(placed.len(), size as usize);
+            let added = |index| placed.iter().filter(|&&host| host == index).count() as u32;
+            let used = hosts.iter().enumerate().map(|(index, (slots, load))| added(index).min(slots.saturating_sub(*load)));
+            prop_assert_eq!(used.sum::<u32>(), size.min(free));
+        }
+    }
+}
+
+#[test]
+fn oversubscription_goes_to_the_least_loaded_host_for_its_size() {
+    assert_eq!(slots(&[(2, 4), (8, 8)]).place(&[wish(&[4], "")], 0, true), Ok(vec![vec![1; 4]]));
+}
+
+#[test]
+fn counts_in_a_host_list_are_followed_round_and_round() {
+    let placed =
+        slots(&[(4, 0), (4, 0)]).place(&[wish(&[5], "N2.example.org:2,localhost")], 0, true);
+    assert_eq!(placed, Ok(vec![vec![1, 1, 0, 1, 1]]));
+}
+
+#[test]
+fn a_command_that_names_its_host_keeps_that_room() {
+    let placed = slots(&[(2, 0), (2, 0)]).place(&[wish(&[2], ""), wish(&[2], "n1")], 0, false);
+    assert_eq!(placed, Ok(vec![vec![1, 1], vec![0, 0]]));
+}
+
+#[test]
+fn a_soft_size_shrinks_only_without_oversubscription_and_leaves_room_for_the_rest() {
+    let wishes = [wish(&[2, 4, 6, 8], ""), wish(&[2], "")];
+    let sizes = |over| {
+        slots(&[(4, 1), (4, 0)])
+            .place(&wishes, 0, over)
+            .unwrap()
+            .iter()
+            .map(Vec::len)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!((sizes(true), sizes(false)), (vec![8, 2], vec![4, 2]));
+}
+
+#[test]
+fn an_unknown_host_and_an_impossible_size_are_named() {
+    let refusal = |wish| slots(&[(4, 0), (4, 0)]).place(&[wish], 0, true).unwrap_err();
+    assert!(
+        refusal(wish(&[1], "n9"))
+            .contains("host n9 is not in the job's allocation: name one of n1, n2")
+    );
+    assert!(refusal(wish(&[129], "")).contains("only 128 fit"));
+}
