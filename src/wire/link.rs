@@ -237,9 +237,10 @@ pub enum Mesh {
     Ended(StepId),
     Publish(Name, Lifetime),
     Withdraw(Name),
-    /// Once the pong is back, all that the other hub knew before has arrived.
-    Ping,
-    Pong,
+    /// Once the pong is back, all that the other hub knew before has arrived. The number names
+    /// the link that the ping went on, as the pong may come on another.
+    Ping(u64),
+    Pong(u64),
     /// One hub's part of a collective among `hubs`.
     Part {
         what: Collective,

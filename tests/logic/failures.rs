@@ -63,23 +63,18 @@ proptest! {
     }
 
     #[test]
-    fn a_rank_that_never_joins_is_named_once_another_waits(seed: u64, gone in 0_u32..5, offset in 1_u32..5, before: bool) {
+    fn a_rank_that_never_joins_is_named_whether_or_not_a_fence_shows_the_wait(seed: u64, gone in 0_u32..5, offset in 1_u32..5, fenced: bool) {
         let mut sim = Sim::shuffled(seed);
         sim.settings.fanout = 2;
         sim.srun(block(5, 1));
         let waiter = proc(0, (gone + offset) % 5);
         sim.ask(waiter, Request::Init(Protocol::Pmi1));
-        if before {
+        if fenced {
             sim.post(waiter, BARRIER);
             sim.wait(10_000);
         }
         sim.exit(proc(0, gone), Exit::Code(0));
-        if !before {
-            sim.wait(10_000);
-            prop_assert!(sim.said.is_empty());
-            sim.post(waiter, BARRIER);
-        }
-        sim.wait(1);
+        sim.wait(if fenced { 0 } else { 3 });
         sim.said_once(&format!("rank {gone} of"));
         prop_assert_eq!(sim.verdicts.get(&0), Some(&Verdict::Override(1)));
     }
@@ -105,7 +100,7 @@ fn an_abort_sets_the_status_even_if_a_server_is_lost_after_it() {
     let mut sim = three_generations(1);
     sim.post(proc(2, 0), Request::Abort { code: Some(42), message: "bad\nnews".into() });
     sim.kill_server(proc(2, 0));
-    sim.wait(3);
+    sim.wait(6);
     sim.said_once("aborted with code 42: bad\\nnews");
     assert_eq!(sim.verdicts[&0], Verdict::Override(42));
 }

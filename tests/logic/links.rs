@@ -49,10 +49,10 @@ proptest! {
     }
 
     #[test]
-    fn a_changed_byte_delivers_nothing(at: prop::sample::Index, bit in 0..8) {
+    fn a_changed_byte_delivers_nothing(at: prop::sample::Index, bit in 0_u8..8) {
         let (_, mut stream, mut acceptor) = dial(&[Message::Modex("an order".into())]);
         let at = at.index(stream.len());
-        stream[at] ^= 1 << bit;
+        stream[at] ^= 1_u8 << bit;
         prop_assert!(feed(&mut acceptor, &stream, 99).is_err() || !acceptor.is_proven());
     }
 }

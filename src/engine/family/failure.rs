@@ -34,7 +34,7 @@ pub enum Cause {
     Fatal,
     /// A rank failed, which matters if others need it.
     Crashed,
-    /// A rank left without an error, as the others may be about to.
+    /// A rank left early, which matters unless the others are about to.
     Left,
 }
 
@@ -162,13 +162,16 @@ impl Family {
             return;
         };
         let fenced = member.gone_epoch.filter(|&(epoch, _)| member.waiting_epoch >= Some(epoch));
-        // libpmix hides a fence until all local ranks are in it, so the start must do as a sign.
-        let unjoined = member.gone_silent.filter(|_| member.is_pmix());
         if let Some((_, rank)) = fenced {
             self.deserted(Proc { world: id, rank }, "wait for it in a fence", &[]);
-        } else if let Some(rank) = unjoined.filter(|_| member.is_needy()) {
-            self.deserted(Proc { world: id, rank }, "wait for it to initialise", &[]);
-        } else if !watched {
+        } else if let Some(rank) = member.gone_silent.filter(|_| member.is_needy()) {
+            // libpmix hides a fence until all local ranks are in it, and MPICH may wait in shared
+            // memory. So that others have started, and go on, must do as a sign.
+            let (who, exit) = (member.name_rank(rank), member.gone[&rank]);
+            let reason = format!("{who} {exit}, while others wait for it to initialise");
+            self.trouble(id, Cause::Left, reason, exit.status(), Some(rank));
+        }
+        if !watched {
             self.broadcast(id, &Down::Watch);
         }
         self.check_open_collectives(id);

@@ -150,7 +150,7 @@ impl Family {
             self.greet(link);
         }
         let links: BTreeSet<_> = self.mesh.links.keys().copied().collect();
-        links.iter().for_each(|&link| self.send(link, Message::Mesh(link::Mesh::Ping)));
+        links.iter().for_each(|&link| self.send(link, Message::Mesh(link::Mesh::Ping(link.0))));
         if let Some(refresh) = &mut self.mesh.refresh {
             refresh.pongs = Some((links, self.now + PONG_TIME));
         }
@@ -196,12 +196,8 @@ impl Family {
                 self.retry_lookups();
             }
             Withdraw(name) => self.names.remove(&name),
-            Ping => self.tell_hub(hub, Pong),
-            Pong => {
-                let links = self.mesh.links.iter().filter(|(_, other)| **other == Some(hub));
-                let links: Vec<_> = links.map(|(&link, _)| link).collect();
-                links.into_iter().chain([link]).for_each(|link| self.mesh.ponged(link));
-            }
+            Ping(token) => self.tell_hub(hub, Pong(token)),
+            Pong(token) => self.mesh.ponged(LinkId(token)),
             Part { what, hubs, part } => self.hub_gathered(hub, &what, hubs, (part, Vec::new())),
             Connect { worlds, on } => self.record_connection(worlds, on),
             Fail { world, reason, status } => self.fail_with(world, &reason, status),
