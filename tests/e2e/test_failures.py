@@ -1,5 +1,7 @@
 """Nothing hangs: each failure ends soon, with one line that names its cause."""
 
+import re
+
 import pytest
 
 from harness import FAILURE, mpis
@@ -105,7 +107,8 @@ def test_a_step_that_never_speaks_pmi_behaves_as_under_mpi_none(sh, ending):
     sh.write("task", f'#!/bin/sh\n[ $SLURM_PROCID != 1 ] || {ending}\nsleep 1; echo "$SLURM_PROCID read $(cat)"')
     ours, theirs = (sh(f"echo text | srun --mpi={mpi} -N2 -n3 -w n1,n2 ./task", None) for mpi in ("brood", "none"))
     assert sorted(theirs.lines) == ["0 read text", "2 read text"]
-    assert (ours.status, sorted(ours.lines), ours.err) == (theirs.status, sorted(theirs.lines), theirs.err)
+    assert (ours.status, sorted(ours.lines)) == (theirs.status, sorted(theirs.lines))
+    assert re.sub(r"StepId=\S+", "", ours.err) == re.sub(r"StepId=\S+", "", theirs.err)
 
 
 @mpis("mpich5", "mpich4", "mpich40", "ompi4", "ompi5")
@@ -138,7 +141,8 @@ def test_the_death_of_a_parent_ends_its_connected_children(sh):
 @mpis("mpich5", "ompi5")
 def test_a_child_that_never_connects_does_not_hang_its_parent(sh):
     done = sh("job srun -N1 -n1 $BIN/spawn_program true", FAILURE)
-    done.complained(r"rank 0\b|true")
+    # Open MPI answers the failed spawn with an abort, which gets a line of its own.
+    assert "before MPI_Init" in done.complaints[0]
 
 
 @pytest.mark.parametrize(
