@@ -80,6 +80,12 @@ def test_a_rank_that_leaves_while_others_need_it_is_named(sh, before, after):
     assert done.out == ""
 
 
+@mpis("mpich5", "ompi5")
+def test_a_rank_that_exits_before_mpi_init_fails_a_step_on_one_node(sh):
+    """Ranks on one node may wait for each other in shared memory, without any fence."""
+    sh("srun -N1 -n2 $BIN/leave exit 3", FAILURE).complained(r"rank 1\b")
+
+
 def test_a_node_whose_ranks_have_all_ended_before_the_others_start_is_noticed(sh):
     sh.client("""
         if RANK == 1:
