@@ -1,0 +1,73 @@
+"""Measures brood's memory, threads, descriptors and wake-ups, inside an allocation of 8 tasks a node.
+
+footprint.py PROGRAMS
+"""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def field(path: Path, *names: str) -> int:
+    """The sum of some `Name: number` lines of a file in /proc."""
+    pairs = (line.split(":", 1) for line in path.read_text().splitlines())
+    return sum(int(value.split()[0]) for name, value in pairs if name in names)
+
+
+def private_mib(process: Path) -> float:
+    return field(process / "smaps_rollup", "Private_Clean", "Private_Dirty") / 1024
+
+
+def wakeups(threads: list[Path]) -> int:
+    return sum(field(thread / "status", "voluntary_ctxt_switches") for thread in threads)
+
+
+def servers() -> list[Path]:
+    found = subprocess.run(["pgrep", "-f", "/brood node$"], capture_output=True, text=True, check=True)
+    return [Path("/proc", pid) for pid in found.stdout.split()]
+
+
+def pauses(*argv: str) -> Iterator[tuple[Path, str]]:
+    """Runs a step. At each of its pauses, gives its srun and what it said."""
+    srun = ["srun", "--mpi=brood", "--input=0", *argv]
+    with subprocess.Popen(srun, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as step:
+        assert step.stdin and step.stdout
+        for line in step.stdout:
+            time.sleep(1)
+            yield Path("/proc", str(step.pid)), line.strip()
+            step.stdin.write("\n")
+    if step.returncode:
+        sys.exit(f"{argv} failed")
+
+
+def usage(process: Path) -> str:
+    threads, descriptors = (len(list((process / folder).iterdir())) for folder in ("task", "fd"))
+    return f"{private_mib(process):.2f} MiB, {threads} threads, {descriptors} descriptors"
+
+
+def main(programs: str) -> None:
+    print("\nA job that has exchanged its keys and holds still")
+    for protocol in ("pmi2", "pmix"):
+        for srun, _ in pauses(f"{programs}/{protocol}_hold"):
+            threads = [thread for server in servers() for thread in (server / "task").iterdir()]
+            threads += [thread for thread in (srun / "task").iterdir() if "brood" in (thread / "comm").read_text()]
+            before = wakeups(threads)
+            time.sleep(5)
+            most = max(map(private_mib, servers()))
+            print(f"{protocol}: largest node server {most:.2f} MiB; {wakeups(threads) - before} wake-ups in 5 s")
+
+    print("\nSpawns in a row")
+    for batch, (srun, ms) in enumerate(pauses("-N1", "-n1", f"{programs}/pmi2_spawn_many", "10"), 1):
+        if batch in (1, 5, 10):
+            print(f"after {batch}00: {ms} ms each; srun {usage(srun)}; node server {usage(servers()[0])}")
+
+    print("\nPut, fence and get, in ms")
+    for keys, size in ((10, 100), (100, 100), (1000, 100), (100, 1000)):
+        argv = ["srun", "--mpi=brood", f"{programs}/pmi2_volume", str(keys), str(size)]
+        print(f"{keys} keys a rank of {size} bytes: {subprocess.check_output(argv, text=True).split()[1]}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,85 @@
+"""Times brood beside the other launchers, shuffled in one run, inside an allocation of 8 tasks a node.
+
+wireup.py PROGRAMS REPEATS OUTPUT.json [LAUNCHER...]: prints each figure's medians, and saves them.
+"""
+
+import collections
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+PMI2, PMI1, PMIX = ("pmi2",), ("pmi2", "mpiexec"), ("pmix", "mpirun")
+
+# What a row is called, its program, the figure that the program prints, and the peers that can run it.
+FIGURES = [
+    ("PMI-2 fence", "pmi2_wireup 6 ring", "fence", PMI2),
+    ("PMI-2 fences back to back", "pmi2_wireup 6 ring", "barrier_loop", PMI2),
+    ("PMI-2 get of all keys", "pmi2_wireup 6 ring", "get_all", PMI2),
+    ("Ring", "pmi2_wireup 6 ring", "ring", PMI2),
+    ("PMI-1 fence", "pmi1_wireup 6", "fence", PMI1),
+    ("Launch of a PMI-2 init and finalize", "pmi2_init", "wall", PMI2),
+    ("Spawn until it returns", "pmi2_spawn_time 5", "spawn_return", PMI2),
+    ("PMIx collecting fence", "pmix_wireup 4", "fence", PMIX),
+    ("Direct modex, first get from a node", "pmix_dmdx single", "dmdx_cold", PMIX),
+    ("Direct modex, later gets", "pmix_dmdx single", "dmdx_warm", PMIX),
+    ("Direct modex, burst", "pmix_dmdx burst", "dmdx_burst", PMIX),
+    ("Launch of a PMIx init and finalize", "pmix_init", "wall", PMIX),
+]
+
+
+def command(launcher: str, ranks: int) -> list[str]:
+    if launcher == "mpiexec":
+        return ["mpiexec.mpich", "-n", str(ranks), "-ppn", "8"]
+    if launcher == "mpirun":
+        return ["mpirun.openmpi", "-n", str(ranks), "--map-by", "ppr:8:node", "--bind-to", "none"]
+    return ["srun", f"--mpi={launcher}", "-m", "block"]
+
+
+def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
+    """What the program printed, and its wall time; nothing if it failed."""
+    while subprocess.check_output(["squeue", "-hs"]):
+        time.sleep(0.05)
+    # Without this, a spawn under Slurm's pmi2 plugin waits for ever.
+    env = os.environ | ({"SLURM_OVERLAP": "1"} if launcher == "pmi2" and "spawn" in program else {})
+    argv = ["timeout", "--foreground", "-k", "3", "60", *command(launcher, ranks), *program.split()]
+    start = time.monotonic()
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
+    wall = (time.monotonic() - start) * 1000
+    values = {words[0]: float(words[1]) for words in map(str.split, done.stdout.splitlines()) if len(words) == 2}
+    if done.returncode or values.get("ranks", ranks) != ranks:
+        print(f"{launcher} failed on {program}: {done.stderr[:200]!r}", file=sys.stderr)
+        return {}
+    return values | {"wall": wall}
+
+
+def main(programs: str, repeats: str, output: str, *only: str) -> int:
+    ranks = int(os.environ["SLURM_NTASKS"])
+    rows = [(*row, [who for who in ("brood", *peers) if who in only or not only]) for *row, peers in FIGURES]
+    runs = sorted({(who, program) for _, program, _, launchers in rows for who in launchers})
+    samples = collections.defaultdict(list)
+    for _ in range(int(repeats)):
+        for who, program in random.sample(runs, len(runs)):
+            for figure, value in measure(who, f"{programs}/{program}", ranks).items():
+                samples[who, program, figure].append(value)
+
+    print(f"\n{ranks // 8} x 8 ranks, medians of {repeats} runs in ms, and each peer's time over brood's")
+    table = {}
+    for name, program, figure, launchers in rows:
+        times = {who: statistics.median(values) for who in launchers if (values := samples[who, program, figure])}
+        if len(samples["brood", program, figure]) < int(repeats):
+            print(f"{name:38}a run of brood failed")
+            continue
+        table[name] = times
+        peers = (f"{who} {ms:.2f} ({ms / times['brood']:.2f}x)" for who, ms in times.items() if who != "brood")
+        print(f"{name:38}brood {times['brood']:<9.2f}", "".join(f"{peer:28}" for peer in peers).rstrip())
+    Path(output).write_text(json.dumps(table, indent=1))
+    return int(len(table) < len(rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
