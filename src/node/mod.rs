@@ -80,6 +80,7 @@ struct Server {
     /// Whether PMI-1 clients are offered group barriers.
     groups: Option<bool>,
     pmix: pmix::Host,
+    will: sweep::Will,
     control: control::Control,
     _stepd: Option<Process>,
 }
@@ -96,7 +97,7 @@ pub fn run() -> io::Result<()> {
     if outcome.is_err() {
         server.kill_ranks();
     }
-    server.pmix.sweep();
+    server.will.execute();
     outcome
 }
 
@@ -107,7 +108,7 @@ impl Server {
         let signals = SignalFd::new(&[libc::SIGTSTP, libc::SIGCONT])?;
         let parent = rustix::process::getppid();
         let stepd = parent.and_then(|pid| Process::open(pid.as_raw_nonzero().get()).ok());
-        let pmix = pmix::Host::new(Waker::new(poll.registry(), UPCALLS)?, will)?;
+        let pmix = pmix::Host::new(Waker::new(poll.registry(), UPCALLS)?)?;
         let mut net = Net::new(poll.registry(), ports::listen(0)?, step.ticket.key, Role::Node)?;
 
         let proc = Proc { world: step.ticket.world, rank: first.rank };
@@ -135,6 +136,7 @@ impl Server {
             rejected: Vec::new(),
             groups: None,
             pmix,
+            will,
             control: control::Control::default(),
             _stepd: stepd,
         };

@@ -1,6 +1,5 @@
 //! The node server's side of PMIx: loading libpmix at the first connection, and its upcalls.
 
-use super::sweep::Will;
 use super::{Hub, Route, Server, Ticket};
 use crate::model::{Proc, StepId, World};
 use crate::pmix::gate::Gate;
@@ -21,7 +20,6 @@ pub struct Host {
     sender: Sender<Upcall>,
     receiver: Receiver<Upcall>,
     waker: Arc<Waker>,
-    will: Will,
 }
 
 enum State {
@@ -33,10 +31,10 @@ enum State {
 }
 
 impl Host {
-    pub fn new(waker: Waker, will: Will) -> io::Result<Self> {
+    pub fn new(waker: Waker) -> io::Result<Self> {
         let (sender, receiver) = crossbeam_channel::unbounded();
         let state = State::Unloaded(Vec::new());
-        Ok(Self { gate: Gate::open()?, state, sender, receiver, waker: waker.into(), will })
+        Ok(Self { gate: Gate::open()?, state, sender, receiver, waker: waker.into() })
     }
 
     fn server(&self) -> Option<&pmix::Server> {
@@ -67,10 +65,6 @@ impl Host {
     pub fn report_lost(&self, lost: Proc) -> bool {
         self.server().inspect(|server| server.report_lost(lost)).is_some()
     }
-
-    pub fn sweep(&self) {
-        self.will.execute();
-    }
 }
 
 impl Server {
@@ -98,7 +92,7 @@ impl Server {
             return None;
         };
         let (welcome, libraries) = (agent.welcome(), self.pmix_libraries());
-        let started = self.pmix.will.make_directory(welcome.world.id).and_then(|directory| {
+        let started = self.will.make_directory(welcome.world.id).and_then(|directory| {
             let upcalls = (self.pmix.sender.clone(), self.pmix.waker.clone());
             let server = pmix::Server::start(Setup {
                 libraries: &libraries,

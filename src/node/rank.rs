@@ -3,7 +3,7 @@
 use super::tasks::Task;
 use super::{Hub, RANKS, Route, Server, Ticket, watch};
 use crate::engine::agent::Agent;
-use crate::model::{Exit, Failure, Proc, Protocol, Reply, Request, SpawnRequest, Time, limits};
+use crate::model::{Exit, Failure, Proc, Reply, Request, SpawnRequest, Time, limits};
 use crate::pmix::SERVER_ENVIRONMENT;
 use crate::slurm::plan;
 use crate::sys::process::Process;
@@ -234,7 +234,9 @@ impl Server {
                     return self.reject(slot, &format!("sent a malformed PMI message: {why}"));
                 }
             };
-            if incoming.request == Ok(Request::Init(Protocol::Pmi1)) && self.offers_groups(slot) {
+            if let Ok(Request::Init(_)) = incoming.request
+                && self.greet(slot)
+            {
                 incoming.form.offer_groups();
             }
             // MPICH 5 does not wait to be killed, and would go on with the program.
@@ -259,9 +261,13 @@ impl Server {
         rank.overdue = unfinished.then_some((now + limits::MESSAGE_TIME, Overdue::Message));
     }
 
-    /// All ranks must agree, so the first decides for the node.
-    fn offers_groups(&mut self, slot: usize) -> bool {
-        *self.groups.get_or_insert_with(|| self.ranks[slot].takes_group_barriers())
+    /// Prepares for the node's first PMI client, and says whether to offer group barriers. All ranks
+    /// must agree on those, so the first decides.
+    fn greet(&mut self, slot: usize) -> bool {
+        *self.groups.get_or_insert_with(|| {
+            self.will.cover(self.step.ticket.world);
+            self.ranks[slot].takes_group_barriers()
+        })
     }
 
     /// Fails the step. The socket stays open and unread: closing it would crash some clients first.

@@ -1,9 +1,10 @@
-//! Removing the files of a PMIx step, however it ends.
+//! Removing the files of a step, however it ends.
 //!
-//! Open MPI leaves it to the launcher to remove its session directory and, if it is killed, its
-//! shared memory. But Slurm may kill the node server with the ranks. So before making the
-//! directory, the server leaves a will on a socket that slurmstepd keeps. At its end the server
-//! takes the will back and executes it; failing that, slurmstepd runs `brood sweep` as the user.
+//! Open MPI leaves it to the launcher to remove its session directory, and both it and MPICH 5
+//! leave shared memory behind when they are killed. But Slurm may kill the node server with the
+//! ranks. So before any such file can exist, the server leaves a will on a socket that slurmstepd
+//! keeps. At its end the server takes the will back and executes it; failing that, slurmstepd runs
+//! `brood sweep` as the user.
 
 use crate::model::StepId;
 use crate::sys::{self, fd};
@@ -18,7 +19,11 @@ use std::path::PathBuf;
 /// The names of Open MPI's files in /dev/shm start with one of these, and hold its job id in hex.
 const SEGMENTS: [&str; 5] = ["vader_segment.", "sm_segment.", "osc_sm.", "osc_rdma.", "open_mpi."];
 
-type Contents = (StepId, Vec<u8>);
+/// Those of MPICH 5 go on with a hash of its world's name in hex, and an underscore.
+const MPICH_SEGMENTS: [&str; 2] = ["mpich_shm_", "mpich_vci_"];
+
+/// The step, and its directory if it has one.
+type Contents = (StepId, Option<Vec<u8>>);
 
 pub struct Will {
     writer: OwnedFd,
@@ -30,6 +35,15 @@ impl Will {
         Self { writer, reader }
     }
 
+    /// Provides for the step's shared memory.
+    pub fn cover(&self, step: StepId) {
+        let _ = self.write(&(step, None));
+    }
+
+    fn write(&self, contents: &Contents) -> std::io::Result<()> {
+        fd::send_with(&self.writer, &wire::pack(contents), &[], SendFlags::DONTWAIT)
+    }
+
     /// Makes the step's private directory, in the first of the usual places that takes it.
     pub fn make_directory(&self, step: StepId) -> Result<PathBuf, String> {
         let random = sys::random_key().map_err(|error| error.to_string())?;
@@ -37,8 +51,8 @@ impl Will {
         let mut failure = String::new();
         for place in [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()] {
             let path = place.join(format!("brood-{step}-{suffix}"));
-            let will = wire::pack::<Contents>(&(step, path.as_os_str().as_bytes().into()));
-            let made = fd::send_with(&self.writer, &will, &[], SendFlags::DONTWAIT)
+            let made = self
+                .write(&(step, Some(path.as_os_str().as_bytes().into())))
                 .and_then(|()| std::fs::DirBuilder::new().mode(0o700).create(&path));
             match made {
                 Ok(()) => return Ok(path),
@@ -64,7 +78,7 @@ pub fn execute(socket: impl AsFd) {
         wire::unpack::<Contents>(&buffer[..length]).ok()
     };
     while let Some((step, directory)) = next(RecvFlags::PEEK) {
-        let _ = std::fs::remove_dir_all(OsString::from_vec(directory));
+        directory.map(|path| std::fs::remove_dir_all(OsString::from_vec(path)));
         remove_segments(step);
         next(RecvFlags::empty());
     }
@@ -72,12 +86,13 @@ pub fn execute(socket: impl AsFd) {
 
 fn remove_segments(step: StepId) {
     let ids = open_mpi_job_ids(step).map(|id| format!("{id:x}"));
+    let mpich = MPICH_SEGMENTS.map(|prefix| format!("{prefix}{:x}_", fnv_1a(&step.namespace())));
     for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        let ours = SEGMENTS.iter().any(|prefix| name.starts_with(prefix))
-            && name.split('.').any(|part| ids.iter().any(|id| id == part))
-            && entry.metadata().is_ok_and(|file| file.uid() == sys::uid());
-        if ours {
+        let open_mpi = SEGMENTS.iter().any(|prefix| name.starts_with(prefix))
+            && name.split('.').any(|part| ids.iter().any(|id| id == part));
+        let ours = open_mpi || mpich.iter().any(|prefix| name.starts_with(prefix));
+        if ours && entry.metadata().is_ok_and(|file| file.uid() == sys::uid()) {
             let _ = std::fs::remove_file(entry.path());
         }
     }
@@ -92,6 +107,10 @@ fn open_mpi_job_ids(step: StepId) -> [u32; 2] {
         one_at_a_time(&namespace) & !0x8000,
         (family ^ family >> 16) << 16 | number.parse().unwrap_or(0),
     ]
+}
+
+fn fnv_1a(text: &str) -> u32 {
+    text.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
 /// Bob Jenkins's hash.

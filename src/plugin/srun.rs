@@ -12,9 +12,9 @@ use crate::slurm::environment::Environment;
 use crate::slurm::options::{self, Options};
 use crate::slurm::plan::Site;
 use crate::slurm::step::Step;
-use crate::slurm::{self, allocation, controller};
+use crate::slurm::{self, allocation};
 use crate::sys::{self, process};
-use crate::wire::local::{Role, TICKET_VARIABLE, Ticket};
+use crate::wire::local::{NO_TICKET, Role, TICKET_VARIABLE, Ticket};
 use once_cell::sync::OnceCell;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -70,23 +70,21 @@ pub fn forget_outer_step() {
     }
 }
 
+/// A step that cannot be served is launched all the same, with tasks that exit at once: one that
+/// never reaches its nodes would stay on the controller's books until the job ends.
 pub(super) fn prelaunch(step: &Step, environment: &mut Environment) -> Result<(), String> {
     let mut state = state();
     state.components.push(step.component.unwrap_or(0));
     let expected = if step.component.is_some() { options::components() } else { 1 };
     if state.components.len() >= expected {
         let ticket = begin(&mut state, step, environment);
-        state.ticket = Some(ticket.clone().ok());
+        state.ticket = Some(ticket.inspect_err(|why| sys::say(why)).ok());
         ALL_HERE.notify_all();
-        // A step whose launch fails would otherwise stay on the controller's books.
-        ticket.inspect_err(|_| drop(controller::cancel(step.id)))?;
     }
     let waited = ALL_HERE.wait_timeout_while(state, COMPONENT_TIME, |state| state.ticket.is_none());
-    let ticket = waited.unwrap_or_else(PoisonError::into_inner).0.ticket.flatten();
-    environment.set(
-        TICKET_VARIABLE,
-        ticket.ok_or("another component of the step did not start")?.to_text(),
-    )
+    let ticket = waited.unwrap_or_else(PoisonError::into_inner).0.ticket;
+    let ticket = ticket.ok_or("another component of the step did not start")?;
+    environment.set(TICKET_VARIABLE, ticket.map_or(NO_TICKET.into(), Ticket::to_text))
 }
 
 fn begin(state: &mut State, step: &Step, environment: &mut Environment) -> Result<Ticket, String> {

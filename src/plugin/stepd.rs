@@ -88,6 +88,6 @@ pub(super) fn clean_up() {
         child.try_wait()
     };
     if let Err(error) = sweep() {
-        log::error!("cannot remove the step's PMIx files: {error}");
+        log::error!("cannot remove the step's files: {error}");
     }
 }

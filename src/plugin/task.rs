@@ -13,7 +13,7 @@ use crate::sys::process::{self, Process};
 use crate::sys::{self, fd};
 use crate::wire;
 use crate::wire::link::{Message, Up, VERSION};
-use crate::wire::local::{Call, TICKET_VARIABLE, Ticket};
+use crate::wire::local::{Call, NO_TICKET, TICKET_VARIABLE, Ticket};
 use rustix::net::{RecvFlags, SendFlags};
 use std::ffi::CString;
 use std::io;
@@ -37,7 +37,11 @@ const PMI_FD: i32 = 1000;
 const SERVER_TIME: Duration = Duration::from_secs(120);
 
 pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<(), String> {
-    let ticket = environment.get(TICKET_VARIABLE).and_then(|text| Ticket::from_text(&text));
+    let text = environment.get(TICKET_VARIABLE).unwrap_or_default();
+    if text == NO_TICKET {
+        process::exit_now(1);
+    }
+    let ticket = Ticket::from_text(&text);
     environment.unset(TICKET_VARIABLE)?;
     let ticket =
         ticket.ok_or("srun's plugin sent no ticket: install one version of brood on all hosts")?;

@@ -9,6 +9,9 @@ use std::net::IpAddr;
 /// The variable that carries a [`Ticket`] from `srun` to the task hook, which removes it.
 pub const TICKET_VARIABLE: &str = "SLURM_BROOD_TICKET";
 
+/// Its value when `srun` has said why the step cannot run.
+pub const NO_TICKET: &str = "none";
+
 /// What a node server needs to reach its hub.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ticket {

@@ -132,7 +132,9 @@ impl Family {
                 (Cause::Left, format!("step {id} was sent signal {signal} on request"))
             }
             (_, None) if killed && (phase == Phase::Active || in_family()) => {
-                (Cause::Killed, format!("{} {exit}", who()))
+                let interrupted =
+                    (exit == Exit::Signal(2)).then(|| format!("step {id} was interrupted"));
+                (Cause::Killed, interrupted.unwrap_or_else(|| format!("{} {exit}", who())))
             }
             (Phase::Active, _) if exit.status() != 0 => {
                 (Cause::Crashed, format!("{} {exit}", who()))
@@ -322,7 +324,7 @@ impl Family {
         {
             reason = format!("{reason}; also, {}", other.reason);
         }
-        let lost = rank.map(|rank| Proc { world: id, rank });
+        let lost = rank.filter(|_| cause != Cause::Fatal).map(|rank| Proc { world: id, rank });
         self.end_all(victims, Some(reason), status.max(1), lost);
     }
 

@@ -303,7 +303,7 @@ impl Family {
                 if !matches!(message.trim_ascii(), b"" | b"abort" | b"N/A") {
                     reason = format!("{reason}: {}", shown(message.trim_ascii()));
                 }
-                self.trouble(id, Cause::Fatal, reason, code.unwrap_or(1) as u8, None);
+                self.trouble(id, Cause::Fatal, reason, code.unwrap_or(1) as u8, Some(rank));
             }
             Up::Fail(reason) => self.trouble(id, Cause::Fatal, reason, 1, None),
             Up::Describe(other) => match self.describe(other) {
