@@ -25,6 +25,7 @@ FIGURES = [
     ("Launch of a PMI-2 init and finalize", "pmi2_init", "wall", PMI2),
     ("Spawn until it returns", "pmi2_spawn_time 5", "spawn_return", PMI2),
     ("PMIx collecting fence", "pmix_wireup 4", "fence", PMIX),
+    ("PMIx get of all keys after it", "pmix_wireup 4", "get_all", PMIX),
     ("Direct modex, first get from a node", "pmix_dmdx single", "dmdx_cold", PMIX),
     ("Direct modex, later gets", "pmix_dmdx single", "dmdx_warm", PMIX),
     ("Direct modex, burst", "pmix_dmdx burst", "dmdx_burst", PMIX),

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod control;
+mod launch;
 mod pmix;
 mod rank;
 pub mod sweep;

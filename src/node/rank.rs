@@ -1,11 +1,10 @@
-//! One local rank: its process, its PMI socket, and the trampoline that becomes it in a spawn.
+//! One local rank: its process and its PMI socket.
 
+use super::launch::Launch;
 use super::tasks::Task;
 use super::{Hub, RANKS, Route, Server, Ticket, watch};
 use crate::engine::agent::Agent;
-use crate::model::{Exit, Failure, Proc, Reply, Request, SpawnRequest, Time, limits};
-use crate::pmix::SERVER_ENVIRONMENT;
-use crate::slurm::plan;
+use crate::model::{Exit, Failure, Proc, Reply, Request, Time, limits};
 use crate::sys::process::Process;
 use crate::sys::{self, fd, procfs};
 use crate::wire::link::{Phase, Up};
@@ -25,15 +24,12 @@ use std::time::Duration;
 /// and its status explains more.
 const HANG_UP_TIME: Duration = Duration::from_secs(1);
 
-/// How long a trampoline may take to read its command.
-const TRAMPOLINE_TIME: Duration = Duration::from_secs(10);
-
 /// Answers that a rank may leave unread.
 const BACKLOG: usize = 16 * limits::PMI_MESSAGE;
 
 const SOCKET: usize = 0;
 const PROCESS: usize = 1;
-const EXEC: usize = 2;
+pub const EXEC: usize = 2;
 
 pub struct Rank {
     pub rank: u32,
@@ -42,24 +38,16 @@ pub struct Rank {
     /// Kept only until the hub can take messages for the user.
     stderr: Option<OwnedFd>,
     /// The process that first spoke PMI, which may be a wrapper's child; 0 if it is unknown.
-    speaker: Option<i32>,
+    pub speaker: Option<i32>,
     decoder: Decoder,
     input: BytesMut,
     output: Vec<u8>,
     /// Whether the loop is woken when the socket takes more.
     congested: bool,
-    launch: Launch,
+    pub launch: Launch,
     exit: Option<Exit>,
     /// What is wrong unless something happens by then, on the clock of deadlines.
     overdue: Option<(Time, Overdue)>,
-}
-
-enum Launch {
-    Awaited,
-    /// The trampoline has its command. It closes this by exec, or first writes why it cannot.
-    Execing(UnixStream, Vec<u8>),
-    Done,
-    Failed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,7 +56,7 @@ enum Overdue {
     Exit,
 }
 
-fn token(slot: usize, part: usize) -> Token {
+pub fn token(slot: usize, part: usize) -> Token {
     Token(RANKS + 3 * slot + part)
 }
 
@@ -116,25 +104,6 @@ impl Rank {
         self.stderr
             .as_ref()
             .is_some_and(|stderr| rustix::io::write(stderr, line.as_bytes()).is_ok())
-    }
-
-    /// Adds the rank's environment and directory to its spawn. A process that hides them gets
-    /// those that the node's first task started with.
-    pub fn add_context(&self, spawn: &mut SpawnRequest) {
-        let pids = || self.speaker.into_iter().chain([self.process.pid]);
-        let environment =
-            pids().find_map(|pid| procfs::entries(pid, "environ").filter(|all| !all.is_empty()));
-        let own = || Some(procfs::entries("self", "environ")?.split_off(SERVER_ENVIRONMENT.len()));
-        spawn.environment = environment.or_else(own).unwrap_or_default();
-        spawn.environment.retain(|entry| plan::is_heritable(entry));
-        let directory = pids().find_map(procfs::directory).or_else(|| procfs::directory("self"));
-        spawn.directory = directory.unwrap_or_default();
-        // Open MPI always names a directory. The parent's own need not exist on every node.
-        for command in &mut spawn.commands {
-            if command.info("wdir") == Some(&spawn.directory) {
-                command.info.retain(|(key, _)| key != "wdir");
-            }
-        }
     }
 
     /// Reads once. Until the rank has spoken, what comes with the bytes matters too.
@@ -365,53 +334,8 @@ impl Server {
         }
     }
 
-    fn name(&self, slot: usize) -> String {
+    pub(super) fn name(&self, slot: usize) -> String {
         let proc = Proc { world: self.step.ticket.world, rank: self.ranks[slot].rank };
         format!("{proc} on {}", sys::hostname())
-    }
-
-    /// Gives a trampoline its command.
-    fn launch(&mut self, slot: usize, socket: UnixStream) {
-        let (Some(agent), Launch::Awaited) = (&self.agent, &self.ranks[slot].launch) else {
-            return;
-        };
-        let welcome = agent.welcome();
-        let appnum = welcome.appnum(self.ranks[slot].rank) as usize;
-        let Some((_, program)) = welcome.recipe.as_ref().and_then(|r| r.programs.get(appnum))
-        else {
-            return;
-        };
-        let sent = socket.set_write_timeout(Some(TRAMPOLINE_TIME)).and_then(|()| {
-            fd::send_value(&socket, program)?;
-            socket.set_nonblocking(true)?;
-            watch(&self.poll, &socket, token(slot, EXEC))
-        });
-        match sent {
-            Ok(()) => self.ranks[slot].launch = Launch::Execing(socket, Vec::new()),
-            Err(error) => {
-                self.launch_failed(slot, format!("{} took no command: {error}", self.name(slot)))
-            }
-        }
-    }
-
-    fn read_launch(&mut self, slot: usize) {
-        let Launch::Execing(socket, text) = &mut self.ranks[slot].launch else { return };
-        if socket.read_to_end(text).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-            return;
-        }
-        if !text.is_empty() {
-            let reason = String::from_utf8_lossy(text).into_owned();
-            return self.launch_failed(slot, reason);
-        }
-        self.ranks[slot].launch = Launch::Done;
-        let all_here = self.step.is_complete(self.ranks.len());
-        if all_here && self.ranks.iter().all(|rank| matches!(rank.launch, Launch::Done)) {
-            self.tell(Up::Started);
-        }
-    }
-
-    fn launch_failed(&mut self, slot: usize, reason: String) {
-        self.ranks[slot].launch = Launch::Failed;
-        self.tell(Up::NotStarted(reason));
     }
 }

@@ -81,7 +81,7 @@ mod tests {
         };
         assert_eq!(tcp_uid(from, to), Some(crate::sys::uid()));
         assert_eq!(by_table(from, to), Some(crate::sys::uid()));
-        drop(client);
+        client.shutdown(std::net::Shutdown::Both).unwrap();
         assert_eq!(tcp_uid(from, to), None);
     }
 }

@@ -18,6 +18,9 @@ enum Event {
     Pass(u64),
 }
 
+/// Picks waiters by their rank, deadline and fetch.
+type Due = Box<dyn Fn(u32, u64, u64) -> bool>;
+
 fn events() -> impl Strategy<Value = Vec<Event>> {
     let event = prop_oneof![
         4 => (0_u32..8, prop::option::of(1_u64..20)).prop_map(|(rank, timeout)| Event::Get { rank, timeout }),
@@ -43,7 +46,7 @@ proptest! {
                 Processed::Answered(answer) => answer,
                 _ => Answer { waiters: vec![], outcome: otherwise },
             };
-            let (answer, outcome, due): (_, _, Box<dyn Fn(u32, u64, u64) -> bool>) = match event {
+            let (answer, outcome, due): (_, _, Due) = match event {
                 Event::Get { rank, timeout } => {
                     let shared = open.values().find(|waiter| waiter.0 == rank).map(|waiter| waiter.2);
                     let target = Target { rank, namespace: "w".into() };

@@ -1,21 +1,18 @@
-//! Who must end when something goes wrong, and the one line that says why.
+//! What has gone wrong, and the one line that says so.
 //!
 //! One cause has many symptoms: a cancelled step loses its ranks and its servers in any order, and
 //! their peers crash in turn. So symptoms are collected as troubles, the controller is asked
 //! whether the job itself is ending, and only the likeliest cause is reported.
 
-use super::worlds::{Member, NodeState};
+use super::member::Member;
 use super::{Action, Family, Verdict};
 use crate::model::{Exit, Proc, StepId, Time};
-use crate::wire::link::{Down, Mesh, Phase};
+use crate::wire::link::{Down, Phase};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// How long the controller may take to say whether the job is ending.
 const FATE_TIME: Duration = Duration::from_secs(1);
-
-/// How long each measure has to end a step before the next is taken.
-const ESCALATION_TIME: Duration = Duration::from_secs(5);
 
 /// The status of a process that SIGKILL ended.
 pub const KILLED: u8 = 137;
@@ -70,11 +67,11 @@ pub struct Failures {
     /// The end of `srun --wait`.
     pub wait_until: Option<Time>,
     /// The family's first non-zero status.
-    status: Option<u8>,
+    pub status: Option<u8>,
     /// Whether anything but the first step's own exits has gone wrong.
     overruled: bool,
     /// Whether a rank of the first step may have failed before `status`, unseen.
-    unsure: bool,
+    pub unsure: bool,
 }
 
 impl Failures {
@@ -105,13 +102,6 @@ impl Failures {
             Some(status) if self.unsure => Verdict::Fallback(status),
             Some(status) => Verdict::Override(status),
         }
-    }
-}
-
-impl Member {
-    /// Whether its nodes report ranks that wait.
-    pub fn is_watched(&self) -> bool {
-        self.protocol.is_some() && !self.gone.is_empty()
     }
 }
 
@@ -326,93 +316,5 @@ impl Family {
         }
         let lost = rank.filter(|_| cause != Cause::Fatal).map(|rank| Proc { world: id, rank });
         self.end_all(victims, Some(reason), status.max(1), lost);
-    }
-
-    /// Ends worlds of any hub for one reason.
-    pub(super) fn end_all(
-        &mut self,
-        ids: BTreeSet<StepId>,
-        reason: Option<String>,
-        status: u8,
-        lost: Option<Proc>,
-    ) {
-        self.failures.note_status(status, true);
-        self.failures.unsure &= !ids.contains(&self.root) || self.worlds[&self.root].is_over();
-        self.actions.extend(reason.clone().map(Action::Say));
-        for id in ids {
-            self.end_world(id, lost);
-            let reason = || reason.clone().unwrap_or_else(|| "it was terminated on request".into());
-            self.tell_owner(id, || Mesh::Fail { world: id, reason: reason(), status });
-        }
-    }
-
-    pub(super) fn end_family(&mut self, reason: String, status: u8) {
-        let live = self.worlds.iter().filter(|(_, member)| !member.ending && !member.concluded);
-        let live: Vec<_> =
-            live.filter(|(_, member)| !member.is_over()).map(|(&id, _)| id).collect();
-        let mut ids: BTreeSet<_> = live.into_iter().flat_map(|id| self.connected_to(id)).collect();
-        ids.extend(self.spawns.parents());
-        if !ids.is_empty() {
-            self.end_all(ids, Some(reason), status, None);
-        }
-    }
-
-    /// Kills a world of this hub through its node servers, or through Slurm where they cannot.
-    pub(super) fn end_world(&mut self, id: StepId, lost: Option<Proc>) {
-        let Some(member) = self.worlds.get_mut(&id) else { return };
-        if !std::mem::replace(&mut member.ending, true) && member.is_running() {
-            let deaf =
-                member.frozen || member.nodes.iter().any(|node| node.state == NodeState::Lost);
-            member.escalation = Some((self.now + ESCALATION_TIME, deaf.into()));
-            member.join_by = None;
-            self.actions.extend(deaf.then_some(Action::Cancel(id)));
-            self.broadcast(id, &Down::Kill { lost });
-        }
-        self.cancel_spawns(id);
-    }
-
-    fn escalate(&mut self) {
-        for (&id, member) in &mut self.worlds {
-            let Some((_, taken)) = member.escalation.take_if(|(time, _)| *time <= self.now) else {
-                continue;
-            };
-            if taken == 0 {
-                member.escalation = Some((self.now + ESCALATION_TIME, 1));
-                self.actions.push_back(Action::Cancel(id));
-            } else if let Some(spawn) = self.spawns.srun_of(id) {
-                self.actions.push_back(Action::KillSrun { spawn });
-            } else if member.nodes.iter().any(|node| node.state == NodeState::Lost) {
-                self.actions.push_back(Action::Abandon(self.failures.status.unwrap_or(1)));
-            }
-        }
-    }
-
-    /// A world and all that fail with it.
-    pub(super) fn connected_to(&self, id: StepId) -> BTreeSet<StepId> {
-        let (mut found, mut fresh) = (BTreeSet::from([id]), vec![id]);
-        while let Some(id) = fresh.pop() {
-            let others = self.worlds.get(&id).into_iter().flat_map(|member| &member.connected);
-            fresh.extend(others.filter(|&&other| found.insert(other)));
-        }
-        found
-    }
-
-    /// Makes two worlds, of any hubs, fail together or apart.
-    pub(super) fn connect(&mut self, one: StepId, other: StepId, on: bool) {
-        self.record_connection([one, other], on);
-        for id in [one, other] {
-            self.tell_owner(id, || Mesh::Connect { worlds: [one, other], on });
-        }
-    }
-
-    pub(super) fn record_connection(&mut self, [one, other]: [StepId; 2], on: bool) {
-        let on = on && one != other && [one, other].iter().all(|&id| self.describe(id).is_some());
-        for (id, other) in [(one, other), (other, one)] {
-            match self.worlds.get_mut(&id) {
-                Some(member) if on => member.connected.insert(other),
-                Some(member) => member.connected.remove(&other),
-                None => false,
-            };
-        }
     }
 }

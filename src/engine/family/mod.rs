@@ -2,9 +2,9 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `worlds` | Nodes join, ranks end, worlds are concluded |
+//! | `member`, `worlds` | Nodes join, ranks end, worlds are concluded |
 //! | `spawn` | From a request to a running child |
-//! | `failure` | Who ends when something goes wrong, and the one line that says why |
+//! | `failure`, `ending` | What has gone wrong, the one line that says so, and who ends |
 //! | `collectives` | The root of every tree |
 //! | `directory` | Publish and lookup |
 //! | `mesh` | The hubs of the job's other steps |
@@ -13,7 +13,9 @@
 mod collectives;
 mod control;
 mod directory;
+mod ending;
 mod failure;
+mod member;
 mod mesh;
 mod spawn;
 mod status;
@@ -27,10 +29,10 @@ use crate::model::{Allocation, Exit, Failure, Key, Layout, Proc, Recipe, Reply, 
 use crate::model::{Settings, SpawnRequest, StepId, Time};
 use crate::wire::link::{Down, LinkId, Message, NodeId, Note};
 use bytes::Bytes;
+use member::Member;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
-use worlds::Member;
 
 /// The step that a family begins with.
 pub struct Origin {

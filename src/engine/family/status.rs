@@ -1,7 +1,7 @@
 //! A family as `brood ps` shows it, with what each of its steps waits for.
 
 use super::Family;
-use super::worlds::Member;
+use super::member::Member;
 use crate::model::{Collective, Lifetime, Proc, StepId, shown};
 use crate::wire::control::{State, Status, StepStatus, WaitStatus};
 use crate::wire::link::Wait;

@@ -1,0 +1,188 @@
+//! What the hub knows of one world of its family.
+
+use crate::model::{Exit, Proc, Protocol, Recipe, StepId, Time, World};
+use crate::wire::link::LinkId;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+pub struct Member {
+    pub world: Arc<World>,
+    pub parent: Option<StepId>,
+    pub program: String,
+    pub born: Time,
+    pub apps: Arc<[(u32, u32)]>,
+    pub recipe: Option<Arc<Recipe>>,
+    pub nodes: Vec<Node>,
+    /// How many nodes have yet to join, to start their programs, to settle and to close.
+    pub unjoined: usize,
+    pub unstarted: usize,
+    pub unsettled: usize,
+    pub linked: usize,
+    /// When all nodes must have joined; set once a rank depends on it.
+    pub join_by: Option<Time>,
+    /// The spawn that is not yet answered.
+    pub spawn: Option<u64>,
+    /// Whether its parent waits for every rank to connect.
+    pub awaited: bool,
+    pub protocol: Option<Protocol>,
+    /// The worlds, of any hub, that fail with it.
+    pub connected: BTreeSet<StepId>,
+    /// Nodes of other worlds that must be told of its end.
+    pub known_to: BTreeSet<LinkId>,
+    pub gone: BTreeMap<u32, Exit>,
+    /// The first rank that ended without having spoken.
+    pub gone_silent: Option<u32>,
+    /// The least epoch at which a rank ended, with that rank, and the greatest at which one waits.
+    pub gone_epoch: Option<(u64, u32)>,
+    pub waiting_epoch: Option<u64>,
+    pub suspended: bool,
+    pub frozen: bool,
+    /// The last signal that `brood signal` sent it.
+    pub signalled: Option<i32>,
+    /// Whether it is being ended for a reason that has been given.
+    pub ending: bool,
+    /// When to take the next harder measure to end it, and how many were taken.
+    pub escalation: Option<(Time, u8)>,
+    /// How its `srun` ended, what that said, and until when its nodes are listened to.
+    pub ended: Option<(Exit, String, Option<Time>)>,
+    /// A host whose server vanished when its ranks had no use for it.
+    pub vanished: Option<String>,
+    pub concluded: bool,
+}
+
+#[derive(Default)]
+pub struct Node {
+    pub state: NodeState,
+    /// Its index in the allocation, and how many slots it still holds there.
+    pub host: Option<usize>,
+    pub held: u32,
+    pub settled: bool,
+    pub idle: Idle,
+    /// Links that have asked where it listens.
+    pub seekers: Vec<LinkId>,
+}
+
+/// Whether a node's ranks can do without their server.
+#[derive(Clone, Copy, Default)]
+pub enum Idle {
+    #[default]
+    Silent,
+    No,
+    Finalized {
+        epoch: u64,
+    },
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum NodeState {
+    #[default]
+    Expected,
+    Joined(LinkId, SocketAddr),
+    Done,
+    Lost,
+}
+
+impl Member {
+    pub fn new(
+        world: Arc<World>,
+        nodes: Vec<Node>,
+        program: String,
+        apps: Vec<(u32, u32)>,
+        recipe: Option<Recipe>,
+        born: Time,
+    ) -> Self {
+        Self {
+            world,
+            parent: recipe.as_ref().and_then(|recipe| Some(recipe.parent?.world)),
+            program,
+            born,
+            apps: apps.into(),
+            unjoined: nodes.len(),
+            unstarted: if recipe.is_some() { nodes.len() } else { 0 },
+            unsettled: nodes.len(),
+            linked: 0,
+            recipe: recipe.map(Arc::new),
+            nodes,
+            join_by: None,
+            spawn: None,
+            awaited: false,
+            protocol: None,
+            connected: BTreeSet::new(),
+            known_to: BTreeSet::new(),
+            gone: BTreeMap::new(),
+            gone_silent: None,
+            gone_epoch: None,
+            waiting_epoch: None,
+            suspended: false,
+            frozen: false,
+            signalled: None,
+            ending: false,
+            escalation: None,
+            ended: None,
+            vanished: None,
+            concluded: false,
+        }
+    }
+
+    /// Whether its nodes report ranks that wait.
+    pub fn is_watched(&self) -> bool {
+        self.protocol.is_some() && !self.gone.is_empty()
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.nodes.iter().filter_map(|node| match node.state {
+            NodeState::Joined(link, _) => Some(link),
+            _ => None,
+        })
+    }
+
+    /// Whether its ranks may be running, and are meant to.
+    pub fn is_live(&self) -> bool {
+        !self.ending && self.is_running()
+    }
+
+    /// Whether its `srun` still waits for its step.
+    pub fn is_running(&self) -> bool {
+        self.ended.is_none()
+    }
+
+    /// Whether it was spawned, and some rank has yet to exec its program.
+    pub fn is_unstarted(&self) -> bool {
+        self.unstarted > 0
+    }
+
+    /// Whether its step has ended and all its nodes have been heard out.
+    pub fn is_over(&self) -> bool {
+        self.ended.is_some() && self.linked == 0
+    }
+
+    /// Whether it has ranks that may be waiting for another's.
+    pub fn is_needy(&self) -> bool {
+        !self.ending && self.unsettled > 0 && (self.protocol.is_some() || self.awaited)
+    }
+
+    /// The status of its `srun`, if that is a child's and has ended.
+    pub fn status(&self) -> u8 {
+        self.ended.as_ref().map_or(0, |(exit, ..)| exit.status())
+    }
+
+    pub fn is_pmix(&self) -> bool {
+        self.protocol == Some(Protocol::Pmix)
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.unjoined > 0 || self.unstarted > 0
+    }
+
+    pub fn end_deadlines(&self) -> [Option<Time>; 2] {
+        [self.escalation.map(|(time, _)| time), self.ended.as_ref().and_then(|ended| ended.2)]
+    }
+
+    /// `rank 3 of step 12.0 on n2`.
+    pub fn name_rank(&self, rank: u32) -> String {
+        let World { id, layout, .. } = &*self.world;
+        let host = layout.node_of(rank).map(|node| layout.name(node)).unwrap_or_default();
+        format!("{} on {host}", Proc { world: *id, rank })
+    }
+}
