@@ -7,6 +7,7 @@ use crate::slurm::controller::array;
 use bytes::Bytes;
 use std::any::Any;
 use std::ffi::{CStr, c_char};
+use std::ptr::NonNull;
 use std::time::Duration;
 
 type Data = pmix_value__bindgen_ty_1;
@@ -64,6 +65,17 @@ pub unsafe fn copy_texts(texts: *const *mut c_char) -> Vec<Bytes> {
 pub struct Infos {
     pub items: Vec<pmix_info_t>,
     storage: Vec<Box<dyn Any>>,
+    /// The items whose bytes are from malloc.
+    allocated: Vec<usize>,
+}
+
+impl Drop for Infos {
+    fn drop(&mut self) {
+        for &index in &self.allocated {
+            // SAFETY: `bytes` made this item, whose pointer is still its own or else NULL.
+            unsafe { libc::free(self.items[index].value.data.bo.bytes.cast()) };
+        }
+    }
 }
 
 impl Infos {
@@ -107,8 +119,15 @@ impl Infos {
         self.add(key, PMIX_STRING, Data { string })
     }
 
-    pub fn bytes(&mut self, key: &CStr, bytes: Vec<u8>) -> &mut Self {
-        let bo = pmix_byte_object_t { size: bytes.len(), bytes: self.keep(bytes).cast() };
+    /// libpmix may take these bytes over, and then leaves NULL in their place.
+    pub fn bytes(&mut self, key: &CStr, bytes: &[u8]) -> &mut Self {
+        // SAFETY: the copy is made only into a block of its size.
+        let block = unsafe {
+            let Some(block) = NonNull::new(libc::malloc(bytes.len())) else { return self };
+            libc::memcpy(block.as_ptr(), bytes.as_ptr().cast(), bytes.len())
+        };
+        self.allocated.push(self.items.len());
+        let bo = pmix_byte_object_t { size: bytes.len(), bytes: block.cast() };
         self.add(key, PMIX_BYTE_OBJECT, Data { bo })
     }
 
@@ -131,9 +150,10 @@ impl Infos {
         self.list(key, PMIX_PROC, procs)
     }
 
-    pub fn nested(&mut self, key: &CStr, inner: Self) -> &mut Self {
-        self.storage.extend(inner.storage);
-        self.list(key, PMIX_INFO, inner.items)
+    pub fn nested(&mut self, key: &CStr, mut inner: Self) -> &mut Self {
+        debug_assert!(inner.allocated.is_empty());
+        self.storage.append(&mut inner.storage);
+        self.list(key, PMIX_INFO, std::mem::take(&mut inner.items))
     }
 
     /// Adds a value that was read by [`Directives::values`], unless it cannot be unpacked.
@@ -226,6 +246,17 @@ impl<'a> Directives<'a> {
         let procs = self.all(key).filter(|&(kind, _)| kind == PMIX_PROC);
         // SAFETY: the type says that this member is set, and its pointer is NULL or valid.
         procs.filter_map(|(_, data)| from_proc(unsafe { data.proc_.as_ref() }?))
+    }
+
+    /// Whether each array under `key` starts with the process that it is about.
+    pub fn names_owners(self, key: &'a CStr) -> bool {
+        // SAFETY: the types say which member is set and what the array holds.
+        self.all(key).all(|(kind, data)| unsafe {
+            let list = (kind == PMIX_DATA_ARRAY).then(|| data.darray.as_ref()).flatten();
+            list.filter(|list| i32::from(list.type_) == PMIX_INFO).is_some_and(|list| {
+                Self::new(list.array.cast(), list.size.min(1)).all(PMIX_PROCID).next().is_some()
+            })
+        })
     }
 
     /// The keys that `wanted` picks, with their values. Absent if one cannot be packed.

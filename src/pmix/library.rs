@@ -161,6 +161,29 @@ impl Api {
     }
 
     pub fn unpack(&self, packed: &[u8]) -> Option<OwnedValue> {
+        let mut value = pmix_value_t::default();
+        // SAFETY: the types agree.
+        unsafe { self.read(packed, PMIX_VALUE, &mut value) }.map(|_| OwnedValue(value))
+    }
+
+    /// A group's endpoint data is in sections, each a number and a byte object. The first has
+    /// what the ranks have put.
+    pub fn without_first_section(&self, packed: &[u8]) -> Bytes {
+        let (mut number, mut object) = (0_u32, pmix_byte_object_t::default());
+        // SAFETY: the types agree, and the object's bytes are NULL or from malloc.
+        unsafe {
+            let rest = self.read(packed, PMIX_UINT32, &mut number);
+            let rest = rest.and_then(|rest| self.read(rest, PMIX_BYTE_OBJECT, &mut object));
+            libc::free(object.bytes.cast());
+            Bytes::copy_from_slice(rest.unwrap_or_default())
+        }
+    }
+
+    /// Unpacks one item, and gives the bytes that follow it.
+    ///
+    /// # Safety
+    /// `T` must be the type that `kind` stands for.
+    unsafe fn read<'a, T>(&self, packed: &'a [u8], kind: i32, item: &mut T) -> Option<&'a [u8]> {
         let mut bytes = packed.to_vec();
         let range = bytes.as_mut_ptr_range();
         let mut buffer = pmix_data_buffer_t {
@@ -170,17 +193,11 @@ impl Api {
             bytes_allocated: packed.len(),
             bytes_used: packed.len(),
         };
-        let (mut value, mut count) = (pmix_value_t::default(), 1);
+        let (item, mut count) = (std::ptr::from_mut(item).cast(), 1);
         // SAFETY: the buffer describes `bytes`, which libpmix only reads, and there is room for one.
-        let status = unsafe {
-            (self.unpack)(
-                null_mut(),
-                &raw mut buffer,
-                (&raw mut value).cast(),
-                &raw mut count,
-                PMIX_VALUE as _,
-            )
-        };
-        (status == PMIX_SUCCESS).then(|| OwnedValue(value))
+        let status =
+            unsafe { (self.unpack)(null_mut(), &raw mut buffer, item, &raw mut count, kind as _) };
+        let used = buffer.unpack_ptr.addr().checked_sub(range.start.addr())?;
+        packed.get(used..).filter(|_| status == PMIX_SUCCESS)
     }
 }

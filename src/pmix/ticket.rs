@@ -118,7 +118,7 @@ fn group_result((id, members): (Bytes, Vec<pmix_proc_t>), mut parts: &[u8], cont
         values.iter().for_each(|(key, value)| _ = infos.value(key, value));
     }
     if !endpoints.is_empty() {
-        infos.bytes(GROUP_ENDPOINTS, endpoints);
+        infos.bytes(GROUP_ENDPOINTS, &endpoints);
     }
     infos
 }

@@ -5,6 +5,7 @@
 use super::Upcall;
 use super::ffi::*;
 use super::info::{self, Directives, WILDCARD, copy, copy_text, copy_texts};
+use super::library::api;
 use super::ticket::{self, Callback, GroupPart, Ticket};
 use crate::model::{Collective, Command, Failure, Kind, Lifetime, Ranks, Request, SpawnRequest};
 use crate::slurm::controller::array;
@@ -146,8 +147,10 @@ unsafe extern "C" fn fence(
     // SAFETY: see the top of the file.
     unsafe {
         ask(ALL_LOCAL, Callback::Data(done), data, || {
-            let data = copy(bytes, length);
             let what = collective(Kind::Fence, array(procs, count))?;
+            // libpmix 4 and 5 would file another world's data under their own ranks. Direct modex
+            // fetches it instead.
+            let data = if what.members.len() == 1 { copy(bytes, length) } else { Bytes::new() };
             Ok(Request::Collect {
                 what,
                 data,
@@ -339,14 +342,20 @@ unsafe extern "C" fn group(
         };
         ask(ALL_LOCAL, Callback::Group(done, made), data, || {
             // Up to version 5 the members' values are among the endpoint data; then they are apart.
-            let endpoints = infos.bytes(GROUP_ENDPOINTS).unwrap_or_default();
+            let mut endpoints = infos.bytes(GROUP_ENDPOINTS).unwrap_or_default();
+            // libpmix 6 would never answer if given back an older client's, which name no owner.
+            let apart = endpoints.is_empty() && infos.names_owners(GROUP_INFO);
             let shared = |key: &[u8]| {
-                endpoints.is_empty()
-                    && [GROUP_INFO, GROUP_INFO_ARRAY].map(CStr::to_bytes).contains(&key)
+                apart && [GROUP_INFO, GROUP_INFO_ARRAY].map(CStr::to_bytes).contains(&key)
             };
+            let what = collective(kind, procs)?;
+            // As in a fence of several worlds, the ranks' own data must stay behind.
+            if what.members.len() > 1 {
+                endpoints = api().without_first_section(&endpoints);
+            }
             let values = infos.values(shared).ok_or(Failure::Malformed)?;
             let data = wire::pack::<GroupPart>(&(endpoints, values)).into();
-            Ok(Request::Collect { what: collective(kind, procs)?, data, timeout: infos.timeout() })
+            Ok(Request::Collect { what, data, timeout: infos.timeout() })
         })
     })
 }
