@@ -40,7 +40,7 @@ pub fn run(options: &Options) -> Result<(), String> {
         let visit = family.visit(&realm).map_err(|why| why.to_string());
         let ask = |mut visit: client::Visit| visit.ask(Query::Status, Some(ANSWER_TIME));
         match visit.and_then(|visit| visit.map_or(Ok(None), ask)).inspect_err(|why| sys::say(why)) {
-            Ok(Some(Answer::Status(status))) => listing.add(status),
+            Ok(Some(Answer::Status(status))) => listing.add(status, &family.steps),
             _ => listing.status.steps.extend(family.steps.iter().map(foreign)),
         }
     }
@@ -90,7 +90,13 @@ fn age(time: Duration) -> String {
 }
 
 impl Listing {
-    fn add(&mut self, status: Status) {
+    fn add(&mut self, mut status: Status, listed: &[Step]) {
+        // Only Slurm knows the name of a first step that was not given one.
+        for step in status.steps.iter_mut().filter(|step| step.parent.is_none()) {
+            if let Some(listed) = listed.iter().find(|listed| listed.id == step.id) {
+                step.program.clone_from(&listed.name);
+            }
+        }
         self.status.steps.extend(status.steps);
         self.status.spawns.extend(status.spawns);
         self.status.names.extend(status.names);
