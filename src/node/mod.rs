@@ -25,7 +25,7 @@ use crate::wire::local::SERVER_FDS;
 use crate::wire::pmi::Form;
 use mio::event::Event;
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token, Waker};
+use mio::{Events, Interest, Poll, Token};
 use rank::Rank;
 use std::io;
 use std::net::SocketAddr;
@@ -109,7 +109,7 @@ impl Server {
         let signals = SignalFd::new(&[libc::SIGTSTP, libc::SIGCONT])?;
         let parent = rustix::process::getppid();
         let stepd = parent.and_then(|pid| Process::open(pid.as_raw_nonzero().get()).ok());
-        let pmix = pmix::Host::new(Waker::new(poll.registry(), UPCALLS)?)?;
+        let pmix = pmix::Host::new(poll.registry())?;
         let mut net = Net::new(poll.registry(), ports::listen(0)?, step.ticket.key, Role::Node)?;
 
         let proc = Proc { world: step.ticket.world, rank: first.rank };
@@ -120,7 +120,6 @@ impl Server {
 
         watch(&poll, &step.door, DOOR)?;
         watch(&poll, &signals, SIGNALS)?;
-        watch(&poll, &pmix.gate.0, GATE)?;
         stepd.as_ref().map(|stepd| watch(&poll, &stepd.fd, STEPD)).transpose()?;
         let mut server = Self {
             poll,
@@ -232,6 +231,9 @@ impl Server {
                 let early = std::mem::take(early);
                 let agent = self.agent.insert(Agent::new(*welcome));
                 agent.tick(self.now);
+                if let Ok(ports) = std::env::var("SLURM_STEP_RESV_PORTS") {
+                    agent.set_job_attribute("mpi_reserved_ports".into(), ports.into());
+                }
                 self.hub = Hub::Present;
                 self.ranks.iter_mut().for_each(Rank::forget_stderr);
                 early.into_iter().for_each(|(link, message)| self.message(link, message));

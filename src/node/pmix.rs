@@ -1,6 +1,6 @@
 //! The node server's side of PMIx: loading libpmix at the first connection, and its upcalls.
 
-use super::{Hub, Route, Server, Ticket};
+use super::{GATE, Hub, Route, Server, Ticket, UPCALLS};
 use crate::model::{Proc, StepId, World};
 use crate::pmix::gate::Gate;
 use crate::pmix::{self, Setup, Upcall};
@@ -8,7 +8,7 @@ use crate::sys::procfs::Mapped;
 use crate::wire::link::{LinkId, Message};
 use crate::wire::modex;
 use crossbeam_channel::{Receiver, Sender};
-use mio::Waker;
+use mio::{Registry, Waker};
 use std::io;
 use std::net::TcpStream;
 use std::path::PathBuf;
@@ -31,10 +31,10 @@ enum State {
 }
 
 impl Host {
-    pub fn new(waker: Waker) -> io::Result<Self> {
+    pub fn new(registry: &Registry) -> io::Result<Self> {
         let (sender, receiver) = crossbeam_channel::unbounded();
-        let state = State::Unloaded(Vec::new());
-        Ok(Self { gate: Gate::open()?, state, sender, receiver, waker: waker.into() })
+        let (state, waker) = (State::Unloaded(Vec::new()), Waker::new(registry, UPCALLS)?);
+        Ok(Self { gate: Gate::open(registry, GATE)?, state, sender, receiver, waker: waker.into() })
     }
 
     fn server(&self) -> Option<&pmix::Server> {
@@ -69,8 +69,10 @@ impl Host {
 
 impl Server {
     pub(super) fn open_gate(&mut self) {
-        while !matches!(self.hub, Hub::Awaited(_)) {
-            let Some(stream) = self.pmix.gate.accept() else { return };
+        if let Hub::Awaited(_) = self.hub {
+            return;
+        }
+        for stream in self.pmix.gate.take() {
             if let State::Unloaded(requests) = &mut self.pmix.state {
                 let requests = std::mem::take(requests);
                 self.pmix.state = self.load_pmix().map_or(State::Failed(Vec::new()), State::Loaded);

@@ -8,41 +8,94 @@
 
 use crate::sys;
 use crossbeam_channel::{Receiver, Sender};
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
 use once_cell::sync::Lazy;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use std::collections::VecDeque;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 
 static VETTED: Lazy<(Sender<TcpStream>, Receiver<TcpStream>)> =
     Lazy::new(crossbeam_channel::unbounded);
 
+/// Connections that may be yet to greet. The oldest makes room for a new one.
+const UNGREETED: usize = 4096;
+
+/// libpmix's header on a 64-bit host, and more than any client's greeting.
+const HEADER: usize = 16;
+const GREETING: usize = 8192;
+
 /// The port that ranks connect to.
-pub struct Gate(pub TcpListener);
+pub struct Gate {
+    listener: TcpListener,
+    registry: Registry,
+    token: Token,
+    /// libpmix reads a greeting with its one thread blocked, so it gets only those that are whole.
+    waiting: VecDeque<TcpStream>,
+}
 
 impl Gate {
-    pub fn open() -> io::Result<Self> {
+    /// `token` gets an event whenever [`Gate::take`] may have something.
+    pub fn open(registry: &Registry, token: Token) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         socket2::SockRef::from(&listener).listen(i32::MAX)?;
         listener.set_nonblocking(true)?;
-        Ok(Self(listener))
+        registry.register(&mut SourceFd(&listener.as_raw_fd()), token, Interest::READABLE)?;
+        Ok(Self { listener, registry: registry.try_clone()?, token, waiting: VecDeque::new() })
     }
 
     pub fn port(&self) -> u16 {
-        self.0.local_addr().map_or(0, |address| address.port())
+        self.listener.local_addr().map_or(0, |address| address.port())
     }
 
-    /// The next connection of this user. Other users' are closed unread.
-    pub fn accept(&self) -> Option<TcpStream> {
-        loop {
-            let (stream, SocketAddr::V4(from)) = self.0.accept().ok()? else { continue };
-            let Ok(SocketAddr::V4(to)) = stream.local_addr() else { continue };
-            if sys::peer::tcp_uid(from, to) == Some(sys::uid()) {
-                // libpmix writes a header and a body apart, which Nagle's rule would delay by 40 ms.
-                let _ = stream.set_nodelay(true);
-                return Some(stream);
+    /// The connections of this user that have greeted as PMIx clients. Other users' are closed unread.
+    pub fn take(&mut self) -> Vec<TcpStream> {
+        while let Ok((stream, from)) = self.listener.accept() {
+            let (SocketAddr::V4(from), Ok(SocketAddr::V4(to))) = (from, stream.local_addr()) else {
+                continue;
+            };
+            let source = &mut SourceFd(&stream.as_raw_fd());
+            if sys::peer::tcp_uid(from, to) == Some(sys::uid())
+                && self.registry.register(source, self.token, Interest::READABLE).is_ok()
+            {
+                self.waiting.drain(..self.waiting.len().saturating_sub(UNGREETED - 1));
+                self.waiting.push_back(stream);
             }
         }
+        let mut greeted = Vec::new();
+        for stream in std::mem::take(&mut self.waiting) {
+            match has_greeted(&stream) {
+                Some(true) => {
+                    let _ = self.registry.deregister(&mut SourceFd(&stream.as_raw_fd()));
+                    // libpmix writes a header and a body apart, which Nagle's rule would delay by 40 ms.
+                    let _ = stream.set_nodelay(true);
+                    greeted.push(stream);
+                }
+                Some(false) => self.waiting.push_back(stream),
+                None => {}
+            }
+        }
+        greeted
     }
+}
+
+/// Absent if it never will. A greeting's header is eight bytes of ones, and then its length.
+fn has_greeted(stream: &TcpStream) -> Option<bool> {
+    let mut buffer = [0; GREETING];
+    let seen = match rustix::net::recv(stream, &mut buffer, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        Err(Errno::AGAIN) => return Some(false),
+        Ok((length @ 1.., _)) => &buffer[..length],
+        _ => return None,
+    };
+    let length = seen
+        .get(8..)
+        .and_then(<[u8]>::first_chunk)
+        .map_or(0, |&bytes| u32::from_ne_bytes(bytes) as usize);
+    let plausible = seen.iter().take(8).all(|&byte| byte == 0xff) && length <= GREETING - HEADER;
+    plausible.then_some(seen.len() >= HEADER + length)
 }
 
 /// Hands a connection to the libpmix that listens at `port`.
@@ -77,5 +130,29 @@ pub unsafe fn accept(
         let vetted = VETTED.1.try_recv().map(IntoRawFd::into_raw_fd);
         *libc::__errno_location() = libc::EAGAIN;
         vetted.unwrap_or(-1)
+    }
+}
+
+/// The executable's `select`. libpmix 4 waits for connections two seconds at a time, for no purpose
+/// in a process that never stops it, so that wait is made endless and an idle job stays asleep.
+///
+/// # Safety
+/// As for `select`, except that the time left is not written back.
+pub unsafe fn select(
+    count: i32,
+    [read, write, error]: [*mut libc::fd_set; 3],
+    timeout: *const libc::timeval,
+) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let idles = |time: &&libc::timeval| {
+            (time.tv_sec, time.tv_usec) == (2, 0) && super::upcalls::LOOP.get().is_some()
+        };
+        let timeout = timeout.as_ref().filter(|time| !idles(time)).map(|time| libc::timespec {
+            tv_sec: time.tv_sec + time.tv_usec / 1_000_000,
+            tv_nsec: time.tv_usec % 1_000_000 * 1000,
+        });
+        let timeout = timeout.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+        libc::pselect(count, read, write, error, timeout, std::ptr::null())
     }
 }

@@ -7,20 +7,28 @@ use bytes::Bytes;
 use std::collections::HashMap;
 
 pub struct Attributes<T> {
-    values: HashMap<Bytes, Bytes>,
+    of_job: HashMap<Bytes, Bytes>,
+    of_node: HashMap<Bytes, Bytes>,
     /// The rank that waits, the key, and the ticket.
     readers: Vec<(u32, Bytes, T)>,
 }
 
 impl<T> Default for Attributes<T> {
     fn default() -> Self {
-        Self { values: HashMap::new(), readers: Vec::new() }
+        Self { of_job: HashMap::new(), of_node: HashMap::new(), readers: Vec::new() }
     }
 }
 
 impl<T> Agent<T> {
+    pub fn set_job_attribute(&mut self, key: Bytes, value: Bytes) {
+        self.attributes.of_job.insert(key, value);
+    }
+
     /// A mapping that is too long is "not found", upon which MPICH compares host names.
     pub(super) fn job_attribute(&mut self, key: &[u8]) -> Option<Bytes> {
+        if let Some(value) = self.attributes.of_job.get(key) {
+            return Some(value.clone());
+        }
         let text = match key {
             b"PMI_process_mapping" => {
                 self.welcome.world.layout.process_mapping(limits::PROCESS_MAPPING)?
@@ -29,19 +37,19 @@ impl<T> Agent<T> {
             _ => return None,
         };
         let value = Bytes::from(text);
-        self.store.preset(Bytes::copy_from_slice(key), value.clone());
+        self.set_job_attribute(Bytes::copy_from_slice(key), value.clone());
         Some(value)
     }
 
     pub(super) fn put_node_attribute(&mut self, key: Bytes, value: Bytes) -> Reply {
         self.wake_readers(&key, &value);
-        self.attributes.values.insert(key, value);
+        self.attributes.of_node.insert(key, value);
         Reply::Done
     }
 
     /// MPICH writes the header of a long node attribute as a key, so keys count too.
     pub(super) fn get_node_attribute(&mut self, rank: u32, key: Bytes, wait: bool, ticket: T) {
-        match self.attributes.values.get(&key).cloned().or_else(|| self.store.get(&key)) {
+        match self.attributes.of_node.get(&key).cloned().or_else(|| self.store.get(&key)) {
             None if wait => {
                 self.attributes.readers.push((rank, key, ticket));
                 self.check_readers();
