@@ -127,8 +127,9 @@ def test_ps_shows_the_tree_names_slots_and_who_is_missing_from_a_fence(sh, job):
         pmi.finalize()
     """)
     running = sh.start("srun -N2 -n4 ./client")
-    table = sh("stuck() { brood ps >table; grep -q 'fence for ranks 1-2,' table; }; soon stuck; cat table").out
-    assert re.search(rf"^{job}\.0 +client +4 +n1,n2 +PMI-2 +running +0:\d\d\n  {job}\.1 +\S*client +1 +n2 ", table, re.M)
+    stuck = "brood ps >table; grep -q 'fence for ranks 1-2,' table && grep -q 'n2 .* running' <(tail -n+3 table)"
+    table = sh(f"stuck() {{ {stuck}; }}; soon stuck; cat table").out
+    assert re.search(rf"\n{job}\.0 +client +4 +n1,n2 +PMI-2 +running +0:\d\d\n  {job}\.1 +client +1 +n2 ", table)
     assert f"{job}.0 has published ocean\nfree slots: 11 of 16\n" in table
     listing = json.loads(sh("brood ps --json $JOB").out)
     parent, child = listing["steps"]
@@ -162,6 +163,29 @@ def test_time_spent_suspended_counts_against_no_fence_or_modex_deadline(sh, job,
         refused(sh, "signal USR1 $STEP", "suspended by Slurm")
     sh(f"touch go; {resume}", user="root")
     assert running.wait().err == ""
+
+
+def test_a_spawn_during_the_grace_period_waits_for_resume_however_long_that_takes(sh, job):
+    sh.client("""
+        import signal
+        pmi = connect()
+        signal.signal(signal.SIGTSTP, lambda *_: (touch("asking"), say(pmi.spawn(shell("touch child")))))
+        touch("ready")
+        await_file("child")
+        pmi.finalize()
+    """)
+    running = sh.start("BROOD_SPAWN_TIMEOUT=3 BROOD_SUSPEND_GRACE=1 srun -N1 -n1 ./client")
+    sh("soon test -e ready; brood suspend $STEP; sleep 3; test -e asking -a ! -e child")
+    assert f"{job}.0 is spawning 1 of /bin/sh" in sh("brood ps; brood resume $STEP").out
+    assert running.wait().lines == ["True"]
+
+
+def test_time_suspended_by_slurm_counts_against_no_spawn_deadline(sh, job):
+    sh.client("pmi = connect(); say(pmi.spawn(Command('true'))); pmi.finalize()")
+    sh.write("prolog", "#!/bin/sh\n[ $SLURM_STEP_ID = 0 ] || until [ -e go ]; do touch held; sleep 0.05; done\n")
+    running = sh.start("BROOD_SPAWN_TIMEOUT=3 srun -N1 -n1 --task-prolog=$PWD/prolog ./client")
+    sh("soon test -e held; scontrol suspend $JOB; sleep 3.5; touch go; scontrol resume $JOB", user="root")
+    assert running.wait().lines == ["True"]
 
 
 @pytest.mark.root

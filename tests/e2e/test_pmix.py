@@ -67,6 +67,23 @@ def test_the_server_loads_the_library_that_is_set_or_else_the_ranks_own(sh, sett
     assert [library in line for line in done.lines] == [True]
 
 
+def test_the_server_falls_back_on_the_systems_library_if_it_cannot_reach_the_ranks(sh):
+    # The rank keeps its copy mapped, and the server finds no file by that name.
+    sh.client("""
+        import ctypes, shutil
+        copy = shutil.copy(os.path.realpath(os.environ["LIBPMIX5"]), "./libpmix.so.2")
+        library = ctypes.CDLL(copy)
+        os.remove(copy)
+        assert library.PMIx_Init(ctypes.create_string_buffer(260), None, ctypes.c_size_t(0)) == 0
+        touch("started")
+        await_file("go")
+        assert library.PMIx_Finalize(None, ctypes.c_size_t(0)) == 0
+    """)
+    launch = "srun env LD_LIBRARY_PATH=${LIBPMIX5%/*} ./client"
+    done = sh(f"{launch} & soon test -e started; {LOADED}; touch go; wait $!")
+    assert [line.startswith("/usr/lib") for line in done.lines] == [True]
+
+
 def test_without_libpmix_a_pmix_job_is_told_what_to_install(sh):
     done = sh("BROOD_PMIX_LIBRARY=/nonexistent/libpmix.so srun -N2 -n2 $BIN/pmix_hello 2", FAILURE)
     done.complained("/nonexistent/libpmix.so", "install libpmix2", "BROOD_PMIX_LIBRARY")
