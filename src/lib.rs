@@ -7,6 +7,7 @@
 //! are not an interface for other programs: use `include/brood.h`.
 #![doc(hidden)]
 
+mod capi;
 pub mod cli;
 pub mod client;
 pub mod cluster;

@@ -7,6 +7,7 @@ pub mod link;
 pub mod local;
 pub mod modex;
 pub mod pmi;
+pub mod spawn;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
