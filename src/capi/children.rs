@@ -10,7 +10,7 @@ use crate::hub::prepare;
 use crate::model::{Allocation, Exit, Host, Recipe, SpawnRequest, StepId, shown};
 use crate::slurm::child::Child;
 use crate::slurm::plan::{Plan, Site};
-use crate::sys::{self, fd};
+use crate::sys::{self, fd, process};
 use crate::wire::local::{Orders, Report, Role};
 use crate::{slurm, wire};
 use rustix::event::PollFlags;
@@ -192,7 +192,8 @@ pub fn wait_for(children: Vec<Child>, deadline: Deadline) -> Ended {
     for (grace, signal) in ESCALATION {
         let deadline = Deadline::after(grace);
         running.retain(|child| outlasts(child, deadline));
-        running.iter().for_each(|child| child.process.signal(signal));
+        // By pid, which is sure while it is not reaped: valgrind cannot signal a pidfd.
+        running.iter().for_each(|child| process::signal(child.process.pid, signal));
     }
     Ended { exits: children.into_iter().map(Child::wait).collect(), terminated }
 }

@@ -140,7 +140,10 @@ impl brood_dmdx {
 
     fn now(&self) -> Time {
         let monotonic = || {
-            let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+            // Through libc, because rustix's own way into the vDSO crashes under valgrind.
+            let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+            // SAFETY: the call writes only to `time`.
+            unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
             time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
         };
         // SAFETY: the caller gave this function for this context.
