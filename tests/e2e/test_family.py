@@ -46,6 +46,22 @@ def test_a_suspended_family_can_be_killed(sh, job, verb):
     assert running.wait(137).complaints == []
 
 
+def test_a_family_that_slurm_has_suspended_can_be_terminated(sh, job):
+    sh.client("pmi = connect(); assert pmi.spawn(shell('touch ready; sleep 300')); time.sleep(300)")
+    running = sh.start("srun -N1 -n1 ./client")
+    frozen = "frozen() { [ $(brood ps | grep -c suspended-by-slurm) = 2 ]; }"
+    sh(f"{frozen}; soon test -e ready; scontrol suspend $JOB; soon frozen", user="root")
+    sh("brood terminate $STEP; exits 1 pgrep -x 'sleep|client'", timeout=30)
+    assert running.wait(137).complaints == []
+
+
+@mpis("mpich5")
+def test_terminating_a_child_ends_the_parent_that_is_connected_to_it(sh, job):
+    running = sh.start("srun -N1 -n1 $BIN/heartbeat .")
+    sh("soon test -s parent -a -s child0 -a -s child1; brood terminate $JOB.1")
+    running.wait(137).complained(rf"step {job}\.1 was terminated on request")
+
+
 def test_a_signal_reaches_each_rank_once_and_a_child_or_an_ended_parent_can_be_addressed(sh, job):
     sh.client("""
         import signal

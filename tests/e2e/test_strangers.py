@@ -19,6 +19,24 @@ VISIT = """
         except TimeoutError:
             print("kept")
 """
+# Asks a hub for its key as the command line would, were it not to check the job's owner first.
+ASK = """
+    #!/usr/bin/python3 -IS
+    import socket, subprocess, sys
+    def report(way, admission):  # A nonce of 32 bytes, and then an optional key.
+        print(way + ":", "key" if admission[32] else "no key")
+    def varint(number):
+        return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+    local = socket.socket(socket.AF_UNIX)
+    local.connect("\\0brood/brood/" + sys.argv[1])
+    report("local", local.makefile("rb").read()[4:])
+    knock = b"".join(varint(int(part)) for part in sys.argv[1].split(".")) + bytes(32)
+    knock = b"K" + subprocess.check_output("munge", input=knock).strip()
+    remote = socket.create_connection(("127.0.0.1", int(sys.argv[2])))
+    remote.sendall(len(knock).to_bytes(4) + knock)
+    answer = remote.makefile("rb").read()[4:]
+    report("remote", subprocess.check_output(["unmunge", "--metadata=/dev/null"], input=answer))
+"""
 # A link's greeting that was not made with the family's key.
 GREETING = (b"\0\0\0\x41N" + bytes(range(64))).hex()
 
@@ -35,24 +53,30 @@ def step(sh):
     assert (done.lines, done.err) == (["straggle", "modex"], "")
 
 
+def hub_port(sh):
+    """The one port of srun that node servers are connected to."""
+    sockets = sh("ss -Htanp", user="root").out
+    dialled = set(re.findall(r'ESTAB .*:(\d+) +users:\(\("brood"', sockets))
+    (port,) = dialled & set(re.findall(r'LISTEN .*:(\d+) .*\(\("srun"', sockets))
+    return port
+
+
 def test_a_stranger_is_turned_away_at_every_port(sh, step):
     gates = {re.search(r"URI.*:(\d+)", sh.read(f"env{rank}"))[1] for rank in (0, 2)}
     listeners = re.findall(r'(\S+):(\d+) .*\(\("(\w+)"', sh("ss -Hltnp", user="root").out)
     loopback = {port for address, port, name in listeners if (address, name) == ("127.0.0.1", "brood")}
     links = {port for _, port, name in listeners if name == "brood"} - loopback
-    hubs = set(re.findall(r":(\d+) +users:\(\(.brood", sh("ss -Htnp state established", user="root").out))
-    hubs &= {port for _, port, name in listeners if name == "srun"}
-    assert (len(gates), len(loopback - gates), len(links), len(hubs)) == (2, 2, 2, 1)
+    assert (len(gates), len(loopback - gates), len(links)) == (2, 2, 2)
 
     assert sh(f"./visit {min(gates)} 0.3 ''").out == "kept\n"
-    for ports, words in ((loopback, "''"), (links | hubs, GREETING)):
+    for ports, words in ((loopback, "''"), (links | {hub_port(sh)}, GREETING)):
         visits = sh(f"for port in {' '.join(ports)}; do ./visit $port 20 {words}; done", user="stranger")
         assert visits.lines == ["closed"] * len(ports)
     assert "ok" not in sh("env $(cat env0) timeout 10 $PLAIN/pmix_hello 4", 1, user="stranger").lines
 
 
 def test_the_rendezvous_gives_its_key_to_the_owner_but_not_to_a_stranger(sh, step):
-    ask = f"""/usr/bin/python3 -ISc 'import socket; s = socket.socket(socket.AF_UNIX)
-s.connect("\\0brood/brood/{step}"); print(len(s.makefile("rb").read()))'"""
-    key_bytes = 32
-    assert int(sh(ask).out) >= int(sh(ask, user="stranger").out) + key_bytes
+    sh.write("ask", ASK)
+    ask = f"./ask {step} {hub_port(sh)}"
+    assert sh(ask).lines == ["local: key", "remote: key"]
+    assert sh(ask, user="stranger").lines == ["local: no key", "remote: no key"]
