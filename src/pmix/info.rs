@@ -252,7 +252,7 @@ impl<'a> Directives<'a> {
     pub fn names_owners(self, key: &'a CStr) -> bool {
         // SAFETY: the types say which member is set and what the array holds.
         self.all(key).all(|(kind, data)| unsafe {
-            let list = (kind == PMIX_DATA_ARRAY).then(|| data.darray.as_ref()).flatten();
+            let list = if kind == PMIX_DATA_ARRAY { data.darray.as_ref() } else { None };
             list.filter(|list| i32::from(list.type_) == PMIX_INFO).is_some_and(|list| {
                 Self::new(list.array.cast(), list.size.min(1)).all(PMIX_PROCID).next().is_some()
             })
