@@ -41,6 +41,6 @@ lint:: setup-header
 	$(CBINDGEN) | diff -u include/brood.h - || { echo 'brood: brood.h is stale: run make header' >&2; exit 1; }
 
 c-test: setup-capi test-install
-	PATH='$(CACHE)/valgrind/bin':$$PATH c_tests/run '$(TEST_PREFIX)'
+	PATH='$(CACHE)/valgrind/bin':$$PATH c_tests/run '$(TEST_PREFIX)' '$(CACHE)/mpich5/bin/mpicc' mpicc.openmpi
 
 test:: c-test

@@ -7,7 +7,7 @@ use super::result::*;
 use crate::engine::family::Launch;
 use crate::engine::placement::{Slots, Wish};
 use crate::hub::prepare;
-use crate::model::{Allocation, Exit, Host, Recipe, SpawnRequest, StepId, shown};
+use crate::model::{Allocation, Command, Exit, Host, Recipe, SpawnRequest, StepId, shown};
 use crate::slurm::child::Child;
 use crate::slurm::plan::{Plan, Site};
 use crate::sys::{self, fd, process};
@@ -72,7 +72,12 @@ impl Prepared {
     pub fn new(choices: Choices, request: &wire::spawn::Request) -> Outcome<Self> {
         let site = choices.into_site()?;
         let environment = site.environment.iter().map(|variable| assignment(variable).into());
-        let request = request.to_model(environment.collect());
+        let mut request = request.to_model(environment.collect());
+        // A spawned MPICH rank looks for its parent's port, and fails in MPI_Init without one.
+        if !request.parent_waits() {
+            let alone = |command: &mut Command| command.environment.push("PMI_SPAWNED=0".into());
+            request.commands.iter_mut().for_each(alone);
+        }
         let (counts, hosts) = place(wishes(&request).map_err(invalid)?).map_err(invalid)?;
         let (name, environment) = (request.name(), Vec::new());
         let launch = Launch { name, counts, hosts, component: None, environment };
