@@ -60,7 +60,10 @@ def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
 
 def main(programs: str, repeats: str, output: str, *only: str) -> int:
     ranks = int(os.environ["SLURM_NTASKS"])
-    rows = [(*row, [who for who in ("brood", *peers) if who in only or not only]) for *row, peers in FIGURES]
+    rows = [
+        (name, program, figure, [who for who in ("brood", *peers) if who in only or not only])
+        for name, program, figure, peers in FIGURES
+    ]
     runs = sorted({(who, program) for _, program, _, launchers in rows for who in launchers})
     samples = collections.defaultdict(list)
     for _ in range(int(repeats)):

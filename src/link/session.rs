@@ -118,12 +118,7 @@ impl Session {
 
     /// Queues a message for the next [`Session::flush`]. False if it is too large.
     pub fn send(&mut self, message: &Message) -> bool {
-        let body = wire::pack(message);
-        let fits = body.len() <= limits::LINK_MESSAGE;
-        if fits {
-            frame::put(&mut self.plain_out, &body);
-        }
-        fits
+        frame::put_value(&mut self.plain_out, message, limits::LINK_MESSAGE)
     }
 
     pub fn has_queued(&self) -> bool {

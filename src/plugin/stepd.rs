@@ -50,6 +50,10 @@ pub(super) fn prepare() {
 /// since `proctrack/cgroup` sleeps for a second if it has anything left to kill.
 pub fn await_server() {
     let Some(sockets) = SOCKETS.get() else { return };
+    let never_started = fd::wait(&sockets.handover, PollFlags::IN, Some(Duration::ZERO));
+    if never_started.unwrap_or(true) {
+        return;
+    }
     let Ok((reader, writer)) = io::pipe() else { return };
     if fd::send_with(
         &sockets.door,

@@ -138,7 +138,9 @@ pub fn write_all(fd: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
 /// Writes one framed value to a blocking socket. A closed peer is an error, not a signal.
 pub fn send_value(socket: impl AsFd, value: &impl Serialize) -> io::Result<()> {
     let mut bytes = Vec::new();
-    frame::put(&mut bytes, &wire::pack(value));
+    if !frame::put_value(&mut bytes, value, u32::MAX as usize) {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
     let mut rest = &bytes[..];
     while !rest.is_empty() {
         rest = &rest[retry_on_intr(|| net::send(&socket, rest, SendFlags::NOSIGNAL))?..];

@@ -2,6 +2,7 @@
 
 use super::Malformed;
 use bytes::{Buf, BufMut, BytesMut};
+use serde::Serialize;
 
 /// The size of the length.
 pub const HEADER: usize = 4;
@@ -10,6 +11,19 @@ pub const HEADER: usize = 4;
 pub fn put(out: &mut impl BufMut, body: &[u8]) {
     out.put_u32(body.len() as u32);
     out.put_slice(body);
+}
+
+/// Appends one frame that holds a value, without a copy between. False, with nothing appended, if
+/// it would be longer than `most`.
+pub fn put_value(out: &mut Vec<u8>, value: &impl Serialize, most: usize) -> bool {
+    let start = out.len();
+    out.extend([0; HEADER]);
+    let written = postcard::to_io(value, &mut *out).is_ok();
+    let length = out.len() - start - HEADER;
+    out[start..][..HEADER].copy_from_slice(&(length as u32).to_be_bytes());
+    let fits = written && length <= most;
+    out.truncate(if fits { out.len() } else { start });
+    fits
 }
 
 /// The length that a header announces, unless it is above `most`.
