@@ -141,7 +141,7 @@ fn lead(
         trampoline,
         job: step.id.job,
         family: Some(step.id.step),
-        options: options.for_child(),
+        options: options.for_child(step.layout.nodes()),
         environment: std::env::vars_os().collect(),
     });
     let doorman = Doorman { realm, root: step.id, key, port };

@@ -4,8 +4,9 @@
 //! it by name. That takes in its command line and its variables alike.
 
 use super::{conf, function, symbol, take};
+use crate::sys::procfs;
 use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::ptr::null_mut;
 use std::time::Duration;
 
@@ -93,8 +94,25 @@ impl Options {
         (seconds > 0).then(|| Duration::from_secs(seconds.into()))
     }
 
-    /// The arguments that give a child `srun` what it inherits.
-    pub fn for_child(&self) -> Vec<OsString> {
+    /// `--gpus` is a total, which suits no step of another size. If it narrows what the job has,
+    /// children get each node's share of it.
+    fn gpu_share(&self, nodes: u32) -> Option<OsString> {
+        let total = self.get("gpus")?.to_str()?;
+        let of_job = procfs::entries("self", "environ").unwrap_or_default();
+        let has = |start: &str| of_job.iter().any(|entry| entry.starts_with(start.as_bytes()));
+        let is_whole =
+            of_job.iter().any(|entry| *entry == *format!("SLURM_GPUS={total}").as_bytes());
+        let others = ["gres", "gpus-per-task", "gpus-per-node"].map(|name| self.get(name));
+        if !has("SLURM_JOB_ID=") || is_whole || others.iter().any(Option::is_some) {
+            return None;
+        }
+        let (kind, count) = total.split_at(total.rfind(':').map_or(0, |at| at + 1));
+        let share = count.parse::<u32>().ok()?.checked_div(nodes).filter(|&share| share > 0)?;
+        Some(format!("--gpus-per-node={kind}{share}").into())
+    }
+
+    /// The arguments that give a child `srun` what it inherits from a step on so many nodes.
+    pub fn for_child(&self, nodes: u32) -> Vec<OsString> {
         let argument = |name: &str| {
             let (value, mut argument) = (self.get(name)?, OsString::from(format!("--{name}")));
             match name {
@@ -104,10 +122,33 @@ impl Options {
                     let list = value.to_string_lossy().replace("gres:", "").replace("gres/", "");
                     argument.push(format!("={list}"));
                 }
+                "output" | "error" => {
+                    let job = std::env::var_os("SLURM_JOB_NAME").unwrap_or_default();
+                    argument.extend([OsStr::new("="), &with_job_name(value, &job)]);
+                }
                 _ => argument.extend([OsStr::new("="), value]),
             }
             Some(argument)
         };
-        INHERITED.into_iter().filter_map(argument).collect()
+        INHERITED.into_iter().filter_map(argument).chain(self.gpu_share(nodes)).collect()
     }
+}
+
+/// Fills in a file pattern's `%x`, for which a child would put its own name.
+fn with_job_name(pattern: &OsStr, job: &OsStr) -> OsString {
+    let (mut rest, mut filled) = (pattern.as_bytes(), Vec::new());
+    // A backslash anywhere turns Slurm's patterns off.
+    if rest.contains(&b'\\') {
+        return pattern.into();
+    }
+    while !rest.is_empty() {
+        let (text, used) = match rest {
+            [b'%', b'x', ..] => (job.as_bytes(), 2),
+            [b'%', b'%', ..] => (&rest[..2], 2),
+            _ => (&rest[..1], 1),
+        };
+        filled.extend(text);
+        rest = &rest[used..];
+    }
+    OsString::from_vec(filled)
 }
