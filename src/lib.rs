@@ -11,6 +11,7 @@ mod capi;
 pub mod cli;
 pub mod client;
 pub mod cluster;
+pub mod doctor;
 pub mod engine;
 pub mod hooks;
 pub mod hub;

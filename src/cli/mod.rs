@@ -2,7 +2,9 @@
 
 mod cluster;
 mod control;
+mod doctor;
 mod hooks;
+mod manual;
 mod ps;
 mod wait;
 
@@ -10,8 +12,8 @@ use crate::client::Target;
 use crate::node;
 use crate::sys::{self, signal};
 use crate::wire::control::Verb;
-use clap::{Parser, Subcommand};
-use std::path::Path;
+use clap::{CommandFactory, Parser, Subcommand};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 /// Control families of Slurm steps that were started with `srun --mpi=brood`
@@ -43,6 +45,7 @@ enum Command {
     /// Kill a step and its descendants, suspended or not
     Terminate(Step),
     Wait(wait::Options),
+    Doctor(doctor::Options),
     Hooks(hooks::Options),
     Cluster(crate::cluster::Options),
     /// The node server, which the plugin starts
@@ -54,6 +57,16 @@ enum Command {
     /// Remove the files of a node server that was killed
     #[command(hide = true)]
     Sweep,
+    /// A task of one of the doctor's steps
+    #[command(hide = true)]
+    Probe {
+        what: crate::doctor::probe::Probe,
+    },
+    /// Write the man pages and shell completions under a `share` directory
+    #[command(hide = true)]
+    Manual {
+        share: PathBuf,
+    },
 }
 
 #[derive(clap::Args)]
@@ -84,6 +97,9 @@ pub fn main() -> ExitCode {
         Command::Resume(step) => report(control::run(&step.target, Verb::Resume)),
         Command::Terminate(step) => report(control::run(&step.target, Verb::Terminate)),
         Command::Wait(options) => wait::run(&options),
+        Command::Doctor(options) => doctor::run(options),
+        Command::Probe { what } => report(crate::doctor::probe::run(what)),
+        Command::Manual { share } => report(manual::run(&Cli::command(), &share)),
         Command::Hooks(options) => report(hooks::run(&options)),
         Command::Cluster(options) => cluster::run(&options),
         Command::Node => report(node::run()),

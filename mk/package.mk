@@ -1,0 +1,27 @@
+# make deb, rpm             a package for this Slurm release, in PACKAGE_DIR
+
+PACKAGE_DIR ?= $(TARGET_DIR)/packages
+SHARE = $(ROOT)/share
+
+.PHONY: deb rpm
+
+install:: build
+	umask 022 && '$(BUILT)/brood' manual '$(SHARE)'
+	umask 022 && mkdir -p '$(SHARE)/doc/brood/examples/hooks'
+	install -m 644 docs/*.md LICENSE-* '$(SHARE)/doc/brood'
+	install -m 644 examples/hooks/*.lua '$(SHARE)/doc/brood/examples/hooks'
+
+uninstall::
+	rm -f '$(SHARE)/man/man1/brood.1' '$(SHARE)'/man/man1/brood-*.1
+	rm -f '$(SHARE)/bash-completion/completions/brood' '$(SHARE)/zsh/site-functions/_brood'
+	rm -f '$(SHARE)/fish/vendor_completions.d/brood.fish'
+	rm -rf '$(SHARE)/doc/brood'
+
+deb rpm:
+	@stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && \
+	  $(MAKE) --no-print-directory install PREFIX=/usr DESTDIR="$$stage/root" PROFILE=$(PROFILE) && \
+	  packaging/build $@ "$$stage" '$(PACKAGE_DIR)'
+
+# The tests of installing build with the dependencies that are compiled already.
+e2e: export BROOD_TEST_TARGET_DIR = $(abspath $(TARGET_DIR))
+e2e: export BROOD_TEST_PROFILE = $(TEST_PROFILE)

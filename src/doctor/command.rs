@@ -1,0 +1,76 @@
+//! Runs Slurm's commands, each within a deadline.
+
+use crate::sys::process::Process;
+use crate::sys::{self, fd};
+use rustix::event::PollFlags;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+/// For `srun` to give up its step and its allocation, once it is told to.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub struct Launcher {
+    pub patience: Duration,
+    /// The user's, for each step.
+    pub options: Vec<OsString>,
+}
+
+impl Launcher {
+    /// What a command printed on either stream, or why it failed.
+    pub(super) fn ask(&self, program: &str, arguments: &[&str]) -> Result<String, String> {
+        run(Command::new(program).args(arguments), self.patience)
+    }
+
+    /// Two, so that the fence crosses the network, if the default partition has them.
+    fn nodes_to_ask_for(&self) -> &str {
+        let text = self.ask("sinfo", &["-h", "--states=idle,mixed,allocated", "--format=%P %D"]);
+        let count = |line: &str| line.split_once("* ")?.1.parse::<u32>().ok();
+        if text.unwrap_or_default().lines().filter_map(count).sum::<u32>() > 1 { "2" } else { "1" }
+    }
+
+    /// Runs `brood probe` with one task on each node.
+    pub(super) fn probe(&self, mpi: &str, brood: &Path, what: &str) -> Result<String, String> {
+        let mut srun = Command::new("srun");
+        srun.args(["--quiet", "--job-name=brood-doctor", "--ntasks-per-node=1"]);
+        srun.arg(format!("--mpi={mpi}")).arg(format!("--immediate={}", self.patience.as_secs()));
+        match std::env::var("SLURM_JOB_NUM_NODES") {
+            Ok(nodes) => srun.args(["--overlap", "--nodes", &nodes, "--ntasks", &nodes]),
+            Err(_) => srun.args(["--nodes", self.nodes_to_ask_for(), "--time=2"]),
+        };
+        // The child must start even where the site's default would want a free slot for it.
+        srun.env("BROOD_OVERSUBSCRIBE", "1");
+        run(srun.args(&self.options).arg(brood).args(["probe", what]), 2 * self.patience + GRACE)
+    }
+}
+
+fn run(command: &mut Command, patience: Duration) -> Result<String, String> {
+    let name = command.get_program().to_string_lossy().into_owned();
+    let mut attempt = || {
+        let mut output: File = tempfile::tempfile()?;
+        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
+        let mut child = command.spawn()?;
+        let process = Process::open(child.id() as i32)?;
+        let ends_within = |time| fd::wait(&process.fd, PollFlags::IN, Some(time));
+        let in_time = ends_within(patience)?;
+        if !in_time {
+            process.signal(libc::SIGTERM);
+            ends_within(GRACE)?;
+            process.signal(libc::SIGKILL);
+        }
+        let (status, mut bytes) = (child.wait()?, Vec::new());
+        output.rewind()?;
+        output.read_to_end(&mut bytes)?;
+        let text = String::from_utf8_lossy(&bytes).trim().to_owned();
+        io::Result::Ok(match (in_time, status.success()) {
+            (true, true) => Ok(text),
+            (true, false) => Err(format!("{name} failed ({status})\n{text}")),
+            (false, _) => Err(format!("{name} did not end in {} s\n{text}", patience.as_secs())),
+        })
+    };
+    let outcome = attempt().map_err(|e| format!("cannot run {name}: {}", sys::describe(&e)))?;
+    outcome.map_err(|text| text.trim_end().to_owned())
+}

@@ -1,0 +1,88 @@
+//! Checks an installation: first this host's files and settings, then real steps on the nodes.
+//!
+//! It learns what it can from Slurm's own commands, so it sees what a user's `srun` would. A check
+//! that the later ones depend on ends the examination when it fails.
+#![forbid(unsafe_code)]
+
+mod command;
+mod host;
+mod nodes;
+mod plugstack;
+pub mod probe;
+
+pub use command::Launcher;
+
+use std::io::Write;
+
+/// What is wrong, and what to do about it.
+struct Problem {
+    fatal: bool,
+    what: String,
+    fix: String,
+}
+
+fn failure(what: impl Into<String>, fix: impl Into<String>) -> Problem {
+    Problem { fatal: true, what: what.into(), fix: fix.into() }
+}
+
+fn warning(what: impl Into<String>, fix: impl Into<String>) -> Problem {
+    Problem { fatal: false, ..failure(what, fix) }
+}
+
+/// What was found to be in order, or the problem.
+type Finding = Result<String, Problem>;
+
+#[derive(Default)]
+struct Report {
+    failed: bool,
+}
+
+impl Report {
+    /// Prints a finding. `None` if it is a failure.
+    fn note(&mut self, check: &str, finding: Finding) -> Option<()> {
+        let fatal = finding.as_ref().is_err_and(|problem| problem.fatal);
+        let (mark, text) = match finding {
+            Ok(text) => ("ok", text),
+            Err(Problem { what, fix, .. }) => {
+                (if fatal { "FAIL" } else { "warn" }, format!("{what}\nfix: {fix}"))
+            }
+        };
+        let text = text.replace('\n', &format!("\n{:16}", ""));
+        let _ = writeln!(std::io::stdout(), "{mark:5}{check:11}{text}");
+        self.failed |= fatal;
+        (!fatal).then_some(())
+    }
+
+    /// Prints only a failure.
+    fn need<T>(&mut self, check: &str, outcome: Result<T, Problem>) -> Option<T> {
+        outcome.map_err(|problem| self.note(check, Err(problem))).ok()
+    }
+}
+
+/// Prints each finding as it is made. True if none is a failure.
+pub fn examine(launcher: &Launcher) -> bool {
+    let mut report = Report::default();
+    run_checks(launcher, &mut report);
+    !report.failed
+}
+
+fn run_checks(launcher: &Launcher, report: &mut Report) -> Option<()> {
+    report.note("release", host::release(launcher))?;
+    let config = report.need("controller", host::Config::read(launcher))?;
+    let plugin = report.need("plugin", host::find_plugin(&config))?;
+    report.note("plugin", host::listed(launcher, &config, &plugin));
+    let line = plugstack::Line::find(&config);
+    report.note("plugstack", plugstack::check(line.as_ref(), &config, &plugin));
+    if let Some(line) = line {
+        report.note("lua", line.script(&config));
+    }
+    report.note("settings", host::settings());
+    report.note("ports", host::ports(&config));
+    if report.failed {
+        return None;
+    }
+    let brood = report.need("nodes", host::executable(&plugin))?;
+    report.note("nodes", nodes::executables(launcher, &brood))?;
+    report.note("spawn", nodes::spawn(launcher, &brood))?;
+    report.note("libpmix", nodes::libpmix(launcher, &brood))
+}

@@ -1,0 +1,45 @@
+//! The checks that run [`super::probe`] as a step.
+
+use super::probe::{CHILD_DONE, PARENT_DONE, identity};
+use super::{Finding, Launcher, failure, warning};
+use std::path::Path;
+
+/// This step does without the plugin, so it also shows whether a step can run at all.
+pub fn executables(launcher: &Launcher, brood: &Path) -> Finding {
+    let install = format!("install this build of brood on every node, as {}", brood.display());
+    let text = launcher.probe("none", brood, "version").map_err(|why| {
+        if why.contains(": task") {
+            return failure(why, &install);
+        }
+        let fix = "no step could start. Run this inside a job, wait longer with --timeout, or \
+                   give srun options, as in `brood doctor -- -p PARTITION -A ACCOUNT`";
+        failure(why, fix)
+    })?;
+    let (mut hosts, own) = (Vec::new(), identity());
+    for (host, theirs) in text.lines().filter_map(|line| line.split_once(" has ")) {
+        if theirs != own {
+            return Err(failure(format!("{host} has {theirs}, and this host {own}"), install));
+        }
+        hosts.push(host);
+    }
+    hosts.sort_unstable();
+    Ok(format!("{} is the same on {}", brood.display(), hosts.join(",")))
+}
+
+pub fn spawn(launcher: &Launcher, brood: &Path) -> Finding {
+    let fix = "restart slurmd on nodes that were running when brood was installed, and let the \
+               nodes reach this host on the ports above. BROOD_TRACE=1 shows how far a step gets";
+    let text = launcher.probe("brood", brood, "spawn").map_err(|why| failure(why, fix))?;
+    if !(text.contains(PARENT_DONE) && text.contains(CHILD_DONE)) {
+        return Err(failure(format!("the probe did not finish\n{text}"), fix));
+    }
+    Ok("a step exchanged values in a fence and spawned another, which did too".into())
+}
+
+/// Only a warning: MPICH needs no libpmix, and an Open MPI that has its own is served with that.
+pub fn libpmix(launcher: &Launcher, brood: &Path) -> Finding {
+    let fix =
+        "for Open MPI, install libpmix 4, 5 or 6 on the nodes, or set PmixLibrary in brood.conf";
+    launcher.probe("brood", brood, "pmix").map_err(|why| warning(why, fix))?;
+    Ok("the nodes can serve PMIx".into())
+}
