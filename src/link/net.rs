@@ -25,7 +25,7 @@ pub enum News {
     Message(LinkId, IpAddr, Message),
     /// With why, unless it was this side's doing. Strangers come and go without news.
     Closed(LinkId, String),
-    /// A node of the family runs another version.
+    /// One end of a link is a node server, and the other runs another version.
     OtherVersion(IpAddr, String),
     /// A stranger asks for the key: answer with [`Net::turn_away`].
     Knock(LinkId, Vec<u8>),
@@ -260,7 +260,9 @@ impl Net {
                         return self.news.push(News::Knock(id, credential));
                     }
                     Err(error) => {
-                        if let Error::Version { theirs, role: Role::Node } = &error {
+                        if let Error::Version { theirs, role } = &error
+                            && [*role, self.role].contains(&Role::Node)
+                        {
                             self.news.push(News::OtherVersion(link.peer, theirs.clone()));
                         }
                         break 'reading Some(error.to_string());

@@ -17,7 +17,7 @@ pub use ids::{Proc, StepId};
 pub use layout::{Layout, ranges};
 pub use request::{Failure, Group, Lifetime, Name, Protocol, Reply, Request, Value};
 pub use settings::{Settings, Trace};
-pub use spawn::{Command, Program, SpawnRequest, SpawnResponse, soft_sizes};
+pub use spawn::{Command, Program, SpawnRequest, soft_sizes};
 pub use world::{Allocation, Exit, Host, Key, Recipe, World};
 
 /// A point on a monotonic clock, as the time since that clock began.

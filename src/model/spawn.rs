@@ -1,4 +1,4 @@
-//! A request to start more processes, and its answer.
+//! A request to start more processes.
 
 use super::{limits, shown};
 use bytes::Bytes;
@@ -27,15 +27,6 @@ pub struct Command {
     pub info: Vec<(Bytes, Bytes)>,
     /// `NAME=value` to add for this command alone, after those of the `env` key.
     pub environment: Vec<Bytes>,
-}
-
-/// How a spawn went, as the C API hands it on.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SpawnResponse {
-    pub sequence: u64,
-    pub status: i32,
-    pub job_id: Bytes,
-    pub error_codes: Vec<i32>,
 }
 
 /// All that the trampoline needs to become one command.

@@ -218,7 +218,8 @@ impl Server {
                     self.agent.iter_mut().for_each(|agent| agent.link_closed(link))
                 }
                 News::Knock(link, _) => self.net.turn_away(link, None),
-                News::OtherVersion(..) => {}
+                // The hub says why.
+                News::OtherVersion(..) => self.kill_ranks(),
             }
         }
     }

@@ -47,7 +47,7 @@ def test_spawns_in_a_row_leave_the_hub_and_the_server_as_they_were(sh):
         PROBES
         + """
         srun -n1 ./client & srun=$!
-        alone() { [ "$(servers | wc -l)" = 1 ] && ! grep -q worker /proc/$srun/task/*/comm; }
+        alone() { [ "$(servers | wc -l)" = 1 ] && ! grep -q "brood worker" /proc/$srun/task/*/comm; }
         for batch in 0 1; do
           until test -e batch$batch; do sleep 0.1; done
           soon alone
