@@ -242,8 +242,6 @@ def test_mpiexec_within_a_step_starts_a_world_of_its_own(sh, mpiexec):
 )
 def test_srun_within_a_step_starts_a_world_of_its_own(sh, plugin):
     size = 1 if plugin == "none" else 2
-    done = sh(
-        f"job srun -N2 -n2 sh -c '[ $PMI_RANK = 0 ] || srun --overlap --mpi={plugin} -N{size} -n{size} $BIN/hello {size}'"
-    )
-    done.printed("ok")
+    inner = f"srun --overlap --mpi={plugin} -N{size} -n{size} $BIN/hello {size}"
+    sh(f"job srun -N2 -n2 sh -c '[ $PMI_RANK = 0 ] || {inner}'").printed("ok")
     sh("job srun -N2 -n2 sh -c 'rm -rf /tmp/ompi.*'")  # Open MPI leaves this when it runs alone.
