@@ -121,6 +121,7 @@ pub fn start(setup: Setup) -> io::Result<Handle> {
     };
     // If the hub fails, its links close, and the node servers end the ranks that need it.
     let serve = move || {
+        process::prefer_short_turns();
         hub.serve().unwrap_or_else(|error| {
             sys::say(&format!("the hub has failed: {error}"));
             Verdict::Override(1)

@@ -14,7 +14,7 @@ use snow::{HandshakeState, TransportState};
 pub const NOISE: u8 = b'N';
 pub const KNOCK: u8 = b'K';
 
-const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
+const PATTERN: &str = "Noise_NNpsk0_25519_AESGCM_BLAKE2s";
 /// Noise's limit on one message, and what it adds to each.
 const PIECE: usize = 65535;
 const TAG: usize = 16;

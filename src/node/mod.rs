@@ -92,6 +92,7 @@ pub fn run() -> io::Result<()> {
     let refusal = |_| io::Error::other("`brood node` is started by the plugin, not by hand");
     let (door, will) = (door.map_err(refusal)?, sweep::Will::new(will_in?, will_out?));
     process::spread_out();
+    process::prefer_short_turns();
     let mut server = Server::new(door, will)?;
     // Ranks must not be left waiting for a server that has crashed.
     let outcome = sys::guard(Err(io::Error::other("the node server panicked")), || server.serve());

@@ -55,9 +55,11 @@ pub fn client_environment(proc: Proc, port: u16, hostname: &str) -> Vec<(&'stati
 /// The variables that the server's libpmix needs. Debian's would offer munge, on which other
 /// builds print warnings; shared-memory stores would leave files and shut containers out; and
 /// discovering the hardware would take most of its start-up, for a topology that it shows no one.
-pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 4] = [
+/// It also allocates for each key and message, which a larger cache in malloc speeds up.
+pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 5] = [
     c"PMIX_MCA_psec=native",
     c"PMIX_MCA_gds=hash",
     c"HWLOC_SYNTHETIC=pu:1",
     c"HWLOC_PLUGINS_PATH=/nonexistent",
+    c"GLIBC_TUNABLES=glibc.malloc.tcache_count=500:glibc.malloc.top_pad=1000000",
 ];

@@ -20,7 +20,8 @@ unsafe impl Send for Ticket {}
 
 pub enum Callback {
     Status(pmix_op_cbfunc_t),
-    Data(pmix_modex_cbfunc_t),
+    /// With this node's own part of a fence, which libpmix has already and would only store again.
+    Data(pmix_modex_cbfunc_t, Bytes),
     Names(pmix_lookup_cbfunc_t),
     Spawn(pmix_spawn_cbfunc_t),
     /// With the group's name and members, if it is being made.
@@ -67,7 +68,8 @@ impl Ticket {
         unsafe {
             match self.callback {
                 Callback::Status(Some(done)) => done(code, self.data),
-                Callback::Data(Some(done)) => {
+                Callback::Data(Some(done), own) => {
+                    let data = without(data, &own);
                     let bytes = if data.is_empty() { null() } else { data.as_ptr().cast() };
                     done(code, bytes, data.len(), self.data, Some(release), lend(data));
                 }
@@ -99,6 +101,13 @@ impl Ticket {
                 _ => {}
             }
         }
+    }
+}
+
+fn without(data: Bytes, part: &[u8]) -> Bytes {
+    match memchr::memmem::find(&data, part).filter(|_| !part.is_empty()) {
+        Some(at) => [&data[..at], &data[at + part.len()..]].concat().into(),
+        None => data,
     }
 }
 

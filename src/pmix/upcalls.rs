@@ -146,11 +146,12 @@ unsafe extern "C" fn fence(
 ) -> Status {
     // SAFETY: see the top of the file.
     unsafe {
-        ask(ALL_LOCAL, Callback::Data(done), data, || {
+        let own = guard(Bytes::new(), || copy(bytes, length));
+        ask(ALL_LOCAL, Callback::Data(done, own.clone()), data, || {
             let what = collective(Kind::Fence, array(procs, count))?;
             // libpmix 4 and 5 would file another world's data under their own ranks. Direct modex
             // fetches it instead.
-            let data = if what.members.len() == 1 { copy(bytes, length) } else { Bytes::new() };
+            let data = if what.members.len() == 1 { own } else { Bytes::new() };
             Ok(Request::Collect {
                 what,
                 data,
@@ -169,7 +170,7 @@ unsafe extern "C" fn direct_modex(
 ) -> Status {
     // SAFETY: see the top of the file.
     unsafe {
-        ask(ALL_LOCAL, Callback::Data(done), data, || {
+        ask(ALL_LOCAL, Callback::Data(done, Bytes::new()), data, || {
             let proc = proc.as_ref().and_then(info::from_proc).ok_or(Failure::UnknownWorld)?;
             // libpmix has all that is known of a world as a whole, and no one rank can be asked.
             if i64::from(proc.rank) > PMIX_RANK_VALID {

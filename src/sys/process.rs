@@ -152,6 +152,22 @@ pub fn spread_out() {
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
+/// Asks that this thread be run soon after they wake and briefly, with no
+/// greater share of the CPU. Ranks that spin then delay it less. Linux heeds that from 6.12.
+pub fn prefer_short_turns() {
+    let size = size_of::<libc::sched_attr>() as u32;
+    // SAFETY: all zeros is a valid sched_attr, and both calls touch only its `size` bytes.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
+        if known && attributes.sched_policy == libc::SCHED_OTHER as u32 {
+            attributes.sched_runtime = 100_000;
+            attributes.sched_flags |= libc::SCHED_FLAG_RESET_ON_FORK as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
 /// Ends the process now, without running exit handlers under other threads' feet.
 pub fn exit_now(status: u8) -> ! {
     // SAFETY: _exit takes any number and does not return.
