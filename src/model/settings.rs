@@ -8,7 +8,7 @@ use std::time::Duration;
 pub struct Settings {
     pub oversubscribe: bool,
     pub universe_size: Option<u32>,
-    /// The most children of the hub, or of a node, in the tree that carries fences.
+    /// The most children of a node in the tree that carries fences.
     pub fanout: u32,
     pub spawn_timeout: Duration,
     pub start_timeout: Duration,

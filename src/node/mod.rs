@@ -311,7 +311,11 @@ impl Server {
         self.trace_reply(ticket.rank, &reply);
         match ticket.route {
             Route::Pmi { slot, form } => self.queue_answer(slot, &form, &reply),
-            Route::Pmix(ticket) => ticket.answer(reply),
+            Route::Pmix(ticket) => {
+                // Other nodes first: libpmix's thread may take the CPU for its share of a fence.
+                self.net.flush();
+                ticket.answer(reply);
+            }
         }
     }
 

@@ -1,7 +1,8 @@
 //! A node's share of fences, rings, connects and groups.
 //!
-//! A collective of the whole world climbs the tree; one of only some ranks goes straight to the
-//! hub, since a node on the way might have ended. One that is all local never leaves the node.
+//! A collective of the whole world climbs the tree, whose root finishes it or, if other worlds take
+//! part, passes it to the hub. One of only some ranks goes straight to the hub, since a node on the
+//! way might have ended. One that is all local never leaves the node.
 
 use super::Agent;
 use crate::engine::gather::{self, Gatherer, Round};
@@ -172,14 +173,10 @@ impl<T> Agent<T> {
             round.iter_mut().for_each(|(part, _)| part.data = Bytes::new());
         }
         let layout = &self.welcome.world.layout;
-        let all_local = matches!(what.kind, Kind::Barrier(_) | Kind::Ring | Kind::Fence)
+        let complete = matches!(what.kind, Kind::Barrier(_) | Kind::Ring | Kind::Fence)
             && what.members.len() == 1
-            && if spans {
-                layout.nodes() == 1
-            } else {
-                what.members[&world].nodes(layout) == [node]
-            };
-        if all_local {
+            && if spans { node == 0 } else { what.members[&world].nodes(layout) == [node] };
+        if complete {
             return self.finish(&what, round, Ok(gather::close(&what.kind, part)));
         }
         self.collectives.sent.entry(what.clone()).or_default().push_back(round);

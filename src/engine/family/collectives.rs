@@ -1,11 +1,11 @@
-//! The root of every collective.
+//! The collectives that a world's tree cannot finish: of some ranks, of several worlds, or that
+//! connect worlds.
 //!
 //! A hub first gathers its own nodes. If worlds of other hubs take part, each hub then sends its
 //! part to all the others, and each finishes by itself.
 
 use super::Family;
 use crate::engine::gather::{self, Gatherer, Round};
-use crate::engine::tree;
 use crate::model::{Collective, Failure, Kind, Proc, StepId};
 use crate::wire::link::{LinkId, Mesh, Message, NodeId, Part};
 use std::collections::BTreeSet;
@@ -25,13 +25,13 @@ impl Family {
             return self.send(link, Message::Release { what, outcome: Err(Failure::Unreachable) });
         }
         let bounded = part.bounded;
-        let (worlds, fanout) = (&self.worlds, self.settings.fanout);
+        let worlds = &self.worlds;
         let sources = || {
             let own = what.members.iter().filter_map(|(id, ranks)| Some((worlds.get(id)?, ranks)));
             let nodes = own.flat_map(|(member, ranks)| {
                 let (world, layout) = (member.world.id, &member.world.layout);
                 let nodes = match what.spans(world) {
-                    true => tree::top(layout.nodes(), fanout).collect(),
+                    true => vec![0],
                     false => ranks.nodes(layout),
                 };
                 nodes.into_iter().map(move |node| NodeId { world, node })

@@ -5,7 +5,7 @@
 //! | `member`, `worlds` | Nodes join, ranks end, worlds are concluded |
 //! | `spawn` | From a request to a running child |
 //! | `failure`, `ending` | What has gone wrong, the one line that says so, and who ends |
-//! | `collectives` | The root of every tree |
+//! | `collectives` | The collectives that no one world's tree can finish |
 //! | `directory` | Publish and lookup |
 //! | `mesh` | The hubs of the job's other steps |
 //! | `control`, `status` | What the command line asks |
