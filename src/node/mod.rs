@@ -6,6 +6,7 @@
 
 mod control;
 mod launch;
+mod logger;
 mod pmix;
 mod rank;
 pub mod sweep;
@@ -82,6 +83,7 @@ struct Server {
     groups: Option<bool>,
     pmix: pmix::Host,
     will: sweep::Will,
+    log: crossbeam_channel::Receiver<String>,
     control: control::Control,
     _stepd: Option<Process>,
 }
@@ -138,6 +140,7 @@ impl Server {
             groups: None,
             pmix,
             will,
+            log: logger::install(),
             control: control::Control::default(),
             _stepd: stepd,
         };
@@ -162,6 +165,7 @@ impl Server {
             self.take_upcalls();
             self.advance_ranks();
             self.advance_control();
+            self.forward_log();
             self.act();
             if leave_by.is_none() && self.is_through() {
                 self.agent.iter_mut().for_each(Agent::shut_down);

@@ -1,5 +1,5 @@
 //! In slurmstepd, as root. Nothing here parses what a user sent, or touches a path that a user can
-//! influence: it makes two socket pairs, waits on one, and may start a sweep as the user.
+//! influence: it makes three socket pairs, waits on one, and may start a sweep as the user.
 #![forbid(unsafe_code)]
 
 use crate::slurm;
@@ -29,6 +29,9 @@ pub(super) struct Sockets {
     pub handover: OwnedFd,
     /// The other end of `handover`.
     pub will: OwnedFd,
+    /// The task that starts the server sends on the first, so that the kernel names the user on the
+    /// second. No program of the user's ever holds these, so none can have a setuid one write there.
+    pub owner: (OwnedFd, OwnedFd),
 }
 
 pub(super) static SOCKETS: OnceCell<Sockets> = OnceCell::new();
@@ -38,8 +41,9 @@ pub(super) fn prepare() {
     let make = || {
         let ((door, servers_end), (will, handover)) = (fd::packet_pair()?, fd::packet_pair()?);
         fd::send_with(&will, b"d", &[servers_end.as_fd()], SendFlags::DONTWAIT)?;
-        sockopt::set_socket_passcred(&will, true)?;
-        io::Result::Ok(Sockets { door, handover, will })
+        let owner = fd::packet_pair()?;
+        sockopt::set_socket_passcred(&owner.1, true)?;
+        io::Result::Ok(Sockets { door, handover, will, owner })
     };
     if let Err(error) = SOCKETS.get_or_try_init(make) {
         log::error!("cannot make the node server's sockets: {error}");
@@ -68,15 +72,13 @@ pub fn await_server() {
     }
 }
 
-/// Has the user execute the will of a server that was killed. Only the kernel's word on its
-/// sender is read here.
+/// Has the user execute the will of a server that was killed. None of it is read here.
 pub(super) fn clean_up() {
-    let Some(Sockets { will, .. }) = SOCKETS.get() else { return };
-    let Some(sender) =
-        fd::receive_with(will, &mut [0], RecvFlags::PEEK).ok().and_then(|got| got.sender)
-    else {
-        return;
-    };
+    let Some(Sockets { will, owner, .. }) = SOCKETS.get() else { return };
+    let unexecuted = fd::wait(will, PollFlags::IN, Some(Duration::ZERO)).unwrap_or(false);
+    let sender =
+        fd::receive_with(&owner.1, &mut [0], RecvFlags::empty()).ok().and_then(|got| got.sender);
+    let Some(sender) = sender.filter(|_| unexecuted) else { return };
     let sweep = || {
         let mut command = Command::new(slurm::executable().map_err(io::Error::other)?);
         command.arg("sweep").env_clear().current_dir("/").stdin(will.try_clone()?);

@@ -130,6 +130,8 @@ fn start_server(door: OwnedFd, sockets: &Sockets, environment: &Environment) -> 
         !foreign.iter().any(|prefix| entry.to_bytes().starts_with(prefix.as_bytes()))
     });
     let variables: Vec<_> = pmix::SERVER_ENVIRONMENT.into_iter().chain(inherited).collect();
+    let introduced = fd::send_with(&sockets.owner.0, b"u", &[], SendFlags::DONTWAIT);
+    introduced.map_err(|error| failed(sys::describe(&error)))?;
     let fds = [door.as_fd(), sockets.handover.as_fd(), sockets.will.as_fd()];
     process::start_sibling(&[&program, c"node"], &variables, &fds)
         .map_err(|error| failed(sys::describe(&error)))

@@ -140,6 +140,8 @@ pub enum Up {
     Fail(String),
     /// A line for the user.
     Warn(String),
+    /// A line for Slurm's log.
+    Log(String),
     Describe(StepId),
     /// Slurm is suspending the step, or has resumed it.
     Frozen(bool),

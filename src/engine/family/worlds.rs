@@ -146,6 +146,7 @@ impl Family {
                 _ => self.introduce(link, other),
             },
             Up::Warn(text) => self.actions.push_back(Action::Say(text)),
+            Up::Log(line) => log::info!("{}: {line}", member.world.layout.name(node.node)),
             Up::Frozen(frozen) => member.frozen = frozen,
             Up::Obeyed { sequence, waits, silent } => {
                 self.obeyed(node, link, sequence, waits, silent)
