@@ -47,7 +47,7 @@ def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
         time.sleep(0.05)
     # Without this, a spawn under Slurm's pmi2 plugin waits for ever.
     env = os.environ | ({"SLURM_OVERLAP": "1"} if launcher == "pmi2" and "spawn" in program else {})
-    argv = ["timeout", "--foreground", "-k", "3", "60", *command(launcher, ranks), *program.split()]
+    argv = ["timeout", "--foreground", "-k", "3", "30", *command(launcher, ranks), *program.split()]
     start = time.monotonic()
     done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
     wall = (time.monotonic() - start) * 1000
@@ -71,7 +71,8 @@ def main(programs: str, repeats: str, output: str, *only: str) -> int:
             for figure, value in measure(who, f"{programs}/{program}", ranks).items():
                 samples[who, program, figure].append(value)
 
-    print(f"\n{ranks // 8} x 8 ranks, medians of {repeats} runs in ms, and each peer's time over brood's")
+    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+    print(f"\n{nodes} x {ranks // nodes} ranks, medians of {repeats} runs in ms, and each peer's time over brood's")
     table = {}
     for name, program, figure, launchers in rows:
         times = {who: statistics.median(values) for who in launchers if (values := samples[who, program, figure])}

@@ -61,5 +61,5 @@ pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 5] = [
     c"PMIX_MCA_gds=hash",
     c"HWLOC_SYNTHETIC=pu:1",
     c"HWLOC_PLUGINS_PATH=/nonexistent",
-    c"GLIBC_TUNABLES=glibc.malloc.tcache_count=500:glibc.malloc.top_pad=1000000",
+    c"GLIBC_TUNABLES=glibc.malloc.tcache_count=64:glibc.malloc.top_pad=1000000",
 ];
