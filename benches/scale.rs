@@ -22,7 +22,7 @@ fn decode(line: &str) -> Request {
 /// Prints and resets the counts.
 fn report(sim: &mut Sim, nodes: u32, phase: &str) {
     let traffic = std::mem::take(&mut sim.traffic);
-    let hub = traffic[&Actor::Hub(0)];
+    let hub = traffic.get(&Actor::Hub(0)).copied().unwrap_or_default();
     let most = |field: fn(&Traffic) -> u64| {
         let nodes = traffic.iter().filter(|(actor, _)| matches!(actor, Actor::Node(_)));
         nodes.map(|(_, traffic)| field(traffic)).max().unwrap_or(0)
