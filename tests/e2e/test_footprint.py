@@ -6,7 +6,8 @@ from harness import mpis
 
 PROBES = r"""
 servers() { pgrep -f '/brood node$'; }
-private_kib() { awk '/^Private_(Clean|Dirty)/ { sum += $2 } END { print sum }' /proc/$1/smaps_rollup; }
+# Not private pages: those include the executable's whenever no other test has it mapped.
+anonymous_kib() { awk '/^Anonymous:/ { print $2 }' /proc/$1/smaps_rollup; }
 switches() {
   for pid in $(servers) $(pgrep -x srun); do
     grep -l ^brood /proc/$pid/task/*/comm | sed 's/comm$/status/' | xargs -r cat || true
@@ -52,7 +53,7 @@ def test_spawns_in_a_row_leave_the_hub_and_the_server_as_they_were(sh):
           until test -e batch$batch; do sleep 0.1; done
           soon alone
           for pid in $srun $(servers); do
-            echo $(ls /proc/$pid/task | wc -l) $(ls /proc/$pid/fd | wc -l) $(private_kib $pid)
+            echo $(ls /proc/$pid/task | wc -l) $(ls /proc/$pid/fd | wc -l) $(anonymous_kib $pid)
           done
           touch go$batch
         done
