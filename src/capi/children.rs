@@ -7,12 +7,14 @@ use super::result::*;
 use crate::engine::family::Launch;
 use crate::engine::placement::{Slots, Wish};
 use crate::hub::prepare;
-use crate::model::{Allocation, Command, Exit, Host, Recipe, SpawnRequest, StepId, shown};
+use crate::model::{Allocation, Command, Exit, Host, Recipe, SpawnRequest, StepId};
+use crate::model::{join_pair, shown};
 use crate::slurm::child::Child;
 use crate::slurm::plan::{Plan, Site};
 use crate::sys::{self, fd, process};
 use crate::wire::local::{Orders, Report, Role};
 use crate::{slurm, wire};
+use bytes::Bytes;
 use rustix::event::PollFlags;
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString, c_int};
@@ -37,8 +39,8 @@ pub fn job_id(text: &OsStr) -> Option<u32> {
     text.to_str()?.parse().ok().filter(|&job| job > 0)
 }
 
-pub fn assignment((name, value): &(OsString, OsString)) -> Vec<u8> {
-    [name.as_bytes(), b"=", value.as_bytes()].concat()
+pub fn assignment((name, value): &(OsString, OsString)) -> Bytes {
+    join_pair(name.as_bytes(), value.as_bytes())
 }
 
 impl Choices {
@@ -71,7 +73,7 @@ pub struct Prepared {
 impl Prepared {
     pub fn new(choices: Choices, request: &wire::spawn::Request) -> Outcome<Self> {
         let site = choices.into_site()?;
-        let environment = site.environment.iter().map(|variable| assignment(variable).into());
+        let environment = site.environment.iter().map(assignment);
         let mut request = request.to_model(environment.collect());
         // A spawned MPICH rank looks for its parent's port, and fails in MPI_Init without one.
         if !request.parent_waits() {

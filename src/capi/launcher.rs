@@ -64,7 +64,7 @@ struct Strings {
 }
 
 impl Strings {
-    fn new(texts: impl Iterator<Item = Vec<u8>>) -> Outcome<Self> {
+    fn new(texts: impl Iterator<Item = impl Into<Vec<u8>>>) -> Outcome<Self> {
         let texts = texts.map(c_string).collect::<Outcome<Vec<_>>>()?;
         let pointers = texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
         Ok(Self { pointers, _texts: texts })
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn brood_spawn_plan_new(
         let prepared = launcher.prepare(given(req.as_ref(), "req")?)?;
         let variables = prepared.plan.environment.iter();
         plan.write(new_handle(brood_spawn_plan {
-            argv: Strings::new(prepared.plan.argv.iter().map(|word| word.as_bytes().into()))?,
+            argv: Strings::new(prepared.plan.argv.iter().map(|word| word.as_bytes()))?,
             environment: Strings::new(variables.map(children::assignment))?,
             multi_prog: c_string(prepared.plan.multi_prog.clone().unwrap_or_default())?,
             _prepared: prepared,

@@ -6,8 +6,6 @@ use mlua::chunk::ChunkMode;
 use mlua::{BString, Error, Function, Lua, MultiValue, Result, Table, Value};
 use serde::{Deserialize, Serialize};
 use std::cell::Cell;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -123,7 +121,7 @@ fn install_require(lua: &Lua, script: &Script) -> Result<()> {
             let tried = tried.unwrap_or_default();
             return lua.pack_multi(format!("{tried}\n\t(brood cannot load C modules)"));
         };
-        let path = Path::new(OsStr::from_bytes(&found));
+        let path = crate::sys::path(&found);
         let text = source::read(path, trust).map_err(Error::runtime)?;
         let text = text.ok_or_else(|| Error::runtime(format!("{found} has vanished")))?;
         lua.pack_multi((compile(lua, path, &text)?, found))

@@ -1,9 +1,10 @@
 //! Reads a Lua file, and for root makes sure that only administrators can have written it.
 
+use crate::sys;
 use bytes::Bytes;
-use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs::{self, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// One Lua file. It is compiled anew for every call.
@@ -23,11 +24,15 @@ pub enum Trust {
 /// The text of a Lua file as Lua should see it, or `None` if there is no such file.
 pub fn read(path: &Path, trust: Trust) -> Result<Option<Bytes>, String> {
     let name = path.display();
-    let unreadable = |error: io::Error| match error.kind() {
-        ErrorKind::PermissionDenied => {
-            format!("cannot read {name}: {error}. Every user must be able to read it")
+    let unreadable = |error: io::Error| {
+        let why = format!("cannot read {name}: {}", sys::describe(&error));
+        match error.kind() {
+            ErrorKind::PermissionDenied => format!("{why}. Every user must be able to read it"),
+            ErrorKind::FileTooLarge => {
+                format!("{name} is larger than 1 MiB: keep its data in another file")
+            }
+            _ => why,
         }
-        _ => format!("cannot read {name}: {error}"),
     };
     match fs::metadata(path) {
         Ok(metadata) if metadata.is_file() => {}
@@ -36,12 +41,7 @@ pub fn read(path: &Path, trust: Trust) -> Result<Option<Bytes>, String> {
         Err(error) => return Err(unreadable(error)),
     }
     trust.check(path)?;
-    let mut text = Vec::new();
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    file.and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut text)).map_err(unreadable)?;
-    if text.len() as u64 > MOST_BYTES {
-        return Err(format!("{name} is larger than 1 MiB: keep its data in another file"));
-    }
+    let mut text = sys::read_file(path, MOST_BYTES).map_err(unreadable)?;
     if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
         return Err(format!("{name} is in UTF-16: save it as UTF-8"));
     }
@@ -61,7 +61,7 @@ impl Trust {
     pub fn check(self, path: &Path) -> Result<(), String> {
         let Self::Admins(admin) = self else { return Ok(()) };
         let refusal = |why: String| format!("root refuses to run {}: {why}", path.display());
-        let failed = |error: io::Error| refusal(error.to_string());
+        let failed = |error: io::Error| refusal(sys::describe(&error));
         let parts = |path: &Path| path.iter().rev().map(PathBuf::from).collect::<Vec<_>>();
         let mut ahead = parts(&std::path::absolute(path).map_err(failed)?);
         let (mut here, mut links) = (PathBuf::new(), 0);

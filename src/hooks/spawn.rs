@@ -1,7 +1,7 @@
 //! A spawn request as the table that `brood_spawn` gets, and back.
 
 use super::task::{check_name, text, to_list, to_map, variables};
-use crate::model::{Command, Proc, SpawnRequest};
+use crate::model::{Command, Proc, SpawnRequest, join_pair};
 use bytes::Bytes;
 use mlua::{BString, Error, Lua, Result, Table, Value};
 use std::collections::BTreeMap;
@@ -56,8 +56,7 @@ pub fn from_table(lua: &Lua, table: &Table, request: &SpawnRequest) -> Result<Ve
         }
         if let Some(environment) = read("environment", variables(&command.environment))? {
             environment.keys().try_for_each(|name| check_name(name))?;
-            let entry = |(name, value): (Bytes, Bytes)| [&name, &b"="[..], &value].concat().into();
-            command.environment = environment.into_iter().map(entry).collect();
+            command.environment = environment.iter().map(|(k, v)| join_pair(k, v)).collect();
         }
     }
     Ok(commands)

@@ -1,5 +1,6 @@
 //! The `brood` functions with which a hook reads and changes its task.
 
+use crate::model::split_pair;
 use bytes::Bytes;
 use mlua::{BString, Error, Lua, LuaString, Result, Table, Value};
 use serde::{Deserialize, Serialize};
@@ -39,11 +40,7 @@ pub struct State {
 
 /// The variables in a list of `NAME=value`. Of a name that stands twice, the last counts.
 pub fn variables(entries: &[Bytes]) -> BTreeMap<Bytes, Bytes> {
-    let split = |entry: &Bytes| {
-        let at = entry.iter().position(|&byte| byte == b'=')?;
-        Some((entry.slice(..at), entry.slice(at + 1..)))
-    };
-    entries.iter().filter_map(split).collect()
+    entries.iter().filter_map(split_pair).collect()
 }
 
 pub fn to_list(lua: &Lua, items: &[Bytes]) -> Result<Table> {
@@ -64,11 +61,14 @@ pub fn text(lua: &Lua, value: Value, what: &str, spent: &mut usize) -> Result<By
     };
     let text = text.as_bytes();
     *spent += text.len() + 1;
-    match () {
-        () if text.contains(&0) => bad("holds a NUL byte"),
-        () if text.len() > TEXT_BYTES => bad("is longer than 128 KiB"),
-        () if *spent > TOTAL_BYTES => bad("takes this call's changes beyond 2 MiB"),
-        () => Ok(Bytes::copy_from_slice(&text)),
+    if text.contains(&0) {
+        bad("holds a NUL byte")
+    } else if text.len() > TEXT_BYTES {
+        bad("is longer than 128 KiB")
+    } else if *spent > TOTAL_BYTES {
+        bad("takes this call's changes beyond 2 MiB")
+    } else {
+        Ok(Bytes::copy_from_slice(&text))
     }
 }
 

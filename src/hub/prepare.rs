@@ -3,9 +3,6 @@
 use crate::engine::placement::Wish;
 use crate::model::{Command, Expand, HostSlots, SpawnRequest, parse_hosts, shown};
 use crate::sys;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 /// Checks a request, and says what each of its commands asks for.
 pub fn wishes(request: &SpawnRequest, expand: Expand) -> Result<Vec<Wish>, String> {
@@ -23,7 +20,7 @@ fn hosts(command: &Command, directory: &[u8], expand: Expand) -> Result<Vec<Host
             .map_err(|why| format!("the `{key}` key is not valid: {why}"));
     }
     let Some(name) = command.info("hostfile") else { return Ok(Vec::new()) };
-    let path = Path::new(OsStr::from_bytes(directory)).join(OsStr::from_bytes(name));
+    let path = sys::path(directory).join(sys::path(name));
     let text = sys::read_text_file(&path).map_err(|error| {
         format!(
             "cannot read hostfile {} on {}: {}",

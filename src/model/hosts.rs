@@ -1,6 +1,6 @@
 //! Host lists and host files, as MPICH, Open MPI and Slurm users write them.
 
-use super::shown;
+use super::text::{lines, shown};
 
 /// One host of a list, with the number of processes that it takes in a turn, if that was given.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,10 +17,9 @@ pub type Expand<'a> = &'a dyn Fn(&str) -> Option<Vec<String>>;
 pub fn parse_hosts(text: &[u8], expand: Expand) -> Result<Vec<HostSlots>, String> {
     let text = std::str::from_utf8(text).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or("it is not UTF-8 text: save it as UTF-8")?;
-    let lines = || text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-    let numbered = lines().nth(1).is_some();
+    let numbered = lines(text).nth(1).is_some();
     let mut hosts = Vec::new();
-    for (number, line) in (1..).zip(lines()) {
+    for (number, line) in (1..).zip(lines(text)) {
         let line = line.split('#').next().unwrap_or_default();
         parse_line(line, expand, &mut hosts).map_err(|why| match numbered {
             true => format!("line {number}: {why}"),

@@ -1,6 +1,6 @@
 //! The settings of `brood.conf`, each of which a `BROOD_*` variable overrides for one job.
 
-use super::shown;
+use super::text::{lines, shown};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -105,9 +105,7 @@ impl Settings {
     /// Applies a file in the style of `slurm.conf`: `Key=Value` in any letter case, `#` comments
     /// and optional double quotes. An error starts with the line's number.
     pub fn read_file(&mut self, text: &[u8]) -> Result<(), String> {
-        let text = String::from_utf8_lossy(text);
-        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-        for (number, line) in (1..).zip(lines) {
+        for (number, line) in (1..).zip(lines(&String::from_utf8_lossy(text))) {
             self.read_line(line).map_err(|why| format!("{number}: {why}"))?;
         }
         Ok(())

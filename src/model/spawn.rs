@@ -1,6 +1,6 @@
 //! A request to start more processes.
 
-use super::{limits, shown};
+use super::{limits, shown, split_pair};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -116,8 +116,8 @@ impl SpawnRequest {
     }
 }
 
-fn is_assignment(entry: &[u8]) -> bool {
-    entry.iter().position(|&b| b == b'=').is_some_and(|at| at > 0)
+fn is_assignment(entry: &Bytes) -> bool {
+    split_pair(entry).is_some_and(|(name, _)| !name.is_empty())
 }
 
 impl Command {

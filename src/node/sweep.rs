@@ -10,9 +10,8 @@ use crate::model::StepId;
 use crate::sys::{self, fd};
 use crate::wire;
 use rustix::net::{RecvFlags, SendFlags};
-use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 
@@ -78,7 +77,7 @@ pub fn execute(socket: impl AsFd) {
         wire::unpack::<Contents>(&buffer[..length]).ok()
     };
     while let Some((step, directory)) = next(RecvFlags::PEEK) {
-        directory.map(|path| std::fs::remove_dir_all(OsString::from_vec(path)));
+        directory.map(|path| std::fs::remove_dir_all(sys::path(&path)));
         remove_segments(step);
         next(RecvFlags::empty());
     }

@@ -1,15 +1,14 @@
 //! `brood exec`, which every spawned task starts as: it gets its command from the node server and
 //! becomes it. So the user's text never meets the quoting or the limits of `srun`.
 
-use crate::model::{Program, limits, shown};
-use crate::sys::{self, fd};
+use crate::model::{Program, limits, shown, split_pair};
+use crate::sys::{self, fd, path};
 use crate::wire::local::TRAMPOLINE;
 use rustix::fs::Access;
 use rustix::net::SendFlags;
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -33,10 +32,6 @@ pub fn run() -> io::Result<()> {
     socket.write_all(exec(&program).as_bytes())
 }
 
-fn path(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
-}
-
 /// Returns why it could not.
 fn exec(program: &Program) -> String {
     let host = sys::hostname();
@@ -54,12 +49,9 @@ fn exec(program: &Program) -> String {
         // Where the parent's directory is missing, Slurm's choice stands.
         None => _ = std::env::set_current_dir(base),
     }
-    let variables = program.environment.iter().filter_map(|entry| {
-        let at = entry.iter().position(|&byte| byte == b'=')?;
-        Some((OsStr::from_bytes(&entry[..at]), OsStr::from_bytes(&entry[at + 1..])))
-    });
-    let variables: Vec<_> = variables.collect();
-    let search = variables.iter().rfind(|(name, _)| *name == "PATH").map(|(_, value)| value.into());
+    let variables: Vec<_> = program.environment.iter().filter_map(split_pair).collect();
+    let search = variables.iter().rfind(|(name, _)| name == "PATH");
+    let search = search.map(|(_, value)| path(value).into());
     let search =
         search.or_else(|| std::env::var_os("PATH")).unwrap_or_else(|| "/usr/bin:/bin".into());
     let Some(file) = find(program, &search) else {
@@ -69,7 +61,8 @@ fn exec(program: &Program) -> String {
     };
     let mut command = Command::new(file);
     command.arg0(path(&program.argv[0])).args(program.argv[1..].iter().map(|word| path(word)));
-    command.envs(std::env::current_dir().map(|here| ("PWD", here))).envs(variables);
+    command.envs(std::env::current_dir().map(|here| ("PWD", here)));
+    command.envs(variables.iter().map(|(name, value)| (path(name), path(value))));
     format!("cannot run it on {host}: {}", sys::describe(&command.exec()))
 }
 

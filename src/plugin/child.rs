@@ -1,7 +1,7 @@
 //! In a child `srun`: the other end of [`crate::slurm::child`].
 #![forbid(unsafe_code)]
 
-use crate::model::limits;
+use crate::model::{limits, split_pair};
 use crate::slurm::environment::Environment;
 use crate::slurm::plan;
 use crate::slurm::step::Step;
@@ -26,10 +26,9 @@ pub fn meet_launcher(
     let (socket, orders) = meet(&numbers, step).map_err(|error| {
         format!("step {} has lost its parent: {}", step.id, sys::describe(&error))
     })?;
-    for entry in orders.environment.iter().filter(|entry| plan::is_heritable(entry)) {
-        if let Some(at @ 1..) = entry.iter().position(|&byte| byte == b'=') {
-            environment.set(&entry[..at], &entry[at + 1..])?;
-        }
+    let heritable = orders.environment.iter().filter(|entry| plan::is_heritable(entry));
+    for (name, value) in heritable.filter_map(split_pair).filter(|(name, _)| !name.is_empty()) {
+        environment.set(name, value)?;
     }
     Ok(Some(Launcher { socket, role: orders.role }))
 }

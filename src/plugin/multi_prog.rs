@@ -2,15 +2,12 @@
 #![forbid(unsafe_code)]
 
 use crate::sys::{self, procfs};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 /// Slurm does not tell a plugin the file's name. It is the first argument that reads as such a
 /// file for `size` ranks.
 pub fn apps(size: u32) -> Vec<(u32, u32)> {
     let arguments = procfs::entries("self", "cmdline").unwrap_or_default();
-    let paths = arguments.iter().skip(1).map(|word| Path::new(OsStr::from_bytes(word)));
+    let paths = arguments.iter().skip(1).map(|word| sys::path(word));
     let mut texts =
         paths.filter(|path| path.is_file()).filter_map(|path| sys::read_text_file(path).ok());
     texts.find_map(|text| parse(&String::from_utf8_lossy(&text), size)).unwrap_or_default()

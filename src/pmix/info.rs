@@ -2,7 +2,7 @@
 
 use super::ffi::*;
 use super::library::{OwnedValue, api};
-use crate::model::{Proc, StepId, Value};
+use crate::model::{Proc, StepId, Value, join_pair};
 use crate::slurm::controller::array;
 use bytes::Bytes;
 use std::any::Any;
@@ -238,7 +238,7 @@ impl<'a> Directives<'a> {
         let set = self.all(PMIX_SET_ENVAR).filter(|&(kind, _)| kind == PMIX_ENVAR);
         // SAFETY: the type says that this member is set, and its pointers are valid.
         set.map(|(_, data)| unsafe {
-            [copy_text(data.envar.envar), copy_text(data.envar.value)].join(&b'=').into()
+            join_pair(&copy_text(data.envar.envar), &copy_text(data.envar.value))
         })
     }
 

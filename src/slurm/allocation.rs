@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::{conf, controller, expand_hosts};
-use crate::model::{Allocation, Host, Layout};
+use crate::model::{Allocation, Host, Layout, variable};
 use crate::sys::procfs;
 
 /// Expands Slurm's `4(x2),1`.
@@ -22,12 +22,8 @@ fn counts(text: &str) -> Option<Vec<u32>> {
 pub fn discover(job: u32, layout: &Layout, cpus_per_task: u32) -> Allocation {
     // srun overwrites the job's variables with its step's, so the job's are read as they were.
     let original = procfs::entries("self", "environ").unwrap_or_default();
-    let inherited = |name: &str| {
-        let value =
-            original.iter().find_map(|e| e.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-        value.map(|value| String::from_utf8_lossy(value).into_owned())
-    };
-    let in_job = inherited("SLURM_JOB_ID") == Some(job.to_string());
+    let inherited = |name: &str| Some(String::from_utf8_lossy(variable(&original, name)?));
+    let in_job = inherited("SLURM_JOB_ID").is_some_and(|id| id == job.to_string());
     let in_step =
         inherited("SLURM_STEP_ID").and_then(|id| id.parse::<i32>().ok()).is_some_and(|id| id >= 0);
     let parts = std::env::var("SLURM_HET_SIZE").ok().and_then(|size| size.parse::<u32>().ok());
@@ -35,16 +31,16 @@ pub fn discover(job: u32, layout: &Layout, cpus_per_task: u32) -> Allocation {
     let mut hosts = Vec::new();
     for component in parts.map_or(vec![None], |parts| (0..parts).map(Some).collect()) {
         let suffix = component.map(|index| format!("_HET_GROUP_{index}")).unwrap_or_default();
-        let variable = |name: &str| inherited(&format!("{name}{suffix}")).filter(|_| in_job);
+        let of_job = |name: &str| inherited(&format!("{name}{suffix}")).filter(|_| in_job);
         let listed = || {
-            let names = expand_hosts(&variable("SLURM_JOB_NODELIST")?)?;
-            let cpus = counts(&variable("SLURM_JOB_CPUS_PER_NODE")?)?;
+            let names = expand_hosts(&of_job("SLURM_JOB_NODELIST")?)?;
+            let cpus = counts(&of_job("SLURM_JOB_CPUS_PER_NODE")?)?;
             (names.len() == cpus.len()).then(|| names.into_iter().zip(cpus).collect())
         };
         // The components of a heterogeneous job have consecutive ids.
         let asked = || controller::nodes(job + component.unwrap_or(0)).ok();
         let nodes: Vec<_> = listed().or_else(asked).unwrap_or_default();
-        let tasks = variable("SLURM_TASKS_PER_NODE").and_then(|text| counts(&text));
+        let tasks = of_job("SLURM_TASKS_PER_NODE").and_then(|text| counts(&text));
         let tasks =
             tasks.filter(|tasks| !in_step && tasks.len() == nodes.len()).unwrap_or_default();
         for (index, (name, cpus)) in nodes.into_iter().enumerate() {

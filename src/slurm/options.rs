@@ -4,6 +4,7 @@
 //! it by name. That takes in its command line and its variables alike.
 
 use super::{conf, function, symbol, take};
+use crate::model::variable;
 use crate::sys::procfs;
 use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -99,11 +100,10 @@ impl Options {
     fn gpu_share(&self, nodes: u32) -> Option<OsString> {
         let total = self.get("gpus")?.to_str()?;
         let of_job = procfs::entries("self", "environ").unwrap_or_default();
-        let has = |start: &str| of_job.iter().any(|entry| entry.starts_with(start.as_bytes()));
-        let is_whole =
-            of_job.iter().any(|entry| *entry == *format!("SLURM_GPUS={total}").as_bytes());
+        let in_job = variable(&of_job, "SLURM_JOB_ID").is_some();
+        let is_whole = variable(&of_job, "SLURM_GPUS") == Some(total.as_bytes());
         let others = ["gres", "gpus-per-task", "gpus-per-node"].map(|name| self.get(name));
-        if !has("SLURM_JOB_ID=") || is_whole || others.iter().any(Option::is_some) {
+        if !in_job || is_whole || others.iter().any(Option::is_some) {
             return None;
         }
         let (kind, count) = total.split_at(total.rfind(':').map_or(0, |at| at + 1));

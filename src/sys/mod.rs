@@ -11,7 +11,10 @@ pub mod procfs;
 pub mod signal;
 
 use crate::model::{Key, limits};
+use std::ffi::OsStr;
 use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -38,20 +41,30 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// Users' bytes as a path, or as any other word for the kernel.
+pub fn path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
 pub fn uid() -> u32 {
     rustix::process::getuid().as_raw()
 }
 
-/// Reads a host file or a settings file. A FIFO without a writer does not block.
-pub fn read_text_file(path: &Path) -> io::Result<Vec<u8>> {
-    use std::os::unix::fs::OpenOptionsExt;
+/// Reads a file of at most `most` bytes, a whole number of MiB. A FIFO without a writer does not
+/// block.
+pub fn read_file(path: &Path, most: u64) -> io::Result<Vec<u8>> {
     let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let mut text = Vec::new();
-    if file.take(limits::TEXT_FILE + 1).read_to_end(&mut text)? as u64 > limits::TEXT_FILE {
-        let most = limits::TEXT_FILE >> 20;
-        return Err(io::Error::other(format!("it is over the limit of {most} MiB")));
+    if file.take(most + 1).read_to_end(&mut text)? as u64 > most {
+        let why = format!("it is over the limit of {} MiB", most >> 20);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
     }
     Ok(text)
+}
+
+/// Reads a host file or a settings file.
+pub fn read_text_file(path: &Path) -> io::Result<Vec<u8>> {
+    read_file(path, limits::TEXT_FILE)
 }
 
 /// Writes `brood: TEXT` as one line in one write, so that it is not mixed with others' output.

@@ -5,14 +5,11 @@
 
 use super::{relay, step_name, tell};
 use crate::hooks::{Call, Changes, Hook, Level, Script, Subject, Task};
-use crate::model::{StepId, shown};
+use crate::model::{StepId, shown, variable};
 use crate::slurm::spank::{Item, Spank};
 use crate::slurm::{controller, ffi};
-use crate::sys::{confine::Place, process::exit_now, say};
+use crate::sys::{confine::Place, path, process::exit_now, say};
 use bytes::Bytes;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::OnceLock;
 
 static STEP: OnceLock<Step> = OnceLock::new();
@@ -43,8 +40,8 @@ pub fn setup(handle: &Spank, script: &Result<Script, String>) {
     let number = |item| handle.number(item).unwrap_or_default();
     let (job, id, environment) = (number(Item::Job), number(Item::Step), handle.environment());
     let array = handle.number(Item::ArrayJob).zip(handle.number(Item::ArrayTask));
-    let variable = |name: &str| str::from_utf8(value(&environment, name)?).ok()?.parse().ok();
-    let job_name = step_name::job(job, array.filter(|&(array, _)| array != 0), variable);
+    let from_user = |name: &str| str::from_utf8(variable(&environment, name)?).ok()?.parse().ok();
+    let job_name = step_name::job(job, array.filter(|&(array, _)| array != 0), from_user);
     let launched = i64::from(id) < ffi::SLURM_INTERACTIVE_STEP;
     let leader = job_name.split_once('+').and_then(|(leader, _)| leader.parse().ok());
     let mut step = Step {
@@ -87,7 +84,7 @@ pub fn start_task(handle: &Spank, script: &Result<Script, String>) {
     let (Ok(script), None) = (script, &step.failure) else {
         // Every task says why, as the first to end may take the others with it.
         let environment = handle.environment();
-        let node = shown(value(&environment, "SLURMD_NODENAME").unwrap_or_default());
+        let node = shown(variable(&environment, "SLURMD_NODENAME").unwrap_or_default());
         let failure = step.failure.as_deref().unwrap_or_default();
         say(&format!("step {} cannot start on {node}: {failure}", step.name));
         if let (Some(job), 0) = (step.shared_in, task) {
@@ -124,7 +121,7 @@ fn run_in_task(
     let environment = handle.environment();
     if let Some(program) = argv.first_mut().filter(|program| program.ends_with(b"/")) {
         // `--bcast=DIRECTORY/`: Slurm would complete the name only just before the exec.
-        let node = value(&environment, "SLURMD_NODENAME").unwrap_or_default();
+        let node = variable(&environment, "SLURMD_NODENAME").unwrap_or_default();
         let file = format!("slurm_bcast_{}.{}_", step.job, step.id);
         *program = [program, file.as_bytes(), node].concat().into();
     }
@@ -161,13 +158,8 @@ fn change(handle: &Spank, argv: Vec<Bytes>, changes: Changes) -> Option<()> {
 
 /// Whether a bare name is a file in the working directory and none on the task's PATH.
 fn only_here(program: &[u8], environment: &[Bytes]) -> bool {
-    let path = |bytes| Path::new(OsStr::from_bytes(bytes));
-    let mut search = value(environment, "PATH").unwrap_or_default().split(|&byte| byte == b':');
+    let mut search = variable(environment, "PATH").unwrap_or_default().split(|&byte| byte == b':');
     !program.contains(&b'/')
         && path(program).is_file()
         && !search.any(|place| !place.is_empty() && path(place).join(path(program)).is_file())
-}
-
-fn value<'a>(environment: &'a [Bytes], name: &str) -> Option<&'a [u8]> {
-    environment.iter().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }

@@ -13,12 +13,6 @@ pub fn number<T: FromStr>(digits: &[u8]) -> Option<T> {
     std::str::from_utf8(digits).ok()?.parse().ok()
 }
 
-/// Splits at the first `=`; values may hold more.
-pub fn split(pair: &Bytes) -> Option<(Bytes, Bytes)> {
-    let at = pair.iter().position(|&byte| byte == b'=')?;
-    Some((pair.slice(..at), pair.slice(at + 1..)))
-}
-
 impl Fields {
     pub fn find(&self, key: &str) -> Option<Bytes> {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.clone())

@@ -3,7 +3,7 @@
 use super::fields::{self, Fields};
 use super::{Form, Incoming};
 use crate::model::{Command, Group, Lifetime, Protocol, Reply, Request, SpawnRequest, Value};
-use crate::model::{limits, shown};
+use crate::model::{limits, shown, split_pair};
 use crate::wire::Malformed;
 use bytes::Bytes;
 use std::io::Write;
@@ -17,7 +17,7 @@ pub enum Verb {
     Universe,
     Put,
     Get,
-    Barrier { tag: Option<u32> },
+    Barrier { tag: u32 },
     Publish,
     Unpublish,
     Lookup,
@@ -34,7 +34,7 @@ fn parse(line: &Bytes) -> Fields {
     let (mut start, mut value_start) = (0, 0);
     for word in line.split(|&byte| byte == b' ') {
         let end = start + word.len();
-        if let Some((key, value)) = fields::split(&line.slice(start..end)) {
+        if let Some((key, value)) = split_pair(&line.slice(start..end)) {
             value_start = end - value.len();
             let last = match &key[..] {
                 b"value" => fields.find("key").is_some(),
@@ -78,14 +78,12 @@ pub fn decode(line: &Bytes) -> Result<Incoming, Malformed> {
             let world = fields.find("kvsname").unwrap_or_default();
             (Verb::Get, Request::Get { world, key: fields.text("key")? })
         }
-        b"barrier_in" => match fields.find("group") {
-            None => (Verb::Barrier { tag: None }, Request::Barrier { group: Group::World, tag: 0 }),
-            Some(text) => {
-                let bad = || Malformed(format!("group={} is not a group", shown(&text)));
-                let (group, tag) = parse_group(&text).ok_or_else(bad)?;
-                (Verb::Barrier { tag: Some(tag) }, Request::Barrier { group, tag })
-            }
-        },
+        b"barrier_in" => {
+            let text = fields.find("group").unwrap_or(Bytes::from_static(b"WORLD"));
+            let bad = || Malformed(format!("group={} is not a group", shown(&text)));
+            let (group, tag) = parse_group(&text).ok_or_else(bad)?;
+            (Verb::Barrier { tag }, Request::Barrier { group, tag })
+        }
         b"publish_name" => {
             let names = vec![(fields.text("service")?, Value::Text(fields.text("port")?))];
             (Verb::Publish, Request::Publish { names, lifetime: Lifetime::Step })
@@ -147,7 +145,7 @@ impl SpawnReader {
             None => return Err(Malformed(format!("`{}` is no PMI command", shown(&line)))),
             Some(_) if line == "endcmd" => return self.end_block(),
             Some(Fields(block)) => {
-                let field = fields::split(&line).filter(|(key, _)| is_spawn_key(key));
+                let field = split_pair(&line).filter(|(key, _)| is_spawn_key(key));
                 match (field, block.last_mut()) {
                     (Some(field), _) => block.push(field),
                     // The rest of a value that holds a newline, as the `env` key does.
@@ -233,7 +231,7 @@ pub fn encode(verb: &Verb, reply: &Reply, out: &mut Vec<u8>) {
         (Verb::Init { version, subversion }, _) => {
             write!(out, " pmi_version={version} pmi_subversion={subversion}")
         }
-        (Verb::Barrier { tag }, _) => write!(out, " tag={}", tag.unwrap_or(0)),
+        (Verb::Barrier { tag }, _) => write!(out, " tag={tag}"),
         (Verb::Maxes, _) => {
             let (name, key, value) = limits::PMI_MAXES;
             write!(out, " kvsname_max={name} keylen_max={key} vallen_max={value}")

@@ -3,7 +3,7 @@
 use super::fields::{self, Fields};
 use super::{Form, Incoming};
 use crate::model::{Command, Failure, Group, Lifetime, Reply, Request, Segment, SpawnRequest};
-use crate::model::{Value, shown};
+use crate::model::{Value, shown, split_pair};
 use crate::wire::Malformed;
 use bytes::Bytes;
 
@@ -25,7 +25,7 @@ fn parse(body: &Bytes) -> Result<Fields, Malformed> {
         let pair = body.slice(start..at - 1);
         let pair = if escaped { unescape(&pair) } else { pair };
         let bad = || Malformed(format!("`{}` is not key=value", shown(&pair)));
-        fields.0.push(fields::split(&pair).ok_or_else(bad)?);
+        fields.0.push(split_pair(&pair).ok_or_else(bad)?);
         (start, escaped) = (at, false);
     }
     if start < body.len() {
