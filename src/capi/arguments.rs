@@ -23,7 +23,7 @@ pub fn output<T>(pointer: *mut T, name: &str) -> Outcome<NonNull<T>> {
 /// `pointer` must be NULL or a C string.
 pub unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Outcome<&'a CStr> {
     // SAFETY: the caller's promise.
-    given((!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }), name)
+    given(unsafe { sys::c::text(pointer) }, name)
 }
 
 /// # Safety

@@ -11,11 +11,11 @@ use crate::model::{Allocation, Command, Exit, Host, Recipe, SpawnRequest, StepId
 use crate::model::{join_pair, shown};
 use crate::slurm::child::Child;
 use crate::slurm::plan::{Plan, Site};
+use crate::slurm::{self, installation};
 use crate::sys::{self, fd, process};
+use crate::wire;
 use crate::wire::local::{Orders, Report, Role};
-use crate::{slurm, wire};
 use bytes::Bytes;
-use rustix::event::PollFlags;
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -49,9 +49,10 @@ impl Choices {
         let job = job.ok_or_else(|| {
             invalid("there is no job: run under salloc or sbatch, or set BROOD_SPAWN_JOB")
         })?;
-        let trampoline = self.executable.map_or_else(slurm::executable, Ok).map_err(|why| {
-            Error(BROOD_ERR_LAUNCH, format!("{why}, or set BROOD_SPAWN_EXECUTABLE"))
-        })?;
+        let trampoline =
+            self.executable.map_or_else(installation::executable, Ok).map_err(|why| {
+                Error(BROOD_ERR_LAUNCH, format!("{why}, or set BROOD_SPAWN_EXECUTABLE"))
+            })?;
         Ok(Site {
             srun: self.srun.unwrap_or_else(|| "srun".into()),
             trampoline,
@@ -119,7 +120,7 @@ impl Prepared {
     }
 
     fn start_ranks(self, child: &Child, deadline: Deadline) -> Result<StepId, Setback> {
-        let news = || match fd::wait(&child.control, PollFlags::IN, deadline.left()) {
+        let news = || match fd::readable(&child.control, deadline.left()) {
             Ok(true) => Ok(()),
             Ok(false) => Err(Setback::Late),
             Err(error) => Err(Setback::Refused(sys::describe(&error))),
@@ -150,7 +151,7 @@ enum Setback {
 fn wishes(request: &SpawnRequest) -> Result<Vec<Wish>, String> {
     let needs_slurm = std::cell::Cell::new(false);
     let expand = |range: &str| {
-        needs_slurm.set(slurm::symbol(c"slurm_hostlist_create").is_none());
+        needs_slurm.set(!slurm::can_expand_hosts());
         slurm::expand_hosts(range)
     };
     prepare::wishes(request, &expand).map_err(|why| match needs_slurm.get() {
@@ -190,9 +191,7 @@ pub struct Ended {
 
 /// Waits until the deadline, terminates those that still run, and reaps all.
 pub fn wait_for(children: Vec<Child>, deadline: Deadline) -> Ended {
-    let outlasts = |child: &Child, deadline: Deadline| {
-        !fd::wait(&child.process.fd, PollFlags::IN, deadline.left()).unwrap_or(false)
-    };
+    let outlasts = |child: &Child, deadline: Deadline| !child.process.ends_within(deadline.left());
     let mut running: Vec<_> = children.iter().filter(|child| outlasts(child, deadline)).collect();
     let terminated = running.len();
     running.iter().for_each(|child| child.dismiss());

@@ -3,6 +3,7 @@
 use super::arguments::*;
 use super::messages::{self, Socket};
 use super::result::*;
+use crate::sys::c;
 use crate::wire::spawn::{Command, Request};
 use libc::uid_t;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -54,8 +55,7 @@ pub unsafe extern "C" fn brood_spawn_req_add_command(
         if program.is_empty() || processes < 1 {
             return Err(invalid("a command needs a program name and 1 or more processes"));
         }
-        let words = (1..).map(|index| *argv.add(index)).take_while(|word| !word.is_null());
-        let arguments = words.map(|word| std::ffi::CStr::from_ptr(word).to_owned()).collect();
+        let arguments = c::texts(argv.add(1)).map(CString::from).collect();
         req.0.commands.push(Command { program, arguments, processes, info: Vec::new() });
         Ok(())
     })

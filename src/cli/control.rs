@@ -1,10 +1,8 @@
 //! `brood signal`, `suspend`, `resume` and `terminate`.
 
-use crate::client::{self, Job, Target};
-use crate::link::rendezvous::{Realm, Refusal};
+use crate::client::{self, Target};
 use crate::model::StepId;
 use crate::wire::control::{Answer, Query, Verb};
-use crate::{slurm, sys};
 
 pub fn parse_step(text: &str) -> Result<Target, String> {
     let target: Target = text.parse()?;
@@ -14,19 +12,8 @@ pub fn parse_step(text: &str) -> Result<Target, String> {
     }
 }
 
-/// Finds a job that this user may act on. The hubs check that again, where it counts.
-pub fn open(target: Option<&Target>) -> Result<(Realm, Job), String> {
-    let target = target.cloned().map_or_else(Target::from_environment, Ok)?;
-    slurm::load(1)?;
-    let (realm, job) = (slurm::realm()?, target.resolve()?);
-    if !realm.entitles(sys::uid(), job.record.owner) {
-        return Err(Refusal::Permission.to_string());
-    }
-    Ok((realm, job))
-}
-
 pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
-    let (realm, job) = open(Some(target))?;
+    let (realm, job) = target.open(1)?;
     let step = StepId { job: job.leader(), step: target.step.unwrap_or_default() };
     let mut families = client::families(&job.steps().map_err(|why| why.to_string())?);
     // A step that has ended is not listed, but may have descendants in any family before it.

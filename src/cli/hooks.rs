@@ -1,6 +1,6 @@
 //! `brood hooks`: tools for a site's Lua script.
 
-use crate::hooks::{self, Hook, Limits, Script, Site, Trust};
+use crate::hooks::{Hook, Limits, Script, Site, Trust};
 use crate::sys;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -33,20 +33,16 @@ pub fn run(options: &Options) -> Result<(), String> {
 
 /// The hooks that the script defines.
 fn check(path: &Path) -> Result<Vec<&'static str>, String> {
-    let (name, trust) = (path.display(), Trust::Anyone);
-    let text = hooks::read(path, trust)?.ok_or_else(|| format!("{name} does not exist"))?;
-    let site = Site { cluster: Some("cluster".into()), codes: crate::slurm::spank::codes() };
-    let script = Script { path: path.into(), text, limits: Limits::default(), trust, site };
+    let name = path.display();
+    let site = || Site { cluster: Some("cluster".into()), codes: crate::slurm::spank::codes() };
+    let script = Script::read(path.into(), Limits::default(), Trust::Anyone, site)?;
+    let script = script.ok_or_else(|| format!("{name} does not exist"))?;
     let mut defined = script.inspect(|_, text| eprintln!("lua: {text}"))?;
     defined.sort();
 
     let known = Hook::REQUIRED.into_iter().chain(Hook::OPTIONAL).map(Hook::name);
-    let (mut hooks, mut strays) = (Vec::new(), defined.clone());
-    for hook in known.filter(|hook| defined.iter().any(|name| name == hook)) {
-        strays.retain(|name| name != hook);
-        hooks.push(hook);
-    }
-    for stray in strays {
+    let hooks: Vec<_> = known.filter(|hook| defined.iter().any(|name| name == hook)).collect();
+    for stray in defined.iter().filter(|name| !hooks.contains(&name.as_str())) {
         sys::say(&format!("warning: {name}: {stray} is not the name of a hook"));
     }
     // Only a warning: a script is usually checked before it is installed, and SlurmUser is unknown.

@@ -1,4 +1,5 @@
 //! The command line of the `brood` executable.
+#![forbid(unsafe_code)]
 
 mod cluster;
 mod control;

@@ -1,6 +1,5 @@
 //! `brood ps`.
 
-use super::control;
 use crate::client::{self, Target};
 use crate::model::{StepId, ranges};
 use crate::slurm;
@@ -34,7 +33,8 @@ struct Listing {
 }
 
 pub fn run(options: &Options) -> Result<(), String> {
-    let (realm, job) = control::open(options.target.as_ref())?;
+    let target = options.target.clone().map_or_else(Target::from_environment, Ok)?;
+    let (realm, job) = target.open(1)?;
     let mut listing = Listing::default();
     for family in client::families(&job.steps().map_err(|why| why.to_string())?) {
         let visit = family.visit(&realm).map_err(|why| why.to_string());
@@ -44,8 +44,7 @@ pub fn run(options: &Options) -> Result<(), String> {
             _ => listing.status.steps.extend(family.steps.iter().map(foreign)),
         }
     }
-    let only = options.target.as_ref().and_then(|target| target.step);
-    let rows = listing.tree(only.map(|step| StepId { job: job.leader(), step }));
+    let rows = listing.tree(target.step.map(|step| StepId { job: job.leader(), step }));
     let text = if options.json {
         format!("{:#}\n", listing.json(job.leader(), &rows))
     } else {

@@ -4,7 +4,7 @@ use crate::client::Target;
 use crate::client::wait::Wait;
 use crate::model::StepId;
 use crate::slurm::controller::Step;
-use crate::{slurm, sys};
+use crate::sys;
 use crossbeam_channel::RecvTimeoutError;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::process::ExitCode;
@@ -77,18 +77,14 @@ pub fn run(options: &Options) -> ExitCode {
                 sys::say(&format!("timed out: steps still run after {} s", timeout.as_secs_f64()));
             }
             // The other thread may be inside Slurm, whose exit handlers would wait for it.
-            sys::process::exit_now(TIMED_OUT)
+            sys::own::exit_now(TIMED_OUT)
         }
     }
 }
 
 fn wait(target: Option<Target>, mut show: impl FnMut(String)) -> Result<(), String> {
     let target = target.map_or_else(Target::from_environment, Ok)?;
-    slurm::load(FAILED)?;
-    let (realm, job) = (slurm::realm()?, target.resolve()?);
-    if !realm.entitles(sys::uid(), job.record.owner) {
-        return Err(crate::link::rendezvous::Refusal::Permission.to_string());
-    }
+    let (realm, job) = target.open(FAILED)?;
     let number = |name| std::env::var(name).ok()?.parse().ok();
     let own =
         number("SLURM_JOB_ID").zip(number("SLURM_STEP_ID")).map(|(job, step)| StepId { job, step });

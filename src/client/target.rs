@@ -1,7 +1,9 @@
 //! The job or the step that a user names.
 
 use super::Job;
+use crate::link::rendezvous::{Realm, Refusal};
 use crate::slurm::controller::{self, Error};
+use crate::{slurm, sys};
 use std::fmt;
 use std::str::FromStr;
 
@@ -75,8 +77,19 @@ impl Target {
         Ok(Self { text, name, step: None })
     }
 
+    /// Loads Slurm, which may end the process with `failure`, and finds the job if this user may act
+    /// on it. The hubs check that again, where it counts.
+    pub fn open(&self, failure: u8) -> Result<(Realm, Job), String> {
+        slurm::load(failure)?;
+        let (realm, job) = (slurm::realm()?, self.resolve()?);
+        if !realm.entitles(sys::uid(), job.record.owner) {
+            return Err(Refusal::Permission.to_string());
+        }
+        Ok((realm, job))
+    }
+
     /// The job, which must have started.
-    pub fn resolve(&self) -> Result<Job, String> {
+    fn resolve(&self) -> Result<Job, String> {
         let text = &self.text;
         let explain = |error| match (error, self.name) {
             (Error::UnknownJob, _) => format!("unknown job {text}: see squeue"),

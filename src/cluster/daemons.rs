@@ -2,7 +2,6 @@
 
 use super::{HEAD, HOME, Options, OrCannot, Result, Software, config, hosts, mounts, namespaces};
 use std::fs::{self, File};
-use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -16,10 +15,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const INTERVAL: Duration = Duration::from_millis(20);
 
 pub fn start(options: &Options, software: &Software) -> Result<()> {
-    let mut key = [0; 128];
-    let random = File::open("/dev/urandom").and_then(|mut source| source.read_exact(&mut key));
-    random.or_cannot("make a munge key")?;
-    mounts::write(format!("{HOME}/munge.key"), 0o400, &key)?;
+    let key = crate::sys::random_key().or_cannot("make a munge key")?;
+    mounts::write(format!("{HOME}/munge.key"), 0o400, &key.0)?;
 
     let head = [HEAD.to_owned()];
     let mut daemons = hosts::on_each(&head, |host| {

@@ -20,12 +20,14 @@ mod software;
 
 pub use options::Options;
 
+use crate::model::Exit;
+use crate::sys;
 use rustix::process::{Pid, WaitOptions};
 use software::Software;
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -62,7 +64,7 @@ pub fn run(options: &Options) -> Result<u8> {
                 .args(env::args_os().skip(1))
                 .env(PARENT, std::process::id().to_string())
                 .status();
-            status.map(shell_status).or_cannot("start the cluster")
+            Ok(Exit::from_wait_status(status.or_cannot("start the cluster")?.into_raw()).status())
         }
     }
 }
@@ -72,7 +74,7 @@ fn init(options: &Options, software: &Software) -> Result<u8> {
     if let Some(seconds) = options.time_limit {
         thread::spawn(move || {
             thread::sleep(Duration::from_secs(seconds.into()));
-            eprintln!("brood: the cluster reached its time limit of {seconds} s");
+            sys::say(&format!("the cluster reached its time limit of {seconds} s"));
             std::process::exit(TIMED_OUT);
         });
     }
@@ -96,7 +98,7 @@ fn init(options: &Options, software: &Software) -> Result<u8> {
     loop {
         match rustix::process::wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) if pid == child => {
-                return Ok(shell_status(ExitStatus::from_raw(status.as_raw())));
+                return Ok(Exit::from_wait_status(status.as_raw()).status());
             }
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
             Err(error) => return Err(error).or_cannot("wait for the command"),
@@ -134,12 +136,8 @@ fn set_environment(command: &mut Command, options: &Options, software: &Software
 
 /// Reports a command that could not be run, and returns the status that a shell would.
 fn not_run(options: &Options, error: &io::Error) -> u8 {
-    eprintln!("brood: cannot run {}: {error}", options.command[0].display());
+    sys::say(&format!("cannot run {}: {}", options.command[0].display(), sys::describe(error)));
     if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
-}
-
-fn shell_status(status: ExitStatus) -> u8 {
-    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
 }
 
 trait OrCannot<T> {

@@ -1,6 +1,7 @@
 //! Finds the programs and plugins that a cluster is made of.
 
 use super::{Options, OrCannot, Result};
+use crate::slurm::{RELEASE, installation};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -83,14 +84,12 @@ fn release(slurmd: &Path) -> Result<String> {
     let action = format!("run {} -V", slurmd.display());
     let output = Command::new(slurmd).arg("-V").output().or_cannot(&action)?;
     let text = String::from_utf8_lossy(&output.stdout);
-    let word = text.split_whitespace().nth(1).and_then(|word| word.split('-').next());
     let complaint = String::from_utf8_lossy(&output.stderr);
-    word.map(str::to_owned).ok_or(complaint.trim()).or_cannot(action)
+    installation::release_in(&text).map(str::to_owned).ok_or(complaint.trim()).or_cannot(action)
 }
 
 fn plugin(brood: &Path, release: &str) -> Result<PathBuf> {
-    let prefix = brood.ancestors().nth(2).unwrap_or(Path::new("/"));
-    let plugin = prefix.join("lib/slurm/mpi_brood.so");
+    let plugin = installation::plugin_of(brood);
     if !plugin.is_file() {
         return Err(format!(
             "the plugin {} is missing; cargo alone does not install it. In brood's source \
@@ -98,7 +97,7 @@ fn plugin(brood: &Path, release: &str) -> Result<PathBuf> {
             plugin.display()
         ));
     }
-    match env!("BROOD_SLURM_RELEASE") {
+    match RELEASE {
         built if built == release => Ok(plugin),
         built => Err(format!(
             "this brood was built for Slurm {built}, and Slurm {release} would refuse its plugin: \

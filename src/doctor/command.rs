@@ -1,8 +1,7 @@
 //! Runs Slurm's commands, each within a deadline.
 
+use crate::sys;
 use crate::sys::process::Process;
-use crate::sys::{self, fd};
-use rustix::event::PollFlags;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -54,11 +53,10 @@ fn run(command: &mut Command, patience: Duration) -> Result<String, String> {
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
         let mut child = command.spawn()?;
         let process = Process::open(child.id() as i32)?;
-        let ends_within = |time| fd::wait(&process.fd, PollFlags::IN, Some(time));
-        let in_time = ends_within(patience)?;
+        let in_time = process.ends_within(Some(patience));
         if !in_time {
             process.signal(libc::SIGTERM);
-            ends_within(GRACE)?;
+            process.ends_within(Some(GRACE));
             process.signal(libc::SIGKILL);
         }
         let (status, mut bytes) = (child.wait()?, Vec::new());

@@ -2,16 +2,18 @@
 
 use super::{Finding, Launcher, Problem, failure, warning};
 use crate::link::ports::DEFAULT_RANGE;
+use crate::slurm::installation::{self, PLUGIN};
 use crate::slurm::{self, RELEASE};
 use std::path::{Path, PathBuf};
-
-pub const PLUGIN: &str = "mpi_brood.so";
 
 /// A small `srun` listens on up to four ports and its hub on one. Every child is another `srun`.
 const PORTS_PER_STEP: u32 = 4;
 
 /// With fewer ports, one modest family can use up the range.
 const FEW_PORTS: u32 = 100;
+
+const REBUILD: &str =
+    "build brood against the Slurm that runs here, with `make install SLURM_PREFIX=DIR`";
 
 /// What `scontrol show config` printed.
 pub struct Config(String);
@@ -21,7 +23,7 @@ impl Config {
         let fix = "start slurmctld and munged, and check that `sinfo` works on this host";
         let text =
             launcher.ask("scontrol", &["show", "config"]).map_err(|why| failure(why, fix))?;
-        slurm::load(1).map_err(|why| failure(why, rebuild()))?;
+        slurm::load(1).map_err(|why| failure(why, REBUILD))?;
         Ok(Self(text))
     }
 
@@ -36,30 +38,22 @@ impl Config {
     }
 }
 
-fn rebuild() -> &'static str {
-    "build brood against the Slurm that runs here, with `make install SLURM_PREFIX=DIR`"
-}
-
 pub fn release(launcher: &Launcher) -> Finding {
     let fix = "put Slurm's commands on PATH, on a host that has its configuration";
     let text = launcher.ask("srun", &["--version"]).map_err(|why| failure(why, fix))?;
-    let word = text.lines().last().and_then(|line| line.split_whitespace().nth(1));
-    match word.and_then(|word| word.split('-').next()).unwrap_or(&text) {
+    match installation::release_in(&text).unwrap_or(&text) {
         RELEASE => Ok(format!("brood {} for Slurm {RELEASE}", env!("CARGO_PKG_VERSION"))),
-        other => {
-            Err(failure(format!("brood is built for Slurm {RELEASE}, not {other}"), rebuild()))
-        }
+        other => Err(failure(format!("brood is built for Slurm {RELEASE}, not {other}"), REBUILD)),
     }
 }
 
 /// The one that Slurm would take, or else the one that belongs to this executable.
 pub fn find_plugin(config: &Config) -> Result<PathBuf, Problem> {
-    let brood = std::env::current_exe().unwrap_or_default();
-    let own = brood.ancestors().nth(2).unwrap_or(Path::new("/")).join("lib/slurm");
-    let mut places = config.plugin_directories().chain([&*own]).map(|place| place.join(PLUGIN));
-    places.find(|path| path.is_file()).ok_or_else(|| {
+    let own = installation::plugin_of(&std::env::current_exe().unwrap_or_default());
+    let listed = config.plugin_directories().map(|place| place.join(PLUGIN));
+    listed.chain([own.clone()]).find(|path| path.is_file()).ok_or_else(|| {
         failure(
-            format!("{PLUGIN} is neither in PluginDir nor in {}", own.display()),
+            format!("{PLUGIN} is neither in PluginDir nor at {}", own.display()),
             "cargo alone does not install it. In brood's source directory, run `make install`, \
              or build a package with `make deb` or `make rpm`",
         )
@@ -74,7 +68,7 @@ pub fn listed(launcher: &Launcher, config: &Config, plugin: &Path) -> Finding {
     }
     let directory = plugin.parent().unwrap_or(plugin);
     let fix = if config.plugin_directories().any(|listed| listed == directory) {
-        format!("give this host the controller's slurm.conf; if it has that, {}", rebuild())
+        format!("give this host the controller's slurm.conf; if it has that, {REBUILD}")
     } else {
         let (old, new) = (config.get("PluginDir").unwrap_or_default(), directory.display());
         format!("set PluginDir={old}:{new} in slurm.conf on every host, and restart the daemons")
@@ -84,9 +78,7 @@ pub fn listed(launcher: &Launcher, config: &Config, plugin: &Path) -> Finding {
 
 /// The `brood` that the plugin will start.
 pub fn executable(plugin: &Path) -> Result<PathBuf, Problem> {
-    let plugin = plugin.canonicalize().unwrap_or_else(|_| plugin.into());
-    let mut places = plugin.ancestors().skip(2).take(3).map(|prefix| prefix.join("bin/brood"));
-    places.find(|path| path.is_file()).ok_or_else(|| {
+    installation::executable_of(plugin).ok_or_else(|| {
         failure(
             format!("there is no bin/brood that belongs to {}", plugin.display()),
             "leave the plugin where `make install` put it; a symbolic link to it may lie anywhere",

@@ -1,9 +1,9 @@
 //! The library's line in plugstack.conf, and the Lua script that it leads to.
 
-use super::host::{Config, PLUGIN};
+use super::host::Config;
 use super::{Finding, failure, warning};
-use crate::hooks::{self, Options, Script, Site, Trust};
-use crate::slurm::{self, spank};
+use crate::hooks::{Options, Script};
+use crate::slurm::{self, installation::PLUGIN};
 use crate::sys;
 use std::path::{Path, PathBuf};
 
@@ -49,19 +49,15 @@ impl Line {
     /// Loads the script as slurmstepd would, but as this user.
     pub fn script(&self, config: &Config) -> Finding {
         let options = Options::parse(self.arguments.iter().map(String::as_str));
-        let Options { script, limits } =
+        let options =
             options.map_err(|why| failure(why, format!("edit {}", self.file.display())))?;
-        let path = if script.starts_with('/') { script.into() } else { slurm::conf_path(&script) };
-        let name = path.display().to_string();
+        let name = options.path().display().to_string();
         let broken = |why| failure(why, format!("correct it, and try `brood hooks check {name}`"));
-        let (cluster, slurm_user) = spank::cluster().unzip();
-        let as_root = config.get("SlurmdUser").is_none_or(|user| user.ends_with("(0)"));
-        let trust = if as_root { Trust::Admins(slurm_user.unwrap_or(0)) } else { Trust::Anyone };
-        let Some(text) = hooks::read(&path, trust).map_err(broken)? else {
+        let for_root = config.get("SlurmdUser").is_none_or(|user| user.ends_with("(0)"));
+        let Some(script) = Script::configured(&options, for_root).map_err(broken)? else {
             return Ok(format!("{name} is absent, so there are no hooks"));
         };
-        let site = Site { cluster, codes: spank::codes() };
-        Script { path, text, limits, trust, site }.inspect(|_, _| {}).map_err(broken)?;
+        script.inspect(|_, _| {}).map_err(broken)?;
         Ok(format!("{name} loads"))
     }
 }

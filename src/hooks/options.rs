@@ -1,6 +1,7 @@
 //! The arguments on the library's line in plugstack.conf.
 
 use crate::model::shown;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// What one call may use, loading the script included.
@@ -24,6 +25,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn path(&self) -> PathBuf {
+        crate::slurm::conf_path(&self.script)
+    }
+
     pub fn parse<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Result<Self, String> {
         let mut options = Self { script: "brood.lua".into(), limits: Limits::default() };
         for argument in arguments {

@@ -1,3 +1,4 @@
+use super::source::read;
 use super::*;
 use crate::model::{Command, Proc, SpawnRequest, StepId};
 use crate::sys::confine::Place;

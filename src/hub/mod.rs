@@ -15,8 +15,8 @@ use crate::link::session::Role;
 use crate::link::{Clock, Net, News};
 use crate::model::{Proc, SpawnRequest, Time};
 use crate::slurm::plan::Site;
-use crate::sys::process::{self, Process};
-use crate::sys::{self, fd, signal};
+use crate::sys::process::Process;
+use crate::sys::{self, fd, own, signal};
 use crate::wire::link::VERSION;
 use crate::wire::local::Report;
 use crossbeam_channel::{Receiver, Sender};
@@ -121,7 +121,7 @@ pub fn start(setup: Setup) -> io::Result<Handle> {
     };
     // If the hub fails, its links close, and the node servers end the ranks that need it.
     let serve = move || {
-        process::prefer_short_turns();
+        own::prefer_short_turns();
         hub.serve().unwrap_or_else(|error| {
             sys::say(&format!("the hub has failed: {error}"));
             Verdict::Override(1)
@@ -238,7 +238,7 @@ impl Hub {
             }
             Action::Finish(verdict) => self.verdict = Some((verdict, now + FAREWELL_TIME)),
             // srun's shepherd process then gives the job back, if that is srun's own.
-            Action::Abandon(status) => process::exit_now(status),
+            Action::Abandon(status) => own::exit_now(status),
         }
     }
 }

@@ -18,9 +18,9 @@ use crate::engine::agent::{Action, Agent};
 use crate::link::session::Role;
 use crate::link::{Clock, Net, News, ports};
 use crate::model::{Proc, Reply, Request, Time};
-use crate::sys::process::{self, Process};
+use crate::sys::process::Process;
 use crate::sys::signal::SignalFd;
-use crate::sys::{self, fd};
+use crate::sys::{self, fd, own};
 use crate::wire::link::{self, Down, LinkId, Message, Up};
 use crate::wire::local::SERVER_FDS;
 use crate::wire::pmi::Form;
@@ -93,8 +93,8 @@ pub fn run() -> io::Result<()> {
     let [door, will_in, will_out] = SERVER_FDS.map(fd::inherited);
     let refusal = |_| io::Error::other("`brood node` is started by the plugin, not by hand");
     let (door, will) = (door.map_err(refusal)?, sweep::Will::new(will_in?, will_out?));
-    process::spread_out();
-    process::prefer_short_turns();
+    own::spread_out();
+    own::prefer_short_turns();
     let mut server = Server::new(door, will)?;
     // Ranks must not be left waiting for a server that has crashed.
     let outcome = sys::guard(Err(io::Error::other("the node server panicked")), || server.serve());

@@ -8,7 +8,6 @@ use crate::sys::{self, fd};
 use crate::wire;
 use crate::wire::link::VERSION;
 use crate::wire::local::{Call, Ticket};
-use rustix::event::PollFlags;
 use rustix::net::RecvFlags;
 use std::io;
 use std::net::IpAddr;
@@ -82,7 +81,7 @@ impl Step {
     /// Waits for the first task, which says what step this is.
     pub fn open(door: OwnedFd) -> io::Result<(Self, Task)> {
         let mut reaped = 0;
-        while fd::wait(&door, PollFlags::IN, Some(TASK_TIME))? {
+        while fd::readable(&door, Some(TASK_TIME))? {
             match receive(&door)? {
                 Some(Caller::Task(task, ticket, hub, size)) => {
                     let (expected, waits) = (Some(size as usize), Vec::new());

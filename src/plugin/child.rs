@@ -5,10 +5,9 @@ use crate::model::{limits, split_pair};
 use crate::slurm::environment::Environment;
 use crate::slurm::plan;
 use crate::slurm::step::Step;
-use crate::sys::{self, fd, process, signal};
+use crate::sys::{self, fd, own, process, signal};
 use crate::wire::link::VERSION;
 use crate::wire::local::{CHILD_VARIABLE, Orders, Report, Role};
-use rustix::event::PollFlags;
 use std::io;
 use std::os::unix::net::UnixStream;
 
@@ -42,12 +41,12 @@ fn meet(numbers: &str, step: &Step) -> io::Result<(UnixStream, Orders)> {
     fd::send_value(&socket, &created)?;
     let orders = fd::receive_value(&socket, limits::LINK_MESSAGE)?;
 
-    process::move_c_stderr(fd::duplicate(2)?);
+    own::move_c_stderr(fd::duplicate(2)?);
     fd::redirect(2, errors)?;
     // On SIGTERM, srun kills its step.
     let lifeline = socket.try_clone()?;
     signal::spawn_thread("brood lifeline", move || {
-        if fd::wait(&lifeline, PollFlags::IN, None).is_ok() {
+        if fd::readable(&lifeline, None).is_ok() {
             process::signal(std::process::id() as i32, libc::SIGTERM);
         }
     })?;

@@ -4,7 +4,7 @@
 #![forbid(unsafe_code)]
 
 use crate::model::StepId;
-use crate::sys::{fd, signal};
+use crate::sys::{fd, procfs, signal};
 use rustix::fs::OFlags;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{OwnedFd, RawFd};
@@ -20,9 +20,7 @@ pub struct Relay {
 /// Relays standard output and error, and the files of `--output` and `--error`: a child `srun`
 /// inherits no other descriptor, and opens no other for appending.
 pub fn prefix_with(step: StepId) -> Vec<Relay> {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let open: Vec<RawFd> =
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    let open = procfs::descriptors().unwrap_or_default();
     let appends = |number: RawFd| {
         let flags = fd::duplicate(number).ok().and_then(|copy| rustix::fs::fcntl_getfl(copy).ok());
         flags.is_some_and(|flags| flags.contains(OFlags::APPEND))

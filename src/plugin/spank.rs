@@ -7,10 +7,11 @@ mod client;
 mod step_name;
 mod stepd;
 
-use crate::hooks::{self, Level, Options, Script, Site, Trust};
+use crate::hooks::{Level, Options, Script};
+use crate::slurm;
 use crate::slurm::spank::{self, Context, Spank};
-use crate::sys::guard;
-use std::ffi::{CStr, c_char, c_int};
+use crate::sys::{c, guard, own};
+use std::ffi::{c_char, c_int};
 use std::io::Write;
 use std::sync::OnceLock;
 
@@ -31,14 +32,14 @@ pub unsafe extern "C" fn slurm_spank_init(
         if context == Context::Other {
             return 0;
         }
-        crate::slurm::log::init();
+        slurm::log::init();
         if context != Context::Stepd {
             super::forget_outer_step();
         }
         // SAFETY: by the contract.
-        let argument = |index| unsafe { CStr::from_ptr(*argv.offset(index as isize)) };
-        let arguments: Vec<_> = (0..argc).map(|index| argument(index).to_string_lossy()).collect();
-        if let Some(script) = find_script(arguments.iter().map(|text| &**text)).transpose() {
+        let arguments = unsafe { c::array(argv, argc).iter().map(|&text| c::string(text)) };
+        let arguments: Vec<_> = arguments.collect();
+        if let Some(script) = find_script(arguments.iter().map(String::as_str)).transpose() {
             let script = SCRIPT.get_or_init(|| script);
             if context == Context::Stepd {
                 stepd::setup(&handle, script);
@@ -69,7 +70,7 @@ pub extern "C" fn slurm_spank_local_user_init(
 #[unsafe(no_mangle)]
 pub extern "C" fn slurm_spank_task_init(handle: Spank, _: c_int, _: *const *const c_char) -> c_int {
     if with_script(|script| stepd::start_task(&handle, script)) != 0 {
-        crate::sys::process::exit_now(1);
+        own::exit_now(1);
     }
     0
 }
@@ -95,17 +96,12 @@ fn with_script(hook: impl FnOnce(&'static Result<Script, String>)) -> c_int {
 
 /// In slurmstepd, slurm.conf's place comes from slurmd's environment; the user's is kept apart.
 fn find_script<'a>(arguments: impl Iterator<Item = &'a str>) -> Result<Option<Script>, String> {
-    let Options { script, limits } = Options::parse(arguments)?;
-    let path =
-        if script.starts_with('/') { script.into() } else { crate::slurm::conf_path(&script) };
-    let (cluster, slurm_user) = spank::cluster().unzip();
-    let root = rustix::process::geteuid().is_root();
-    let trust = if root { Trust::Admins(slurm_user.unwrap_or(0)) } else { Trust::Anyone };
-    let Some(text) = hooks::read(&path, trust)? else {
-        log::debug!("no hooks, as {} is absent", path.display());
-        return Ok(None);
-    };
-    Ok(Some(Script { path, text, limits, trust, site: Site { cluster, codes: spank::codes() } }))
+    let options = Options::parse(arguments)?;
+    let script = Script::configured(&options, rustix::process::geteuid().is_root())?;
+    if script.is_none() {
+        log::debug!("no hooks, as {} is absent", options.path().display());
+    }
+    Ok(script)
 }
 
 /// Passes on one of the script's messages, where standard error is the user's.
@@ -120,7 +116,7 @@ fn relay(level: Level, text: &str) {
         Level::Debug3 => c"slurm_debug3",
         Level::Debug4 => c"slurm_debug4",
     };
-    spank::log(function, &format!("lua: {text}"));
+    slurm::log::write(function, &format!("lua: {text}"));
 }
 
 fn tell(text: &str) {

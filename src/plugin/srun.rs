@@ -12,8 +12,8 @@ use crate::slurm::environment::Environment;
 use crate::slurm::options::{self, Options};
 use crate::slurm::plan::Site;
 use crate::slurm::step::Step;
-use crate::slurm::{self, allocation};
-use crate::sys::{self, process};
+use crate::slurm::{self, allocation, installation};
+use crate::sys::{self, own};
 use crate::wire::local::{NO_TICKET, Role, TICKET_VARIABLE, Ticket};
 use once_cell::sync::OnceCell;
 use std::os::unix::ffi::OsStrExt;
@@ -62,10 +62,10 @@ pub fn forget_outer_step() {
     let Some(world) = StepId::from_namespace(namespace.as_bytes()) else { return };
     let pmix = crate::pmix::client_environment(Proc { world, rank: 0 }, 0, "");
     let pmi = ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
-    pmix.iter().map(|&(name, _)| name).chain(pmi).for_each(process::forget_variable);
+    pmix.iter().map(|&(name, _)| name).chain(pmi).for_each(own::forget_variable);
     for (name, value) in super::task::MPI_DEFAULTS {
         if std::env::var_os(name).is_some_and(|set| set == value) {
-            process::forget_variable(name);
+            own::forget_variable(name);
         }
     }
 }
@@ -136,7 +136,7 @@ fn lead(
         key,
         orderly: HAS_SPANK.load(Ordering::Relaxed),
     };
-    let site = slurm::executable().map(|trampoline| Site {
+    let site = installation::executable().map(|trampoline| Site {
         srun: std::env::current_exe().ok().filter(|_| options::in_srun()).unwrap_or("srun".into()),
         trampoline,
         job: step.id.job,
@@ -165,7 +165,7 @@ pub(super) fn finish() -> u8 {
         Verdict::Own => 0,
         Verdict::Override(status) => status,
         Verdict::Fallback(status) => {
-            process::exit_at_least_with(status);
+            own::exit_at_least_with(status);
             0
         }
     }

@@ -2,12 +2,11 @@
 //! influence: it makes three socket pairs, waits on one, and may start a sweep as the user.
 #![forbid(unsafe_code)]
 
-use crate::slurm;
-use crate::sys::process::{self, Process};
-use crate::sys::{self, fd};
+use crate::slurm::{self, installation};
+use crate::sys::process::Process;
+use crate::sys::{self, fd, start};
 use crate::wire::{self, local::Call};
 use once_cell::sync::OnceCell;
-use rustix::event::PollFlags;
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -54,7 +53,7 @@ pub(super) fn prepare() {
 /// since `proctrack/cgroup` sleeps for a second if it has anything left to kill.
 pub fn await_server() {
     let Some(sockets) = SOCKETS.get() else { return };
-    let never_started = fd::wait(&sockets.handover, PollFlags::IN, Some(Duration::ZERO));
+    let never_started = fd::readable(&sockets.handover, Some(Duration::ZERO));
     if never_started.unwrap_or(true) {
         return;
     }
@@ -68,27 +67,27 @@ pub fn await_server() {
     .is_ok()
     {
         drop(writer);
-        let _ = fd::wait(reader, PollFlags::IN, Some(SERVER_TIME));
+        let _ = fd::readable(reader, Some(SERVER_TIME));
     }
 }
 
 /// Has the user execute the will of a server that was killed. None of it is read here.
 pub(super) fn clean_up() {
     let Some(Sockets { will, owner, .. }) = SOCKETS.get() else { return };
-    let unexecuted = fd::wait(will, PollFlags::IN, Some(Duration::ZERO)).unwrap_or(false);
+    let unexecuted = fd::readable(will, Some(Duration::ZERO)).unwrap_or(false);
     let sender =
         fd::receive_with(&owner.1, &mut [0], RecvFlags::empty()).ok().and_then(|got| got.sender);
     let Some(sender) = sender.filter(|_| unexecuted) else { return };
     let sweep = || {
-        let mut command = Command::new(slurm::executable().map_err(io::Error::other)?);
+        let mut command = Command::new(installation::executable().map_err(io::Error::other)?);
         command.arg("sweep").env_clear().current_dir("/").stdin(will.try_clone()?);
         command.stdout(Stdio::null()).stderr(Stdio::null());
         if sys::uid() == 0 {
             command.uid(sender.uid.as_raw()).gid(sender.gid.as_raw());
         }
-        let mut child = process::isolate(&mut command, Vec::new()).spawn()?;
+        let mut child = start::isolate(&mut command, Vec::new()).spawn()?;
         let sweeper = Process::open(child.id() as i32)?;
-        if !fd::wait(&sweeper.fd, PollFlags::IN, Some(SWEEP_TIME))? {
+        if !sweeper.ends_within(Some(SWEEP_TIME)) {
             sweeper.signal(libc::SIGKILL);
         }
         child.try_wait()

@@ -8,9 +8,9 @@ use crate::link::session::Role;
 use crate::model::{Proc, limits};
 use crate::pmix;
 use crate::slurm::environment::Environment;
-use crate::slurm::{self, ffi};
-use crate::sys::process::{self, Process};
-use crate::sys::{self, fd};
+use crate::slurm::{ffi, installation};
+use crate::sys::process::Process;
+use crate::sys::{self, fd, own, start};
 use crate::wire;
 use crate::wire::link::{Message, Up, VERSION};
 use crate::wire::local::{Call, NO_TICKET, TICKET_VARIABLE, Ticket};
@@ -39,7 +39,7 @@ const SERVER_TIME: Duration = Duration::from_secs(120);
 pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<(), String> {
     let text = environment.get(TICKET_VARIABLE).unwrap_or_default();
     if text == NO_TICKET {
-        process::exit_now(1);
+        own::exit_now(1);
     }
     let ticket = Ticket::from_text(&text);
     environment.unset(TICKET_VARIABLE)?;
@@ -53,7 +53,7 @@ pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<()
     let (socket, port) = match connect(task, ticket, hub, environment) {
         Ok(connection) => connection,
         // Other nodes would wait for this one. The hub prints the reason, once for all tasks.
-        Err(reason) if tell_hub(proc, ticket, hub, &reason).is_ok() => process::exit_now(1),
+        Err(reason) if tell_hub(proc, ticket, hub, &reason).is_ok() => own::exit_now(1),
         Err(reason) => return Err(reason),
     };
     let socket = rustix::io::fcntl_dupfd_cloexec(&socket, PMI_FD).unwrap_or(socket);
@@ -103,7 +103,7 @@ fn connect(
         io::Result::Ok(answer.map(|port| (socket.into(), port)))
     };
     call().unwrap_or_else(|error| {
-        let (path, host) = (slurm::executable()?, sys::hostname());
+        let (path, host) = (installation::executable()?, sys::hostname());
         Err(format!(
             "the node server {} on {host} does not answer: {}",
             path.display(),
@@ -113,7 +113,7 @@ fn connect(
 }
 
 fn start_server(door: OwnedFd, sockets: &Sockets, environment: &Environment) -> Result<(), String> {
-    let path = slurm::executable()?;
+    let path = installation::executable()?;
     let failed = |error| format!("cannot run {} on {}: {error}", path.display(), sys::hostname());
     let program = CString::new(path.clone().into_os_string().into_vec())
         .map_err(|e| failed(e.to_string()))?;
@@ -133,7 +133,7 @@ fn start_server(door: OwnedFd, sockets: &Sockets, environment: &Environment) -> 
     let introduced = fd::send_with(&sockets.owner.0, b"u", &[], SendFlags::DONTWAIT);
     introduced.map_err(|error| failed(sys::describe(&error)))?;
     let fds = [door.as_fd(), sockets.handover.as_fd(), sockets.will.as_fd()];
-    process::start_sibling(&[&program, c"node"], &variables, &fds)
+    start::sibling(&[&program, c"node"], &variables, &fds)
         .map_err(|error| failed(sys::describe(&error)))
 }
 

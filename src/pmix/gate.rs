@@ -108,7 +108,7 @@ pub(super) fn admit(stream: TcpStream, port: u16) -> io::Result<()> {
 pub(super) fn is_in_force() -> bool {
     // SAFETY: a lookup has no other effect.
     let next = unsafe { libc::dlsym(libc::RTLD_NEXT, c"accept".as_ptr()) };
-    crate::slurm::symbol(c"accept").is_some_and(|first| first.as_ptr() != next)
+    sys::c::symbol(c"accept").is_some_and(|first| first.as_ptr() != next)
 }
 
 /// The executable's `accept`. Rust's own code calls `accept4`, and is not affected.

@@ -3,7 +3,7 @@
 use super::ffi::*;
 use super::library::{OwnedValue, api};
 use crate::model::{Proc, StepId, Value, join_pair};
-use crate::slurm::controller::array;
+use crate::sys::c::{array, copy_bytes, copy_text};
 use bytes::Bytes;
 use std::any::Any;
 use std::ffi::{CStr, c_char};
@@ -32,32 +32,6 @@ pub fn to_proc(proc: Proc) -> pmix_proc_t {
 /// Absent if the namespace is not one of brood's.
 pub fn from_proc(proc: &pmix_proc_t) -> Option<Proc> {
     Some(Proc { world: StepId::from_namespace(&name_bytes(&proc.nspace))?, rank: proc.rank })
-}
-
-/// # Safety
-/// `bytes` must be NULL or point to `length` bytes.
-pub unsafe fn copy(bytes: *const c_char, length: usize) -> Bytes {
-    // SAFETY: the caller's promise.
-    Bytes::copy_from_slice(unsafe { array(bytes.cast(), length) })
-}
-
-/// # Safety
-/// `text` must be NULL or a C string.
-pub unsafe fn copy_text(text: *const c_char) -> Bytes {
-    // SAFETY: the caller's promise.
-    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
-    text.map_or(Bytes::new(), |text| Bytes::copy_from_slice(text.to_bytes()))
-}
-
-/// # Safety
-/// `texts` must be NULL or C strings up to a NULL.
-pub unsafe fn copy_texts(texts: *const *mut c_char) -> Vec<Bytes> {
-    // SAFETY: the caller's promise; nothing is read beyond the NULL.
-    let next = |index| unsafe {
-        let text = (!texts.is_null()).then(|| *texts.add(index))?;
-        (!text.is_null()).then(|| copy_text(text))
-    };
-    (0..).map_while(next).collect()
 }
 
 /// An array for libpmix, with all that its values point to.
@@ -227,7 +201,7 @@ impl<'a> Directives<'a> {
         self.all(key).find_map(|(kind, data)| unsafe {
             match kind {
                 PMIX_STRING => Some(copy_text(data.string)),
-                PMIX_BYTE_OBJECT => Some(copy(data.bo.bytes, data.bo.size)),
+                PMIX_BYTE_OBJECT => Some(copy_bytes(data.bo.bytes, data.bo.size)),
                 _ => None,
             }
         })

@@ -1,11 +1,12 @@
 //! Finding and loading libpmix.
 
 use super::ffi::*;
+use crate::sys::c;
 use bytes::Bytes;
 use libloading::Library;
 use once_cell::sync::OnceCell;
 use std::error::Error;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
@@ -96,7 +97,7 @@ fn open(path: &Path) -> Result<Api, String> {
     unsafe {
         let library = Library::new(path).map_err(explain)?;
         let version = library.get::<unsafe extern "C" fn() -> *const c_char>("PMIx_Get_version");
-        let version = CStr::from_ptr(version.map_err(explain)?()).to_string_lossy().into_owned();
+        let version = c::string(version.map_err(explain)?());
         let number = version.trim_start_matches(|c: char| !c.is_ascii_digit());
         // A later version might accept connections in a way that the gate cannot guard.
         if !["4.", "5.", "6."].iter().any(|major| number.starts_with(major)) {
@@ -140,8 +141,8 @@ impl Api {
             return Ok(());
         }
         // SAFETY: it gives a static string for any number.
-        let why = unsafe { CStr::from_ptr((self.error_string)(status)) };
-        Err(format!("libpmix's {call} failed with {}", why.to_string_lossy()))
+        let why = unsafe { c::string((self.error_string)(status)) };
+        Err(format!("libpmix's {call} failed with {why}"))
     }
 
     /// A value of any type, as bytes for another server.
@@ -154,7 +155,7 @@ impl Api {
         unsafe {
             let source = std::ptr::from_ref(value).cast();
             let status = (self.pack)(null(), &raw mut buffer, source, 1, PMIX_VALUE as _);
-            let packed = super::info::copy(buffer.base_ptr, buffer.bytes_used);
+            let packed = c::copy_bytes(buffer.base_ptr, buffer.bytes_used);
             libc::free(buffer.base_ptr.cast());
             (status == PMIX_SUCCESS).then_some(packed)
         }

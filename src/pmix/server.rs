@@ -5,7 +5,7 @@ use super::info::{self, Infos};
 use super::library::{self, Api};
 use super::{SERVER_NAMESPACE, Upcall, gate, ticket, upcalls};
 use crate::model::{Failure, Proc, StepId, World};
-use crate::sys::guard;
+use crate::sys::{c, guard};
 use crate::wire::link::{LinkId, Welcome};
 use crossbeam_channel::Sender;
 use mio::Waker;
@@ -122,7 +122,7 @@ impl Server {
         // SAFETY: it makes an array of strings that ends in NULL, which is left to the process's end.
         let variables = unsafe {
             (self.api.setup_fork)(&raw const proc, &raw mut variables);
-            info::copy_texts(variables)
+            c::copy_texts(variables)
         };
         let uri = variables.iter().find(|entry| entry.starts_with(b"PMIX_SERVER_URI"))?;
         String::from_utf8_lossy(uri).rsplit(':').next()?.parse().ok()
@@ -158,7 +158,7 @@ impl Server {
             // SAFETY: `asker` is the box made below, and the bytes are valid during the call.
             guard((), || unsafe {
                 let (link, sequence) = *Box::from_raw(asker.cast());
-                let outcome = (status == PMIX_SUCCESS).then(|| info::copy(bytes, length));
+                let outcome = (status == PMIX_SUCCESS).then(|| c::copy_bytes(bytes, length));
                 upcalls::post(Upcall::Provided {
                     link,
                     sequence,

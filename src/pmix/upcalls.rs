@@ -4,11 +4,11 @@
 
 use super::Upcall;
 use super::ffi::*;
-use super::info::{self, Directives, WILDCARD, copy, copy_text, copy_texts};
+use super::info::{self, Directives, WILDCARD};
 use super::library::api;
 use super::ticket::{self, Callback, GroupPart, Ticket};
 use crate::model::{Collective, Command, Failure, Kind, Lifetime, Ranks, Request, SpawnRequest};
-use crate::slurm::controller::array;
+use crate::sys::c::{array, copy_bytes, copy_text, copy_texts};
 use crate::sys::guard;
 use crate::wire;
 use bytes::Bytes;
@@ -146,7 +146,7 @@ unsafe extern "C" fn fence(
 ) -> Status {
     // SAFETY: see the top of the file.
     unsafe {
-        let own = guard(Bytes::new(), || copy(bytes, length));
+        let own = guard(Bytes::new(), || copy_bytes(bytes, length));
         ask(ALL_LOCAL, Callback::Data(done, own.clone()), data, || {
             let what = collective(Kind::Fence, array(procs, count))?;
             // libpmix 4 and 5 would file another world's data under their own ranks. Direct modex

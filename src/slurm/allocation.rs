@@ -2,7 +2,8 @@
 //! launch asks the controller nothing.
 #![forbid(unsafe_code)]
 
-use super::{conf, controller, expand_hosts};
+use super::conf::conf;
+use super::{controller, expand_hosts};
 use crate::model::{Allocation, Host, Layout, variable};
 use crate::sys::procfs;
 

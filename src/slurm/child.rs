@@ -7,8 +7,8 @@
 
 use super::plan::Plan;
 use crate::model::{Exit, Layout, StepId, limits};
-use crate::sys::process::{self, Process};
-use crate::sys::{self, fd};
+use crate::sys::process::Process;
+use crate::sys::{self, fd, start};
 use crate::wire::link::VERSION;
 use crate::wire::local::{CHILD_VARIABLE, Orders, Report};
 use std::fs::File;
@@ -46,7 +46,7 @@ impl Child {
         command.args(&plan.argv[1..]).env_clear().envs(plan.environment.iter().cloned());
         command.env(CHILD_VARIABLE, format!("{},{}", passed[0], passed[1]));
         command.stdin(Stdio::null()).stderr(complaints.try_clone()?);
-        let mut srun = process::isolate(&mut command, kept).spawn()?;
+        let mut srun = start::isolate(&mut command, kept).spawn()?;
         let process = Process::open(srun.id() as i32).inspect_err(|_| {
             let _ = srun.kill().and_then(|()| srun.wait());
         })?;

@@ -1,7 +1,9 @@
 //! Questions to slurmctld. Each blocks, for as long as Slurm's own timeouts allow.
 
-use super::{expand_hosts, ffi, function, required, text};
+use super::library::{function, required};
+use super::{expand_hosts, ffi};
 use crate::model::StepId;
+use crate::sys::c::{array, string};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
@@ -59,7 +61,7 @@ fn last_error() -> Error {
     // SAFETY: this is the function's type, and it gives a static string.
     let why = unsafe {
         let describe = function::<unsafe extern "C" fn(c_int) -> *const c_char>(c"slurm_strerror");
-        describe.map(|describe| text(describe(code)))
+        describe.map(|describe| string(describe(code)))
     };
     Error::Other(why.unwrap_or_else(|why| why))
 }
@@ -82,16 +84,6 @@ fn ask<M, T>(
     }
 }
 
-/// # Safety
-/// `items` must be NULL or point to `count` items that outlive the slice.
-pub(crate) unsafe fn array<'a, T>(items: *const T, count: impl TryInto<usize>) -> &'a [T] {
-    match count.try_into() {
-        // SAFETY: the caller's promise.
-        Ok(count) if !items.is_null() => unsafe { std::slice::from_raw_parts(items, count) },
-        _ => &[],
-    }
-}
-
 /// The steps of a job, with those of every task of an array that it leads.
 pub fn steps(job: u32) -> Result<Vec<Step>, Error> {
     // SAFETY: the function is the one that the shim expects.
@@ -103,13 +95,13 @@ pub fn steps(job: u32) -> Result<Vec<Step>, Error> {
             steps.filter(|step| i64::from(step.step_id.step_id) <= ffi::SLURM_MAX_NORMAL_STEP_ID);
         let step = |step: &ffi::job_step_info_t| Step {
             id: StepId { job: step.step_id.job_id, step: step.step_id.step_id },
-            name: text(step.name),
+            name: string(step.name),
             owner: step.user_id,
             tasks: step.num_tasks,
-            nodes: text(step.nodes),
+            nodes: string(step.nodes),
             seconds: step.run_time.try_into().unwrap_or(0),
-            srun_host: text(step.srun_host),
-            command_line: text(step.submit_line),
+            srun_host: string(step.srun_host),
+            command_line: string(step.submit_line),
         };
         regular.map(step).collect()
     };
@@ -131,7 +123,7 @@ pub fn jobs(job: u32, sluid: u64) -> Result<Vec<Job>, Error> {
                 owner: info.user_id,
                 array: (info.array_job_id != 0).then_some(info.array_job_id),
                 task: (i64::from(info.array_task_id) != ffi::NO_VAL).then_some(info.array_task_id),
-                pending_tasks: text(info.array_task_str),
+                pending_tasks: string(info.array_task_str),
                 pending: state == ffi::JOB_PENDING,
                 fate: fate(state, info.preempt_time != 0),
                 finished: state > ffi::JOB_SUSPENDED,
@@ -166,7 +158,7 @@ pub fn nodes(job: u32) -> Result<Vec<(String, u32)>, Error> {
         let groups = array(answer.cpus_per_node, answer.num_cpu_groups).iter();
         let groups = groups.zip(array(answer.cpu_count_reps, answer.num_cpu_groups));
         let cpus = groups.flat_map(|(&cpus, &nodes)| (0..nodes).map(move |_| cpus.into()));
-        expand_hosts(&text(answer.node_list)).into_iter().flatten().zip(cpus).collect()
+        expand_hosts(&string(answer.node_list)).into_iter().flatten().zip(cpus).collect()
     };
     ask([c"slurm_allocation_lookup", c"slurm_free_resource_allocation_response_msg"], request, read)
 }

@@ -1,6 +1,7 @@
 //! The environment arrays that Slurm hands to a plugin to change.
 
-use super::function;
+use super::library::function;
+use crate::sys::c;
 use std::ffi::{CStr, CString, c_char, c_int};
 
 pub struct Environment<'a>(&'a mut *mut *mut c_char);
@@ -16,12 +17,8 @@ impl Environment<'_> {
 
     /// Each `NAME=value`.
     pub fn entries(&self) -> impl Iterator<Item = &CStr> {
-        let array = *self.0;
-        // SAFETY: the array holds C strings up to a NULL, beyond which it is not read.
-        (0..).map_while(move |index| unsafe {
-            let entry = (!array.is_null()).then(|| *array.add(index))?;
-            (!entry.is_null()).then(|| CStr::from_ptr(entry))
-        })
+        // SAFETY: the array is NULL or holds C strings up to a NULL, and is borrowed meanwhile.
+        unsafe { c::texts(self.0.cast_const().cast()) }
     }
 
     pub fn get(&self, name: &str) -> Option<String> {

@@ -1,7 +1,8 @@
 //! Routes the `log` crate into Slurm's log.
 
+use super::library::function;
 use log::{Level, LevelFilter, Log, Metadata, Record};
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 
 struct SlurmLog;
 
@@ -17,16 +18,21 @@ impl Log for SlurmLog {
             Level::Info => c"slurm_verbose",
             Level::Debug | Level::Trace => c"slurm_debug",
         };
-        let text = CString::new(record.args().to_string().replace('\0', " ")).unwrap_or_default();
-        // SAFETY: all three take a format, and this one reads one string.
-        unsafe {
-            if let Ok(write) = super::function::<unsafe extern "C" fn(*const c_char, ...)>(name) {
-                write(c"brood: %s".as_ptr(), text.as_ptr());
-            }
-        }
+        write(name, &format!("brood: {}", record.args()));
     }
 
     fn flush(&self) {}
+}
+
+/// Writes through one of Slurm's log functions, such as `slurm_debug2`, if the process has it.
+pub fn write(name: &CStr, text: &str) {
+    let text = CString::new(text.replace('\0', "\\0")).unwrap_or_default();
+    // SAFETY: they all take a format, and this one reads one string.
+    unsafe {
+        if let Ok(write) = function::<unsafe extern "C" fn(*const c_char, ...)>(name) {
+            write(c"%s".as_ptr(), text.as_ptr());
+        }
+    }
 }
 
 /// May be called more than once.

@@ -3,9 +3,10 @@
 //! No public call gives them, but `srun` exports its option set for cli_filter plugins, which read
 //! it by name. That takes in its command line and its variables alike.
 
-use super::{conf, function, symbol, take};
+use super::conf::conf;
+use super::library::{function, take};
 use crate::model::variable;
-use crate::sys::procfs;
+use crate::sys::{c::symbol, procfs};
 use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::ptr::null_mut;

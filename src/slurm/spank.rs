@@ -1,18 +1,16 @@
 //! What Slurm offers a SPANK plugin, looked up at run time.
 
-use super::{ffi, symbol};
+use super::ffi;
+use crate::sys::c::{self, copy_texts, symbol};
 use bytes::Bytes;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::ptr::{self, NonNull};
-
-/// Slurm's mark for a number that is not set.
-const NO_VAL: u32 = 0xffff_fffe;
 
 /// A function of Slurm's as the given type, if the process has it.
 macro_rules! function {
     ($name:expr, $type:ty) => {
         // SAFETY: each use gives the type with which every supported release declares the name.
-        unsafe { super::function::<$type>($name) }.ok()
+        unsafe { super::library::function::<$type>($name) }.ok()
     };
 }
 
@@ -62,17 +60,17 @@ impl Spank {
         let (get, mut value) = (function!(c"spank_get_item", GetItem)?, 0_u32);
         // SAFETY: every `Item` takes one pointer to 32 bits.
         let status = unsafe { get(self.0, item as c_uint, &raw mut value) };
-        (status == 0 && value != NO_VAL).then_some(value)
+        (status == 0 && i64::from(value) != ffi::NO_VAL).then_some(value)
     }
 
     /// In slurmstepd, the step's or the task's environment, as `NAME=value`.
     pub fn environment(&self) -> Vec<Bytes> {
         let Some(get) = function!(c"spank_get_item", GetItem) else { return Vec::new() };
-        let mut list: *const *const c_char = ptr::null();
+        let mut list: *const *mut c_char = ptr::null();
         // SAFETY: the item takes a pointer to a list, which Slurm ends with NULL or leaves NULL.
         unsafe {
             get(self.0, ffi::S_JOB_ENV, &raw mut list);
-            strings(list)
+            copy_texts(list)
         }
     }
 
@@ -95,7 +93,7 @@ impl Spank {
     /// In a task, the argv that Slurm is about to exec.
     pub fn task_argv(&self) -> Option<Vec<Bytes>> {
         // SAFETY: `task` has checked the record, whose argv ends with NULL.
-        Some(unsafe { strings(self.task()?.as_ref().argv) })
+        Some(unsafe { copy_texts(self.task()?.as_ref().argv.cast()) })
     }
 
     /// In a task, replaces that argv. Under `--container` Slurm frees the words, but not the list.
@@ -127,11 +125,9 @@ impl Spank {
     }
 }
 
-/// Whether the library is built for this release of Slurm, as in 2302, or a later one, as 0 or 1.
-const fn since(release: usize) -> usize {
-    let &[a, b, _, c, d, ..] = env!("BROOD_SLURM_RELEASE").as_bytes() else { return 0 };
-    let digits = (a as usize * 10 + b as usize) * 100 + c as usize * 10 + d as usize;
-    (digits - 1111 * b'0' as usize >= release) as usize
+/// 1 if the library is built for this release of Slurm or a later one, and else 0.
+const fn since(year: i32, month: i32) -> usize {
+    (ffi::SLURM_VERSION_NUMBER >= year << 16 | month << 8) as usize
 }
 
 /// The start of what a `spank_t` points to. This and the next are not in the public headers.
@@ -149,7 +145,7 @@ struct TaskRecord {
     _lock: libc::pthread_mutex_t,
     _state: c_int,
     /// A pointer, with the padding before it.
-    _cpus: [[u32; size_of::<usize>() / 2 - 1]; since(2302)],
+    _cpus: [[u32; size_of::<usize>() / 2 - 1]; since(23, 2)],
     local_id: u32,
     global_id: u32,
     _pid: libc::pid_t,
@@ -158,39 +154,9 @@ struct TaskRecord {
     _streams: [*const c_void; 3],
     _flags: [u8; 4],
     _status: c_int,
-    _usage: [libc::rusage; since(2505)],
+    _usage: [libc::rusage; since(25, 5)],
     argc: u32,
     argv: *const *const c_char,
-}
-
-/// Copies a list of strings.
-///
-/// # Safety
-/// `list` is NULL, or an array of strings that ends with NULL.
-unsafe fn strings(list: *const *const c_char) -> Vec<Bytes> {
-    if list.is_null() {
-        return Vec::new();
-    }
-    // SAFETY: by the contract, and nothing is read past the NULL.
-    unsafe {
-        let items = (0..).map(|index| *list.add(index)).take_while(|item| !item.is_null());
-        items.map(|item| Bytes::copy_from_slice(CStr::from_ptr(item).to_bytes())).collect()
-    }
-}
-
-/// Writes to Slurm's log through one of its functions, such as `slurm_debug2`.
-pub fn log(function: &CStr, text: &str) {
-    let text = CString::new(text.replace('\0', "\\0")).unwrap_or_default();
-    if let Some(log) = function!(function, unsafe extern "C" fn(*const c_char, ...)) {
-        // SAFETY: Slurm's log functions take printf's arguments.
-        unsafe { log(c"%s".as_ptr(), text.as_ptr()) };
-    }
-}
-
-/// The cluster's name and SlurmUser's uid, if this is one of Slurm's processes.
-pub fn cluster() -> Option<(String, u32)> {
-    // SAFETY: the name is NULL or a string.
-    super::conf().map(|conf| (unsafe { super::text(conf.cluster_name) }, conf.slurm_user_id))
 }
 
 /// Slurm's result codes by name: all of them where Slurm has a table, which 22.05 has not.
@@ -215,8 +181,7 @@ pub fn codes() -> Vec<(&'static str, i64)> {
     if let Some((table, size)) = symbol(c"slurm_errtab").zip(symbol(c"slurm_errtab_size")) {
         // SAFETY: slurm_errno.h declares these two, and the names are string literals.
         unsafe {
-            let size = *size.cast::<c_uint>().as_ptr() as usize;
-            for entry in std::slice::from_raw_parts(table.cast::<Entry>().as_ptr(), size) {
+            for entry in c::array(table.cast::<Entry>().as_ptr(), size.cast::<c_uint>().read()) {
                 let name = CStr::from_ptr(entry.name).to_str();
                 codes.extend(name.map(|name| (name, i64::from(entry.code))));
             }

@@ -1,8 +1,8 @@
 //! The step that `srun` is about to launch.
 
-use super::controller::array;
-use super::{expand_hosts, ffi, text};
+use super::{expand_hosts, ffi};
 use crate::model::{Layout, StepId};
+use crate::sys::c::{array, string};
 use std::ffi::c_void;
 
 pub struct Step {
@@ -22,7 +22,7 @@ impl Step {
         unsafe {
             let step = ffi::shim_read_step(info);
             let layout = step.layout.as_ref().ok_or(unreadable)?;
-            let mut names = expand_hosts(&text(layout.node_list)).ok_or(unreadable)?;
+            let mut names = expand_hosts(&string(layout.node_list)).ok_or(unreadable)?;
             // For an arbitrary layout, the list may name a node once for each of its ranks.
             if names.len() > layout.node_cnt as usize {
                 let mut seen = std::collections::HashSet::new();

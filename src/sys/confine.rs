@@ -3,7 +3,8 @@
 //! The code runs in a child process, which is killed, or on a thread, which is abandoned. Either
 //! way it reports over a socket, so the limit also holds while it is blocked in a system call.
 
-use super::process::{exit_now, signal};
+use super::own::exit_now;
+use super::process::signal;
 use super::{fd, procfs};
 use crate::model::limits;
 use rustix::process::{self, Pid, Signal, WaitOptions};
@@ -234,8 +235,7 @@ fn fork(place: Place, limit: Duration, keep: RawFd, code: impl FnOnce()) -> io::
 fn disown(place: Place, keep: RawFd) -> io::Result<()> {
     // A session, not just a group: a background group would be stopped at its first terminal I/O.
     process::setsid()?;
-    let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
-    let open: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    let open = procfs::descriptors()?;
     // SAFETY: this process has one thread and never returns to the owners of these descriptors,
     // handlers and buffered bytes. An all-zero `sigset_t` is the empty set.
     unsafe {

@@ -123,6 +123,11 @@ pub fn wait(fd: impl AsFd, events: PollFlags, timeout: Option<Duration>) -> io::
     Ok(ready > 0)
 }
 
+/// Waits until there is something to read, or the end. False once the time is over.
+pub fn readable(fd: impl AsFd, timeout: Option<Duration>) -> io::Result<bool> {
+    wait(fd, PollFlags::IN, timeout)
+}
+
 /// Writes everything, even to a descriptor that someone has made non-blocking.
 pub fn write_all(fd: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {

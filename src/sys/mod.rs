@@ -1,14 +1,17 @@
 //! The kernel's side of things: processes, descriptors, signals and credentials.
 #![allow(unsafe_code)]
 
+pub mod c;
 pub mod confine;
 pub mod fd;
 pub mod lua;
 pub mod munge;
+pub mod own;
 pub mod peer;
 pub mod process;
 pub mod procfs;
 pub mod signal;
+pub mod start;
 
 use crate::model::{Key, limits};
 use std::ffi::OsStr;

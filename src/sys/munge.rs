@@ -1,8 +1,9 @@
 //! munge credentials, which prove a uid across hosts. libmunge is loaded on first use.
 
+use super::c;
 use libloading::Library;
 use once_cell::sync::OnceCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 const OPTION_CIPHER: c_int = 0;
@@ -70,10 +71,7 @@ impl Munge {
             (api.destroy)(context);
             match code {
                 0 => Ok(()),
-                _ => Err(format!(
-                    "munge: {}",
-                    CStr::from_ptr((api.strerror)(code)).to_string_lossy()
-                )),
+                _ => Err(format!("munge: {}", c::string((api.strerror)(code)))),
             }
         }
     }
@@ -94,10 +92,8 @@ impl Munge {
                     payload.len() as c_int,
                 );
             }
-            if !credential.is_null() {
-                sealed = CStr::from_ptr(credential).to_bytes().to_vec();
-                libc::free(credential.cast());
-            }
+            sealed = c::copy_text(credential).into();
+            libc::free(credential.cast());
             code
         })?;
         Ok(sealed)
@@ -118,10 +114,8 @@ impl Munge {
                 &raw mut uid,
                 &raw mut gid,
             );
-            if !buffer.is_null() {
-                payload = std::slice::from_raw_parts(buffer, length as usize).to_vec();
-                libc::free(buffer.cast());
-            }
+            payload = c::array(buffer, length).to_vec();
+            libc::free(buffer.cast());
             code
         })?;
         Ok((uid, payload))

@@ -2,6 +2,8 @@
 
 use bytes::Bytes;
 use std::collections::HashSet;
+use std::io;
+use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -44,12 +46,21 @@ pub fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
+/// The entries of a directory that are named by a number.
+fn numbered(directory: &str) -> io::Result<impl Iterator<Item = i32>> {
+    let entries = std::fs::read_dir(directory)?.flatten();
+    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}
+
+/// This process's descriptors, and one that is closed again.
+pub fn descriptors() -> io::Result<Vec<RawFd>> {
+    Ok(numbered("/proc/self/fd")?.collect())
+}
+
 /// `roots`, the members of the process groups that `leaders` lead, and all their descendants.
 /// The groups catch subprocesses whose parents have ended.
 pub fn tree(roots: &[i32], leaders: &[i32]) -> Vec<Stat> {
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let mut rest: Vec<_> = pids.filter_map(stat).collect();
+    let mut rest: Vec<_> = numbered("/proc").into_iter().flatten().filter_map(stat).collect();
     let mut found: Vec<_> =
         rest.extract_if(.., |s| roots.contains(&s.pid) || leaders.contains(&s.group)).collect();
     loop {

@@ -8,7 +8,7 @@ use crate::hooks::{Call, Changes, Hook, Level, Script, Subject, Task};
 use crate::model::{StepId, shown, variable};
 use crate::slurm::spank::{Item, Spank};
 use crate::slurm::{controller, ffi};
-use crate::sys::{confine::Place, path, process::exit_now, say};
+use crate::sys::{confine::Place, own::exit_now, path, say};
 use bytes::Bytes;
 use std::sync::OnceLock;
 

@@ -1,0 +1,80 @@
+//! What brood reads of slurm.conf, and its own files beside that.
+
+use super::ffi;
+use super::library::{function, take};
+use crate::link::ports;
+use crate::link::rendezvous::Realm;
+use crate::model::Settings;
+use crate::sys::{self, c, munge::Munge};
+use std::ffi::{CString, c_char};
+use std::path::{Path, PathBuf};
+
+/// slurm.conf, as this process read it.
+pub fn conf() -> Option<&'static ffi::slurm_conf_t> {
+    // SAFETY: it is a static of this public type, which only daemons change after start-up.
+    c::symbol(c"slurm_conf").map(|address| unsafe { address.cast().as_ref() })
+}
+
+/// A file beside slurm.conf, unless its path is absolute.
+pub fn conf_path(file: &str) -> PathBuf {
+    if file.starts_with('/') {
+        return file.into();
+    }
+    // SAFETY: this is the function's type; it reads the name and gives a string of its own.
+    let extra = unsafe {
+        let call =
+            function::<unsafe extern "C" fn(*const c_char) -> *mut c_char>(c"get_extra_conf_path");
+        call.ok().zip(CString::new(file).ok()).and_then(|(call, name)| take(call(name.as_ptr())))
+    };
+    let path = extra.map(|path| PathBuf::from(path.to_string_lossy().as_ref())).or_else(|| {
+        // SAFETY: the field is NULL or a string.
+        conf().map(|conf| Path::new(&unsafe { c::string(conf.slurm_conf) }).with_file_name(file))
+    });
+    // Without a slurm.conf on disk, Slurm keeps a copy in which no other file can lie.
+    let fetched = |path: &PathBuf| path.starts_with("/proc") || path.starts_with("/run/slurm/conf");
+    path.filter(|path| !fetched(path)).unwrap_or_else(|| Path::new("/etc/slurm").join(file))
+}
+
+/// The site's `brood.conf`, overridden by this process's `BROOD_*` variables.
+pub fn settings() -> Result<Settings, String> {
+    let (mut settings, path) = (Settings::default(), conf_path("brood.conf"));
+    match sys::read_text_file(&path) {
+        Ok(text) => settings.read_file(&text).map_err(|why| format!("{}:{why}", path.display()))?,
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+        Err(error) => {
+            return Err(format!("cannot read {}: {}", path.display(), sys::describe(&error)));
+        }
+    }
+    settings.read_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))?;
+    Ok(settings)
+}
+
+/// What the rendezvous needs of slurm.conf.
+pub fn realm() -> Result<Realm, String> {
+    let conf = conf().ok_or("Slurm's configuration is not loaded")?;
+    // SAFETY: the strings are NULL or valid, and the range is NULL or two numbers.
+    let (cluster, auth, range) = unsafe {
+        (
+            c::string(conf.cluster_name),
+            c::string(conf.authinfo),
+            conf.srun_port_range.cast::<[u16; 2]>().as_ref(),
+        )
+    };
+    let socket = auth
+        .split(',')
+        .find_map(|item| item.strip_prefix("socket=").or(item.starts_with('/').then_some(item)));
+    Ok(Realm {
+        cluster,
+        slurm_user: conf.slurm_user_id,
+        ports: range
+            .filter(|range| range[0] > 0)
+            .map_or(ports::DEFAULT_RANGE, |&[low, high]| low..=high),
+        munge: Munge { socket: socket.and_then(|socket| CString::new(socket).ok()) },
+    })
+}
+
+/// The cluster's name and SlurmUser's uid, if this is one of Slurm's processes.
+pub fn cluster() -> Option<(String, u32)> {
+    // SAFETY: the name is NULL or a string.
+    conf().map(|conf| (unsafe { c::string(conf.cluster_name) }, conf.slurm_user_id))
+}

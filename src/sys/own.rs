@@ -1,0 +1,104 @@
+//! This process: how it is scheduled, how it exits, and what it takes over from its host program.
+
+use rustix::process::{Resource, Rlimit};
+use std::os::fd::{IntoRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+/// Sheds the limits that were meant for one task: its CPU binding and its few descriptors.
+pub fn spread_out() {
+    let mut every = rustix::thread::CpuSet::new();
+    (0..rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| every.set(cpu));
+    // The kernel keeps the mask within the step's cgroup.
+    let _ = rustix::thread::sched_setaffinity(None, &every);
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Asks that this thread be run soon after it wakes, and briefly, with no greater share of the
+/// CPU. Ranks that spin then delay it less. Linux heeds that from 6.12.
+pub fn prefer_short_turns() {
+    let size = size_of::<libc::sched_attr>() as u32;
+    // SAFETY: all zeros is a valid sched_attr, and both calls touch only its `size` bytes.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
+        if known && attributes.sched_policy == libc::SCHED_OTHER as u32 {
+            attributes.sched_runtime = 100_000;
+            attributes.sched_flags |= libc::SCHED_FLAG_RESET_ON_FORK as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
+/// Ends the process now, without running exit handlers under other threads' feet.
+pub fn exit_now(status: u8) -> ! {
+    // SAFETY: _exit takes any number and does not return.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Makes the process exit with `status` if it would otherwise exit with 0.
+pub fn exit_at_least_with(status: u8) {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(i32, *mut libc::c_void), data: *mut libc::c_void) -> i32;
+    }
+    extern "C" fn handler(own: i32, status: *mut libc::c_void) {
+        if own == 0 {
+            // SAFETY: NULL asks for every stream to be flushed.
+            unsafe { libc::fflush(std::ptr::null_mut()) };
+            exit_now(status.addr() as u8);
+        }
+    }
+    // SAFETY: the handler reads its argument as a number only, and the library is never unmapped.
+    unsafe { on_exit(handler, std::ptr::without_provenance_mut(status.into())) };
+}
+
+/// Runs `body`, and makes the status `status` should a library call `exit` in it.
+pub fn exiting_with<T>(status: u8, body: impl FnOnce() -> T) -> T {
+    static STATUS: AtomicU8 = AtomicU8::new(0);
+    extern "C" fn handler() {
+        if let status @ 1.. = STATUS.load(Ordering::Relaxed) {
+            exit_now(status);
+        }
+    }
+    STATUS.store(status, Ordering::Relaxed);
+    // SAFETY: the handler is a plain function, and the library is never unmapped.
+    unsafe { libc::atexit(handler) };
+    let value = body();
+    STATUS.store(0, Ordering::Relaxed);
+    value
+}
+
+/// Removes a variable from the environment. No other thread may be using that.
+pub fn forget_variable(name: &str) {
+    // SAFETY: the caller's promise, above.
+    unsafe { std::env::remove_var(name) };
+}
+
+/// The file of the shared library, or the executable, that this code was loaded from.
+pub fn file() -> Option<PathBuf> {
+    let here = (file as fn() -> _ as *const ()).cast();
+    // SAFETY: all zeros is a valid Dl_info, and dladdr puts only the loader's own strings in it.
+    let name = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(here, &raw mut info);
+        super::c::text(info.dli_fname)?
+    };
+    Some(super::path(name.to_bytes()).into())
+}
+
+/// Points C's `stderr` stream, on which Slurm logs, at another descriptor than 2.
+pub fn move_c_stderr(to: OwnedFd) {
+    unsafe extern "C" {
+        static mut stderr: *mut libc::FILE;
+    }
+    // SAFETY: glibc documents `stderr` as a variable that may be assigned. The old stream stays
+    // open for any thread that has read it, and the new one is never closed.
+    unsafe {
+        let stream = libc::fdopen(to.into_raw_fd(), c"w".as_ptr());
+        if !stream.is_null() {
+            libc::setvbuf(stream, std::ptr::null_mut(), libc::_IONBF, 0);
+            stderr = stream;
+        }
+    }
+}
