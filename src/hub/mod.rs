@@ -12,20 +12,19 @@ mod workers;
 use crate::engine::family::{Action, Event, Family, Origin, Verdict};
 use crate::link::rendezvous::Doorman;
 use crate::link::session::Role;
-use crate::link::{Clock, Net, News};
+use crate::link::{Clock, Mailbox, Net, News, watch};
 use crate::model::{Proc, SpawnRequest, Time};
 use crate::slurm::plan::Site;
 use crate::sys::process::Process;
 use crate::sys::{self, fd, own, signal};
 use crate::wire::link::VERSION;
 use crate::wire::local::Report;
-use crossbeam_channel::{Receiver, Sender};
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token, Waker};
+use crossbeam_channel::Receiver;
+use mio::{Events, Poll, Token};
 use std::collections::HashMap;
 use std::io::{self, Read};
 use std::net::TcpListener;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -52,20 +51,9 @@ pub struct Setup {
     pub launcher: Option<UnixStream>,
 }
 
-/// Posts events to the hub from any thread.
-#[derive(Clone)]
-struct Mailbox(Sender<Event>, Arc<Waker>);
-
-impl Mailbox {
-    fn post(&self, event: Event) {
-        let _ = self.0.send(event);
-        let _ = self.1.wake();
-    }
-}
-
 /// `srun`'s hold on its hub.
 pub struct Handle {
-    mailbox: Mailbox,
+    mailbox: Mailbox<Event>,
     signals: UnixStream,
     thread: JoinHandle<Verdict>,
 }
@@ -78,7 +66,7 @@ struct Hub {
     doorman: Doorman,
     visitors: Option<UnixListener>,
     signals: UnixStream,
-    mailbox: Mailbox,
+    mailbox: Mailbox<Event>,
     inbox: Receiver<Event>,
     site: Result<Site, String>,
     policy: Option<Policy>,
@@ -91,17 +79,14 @@ struct Hub {
 pub fn start(setup: Setup) -> io::Result<Handle> {
     let Setup { origin, listener, doorman, site, policy, launcher } = setup;
     let poll = Poll::new()?;
-    let (sender, inbox) = crossbeam_channel::unbounded();
-    let mailbox = Mailbox(sender, Waker::new(poll.registry(), POSTED)?.into());
+    let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
     let (signals, signal_writer) = UnixStream::pair()?;
     signals.set_nonblocking(true)?;
     signal_writer.set_nonblocking(true)?;
-    let watch =
-        |fd: i32, token| poll.registry().register(&mut SourceFd(&fd), token, Interest::READABLE);
-    watch(signals.as_raw_fd(), SIGNALS)?;
+    watch(poll.registry(), &signals, SIGNALS)?;
     // If a stranger has taken the name, visitors see whose it is and knock at the port instead.
     let visitors = doorman.listen().ok();
-    visitors.as_ref().map(|socket| watch(socket.as_raw_fd(), VISITORS)).transpose()?;
+    visitors.as_ref().map(|socket| watch(poll.registry(), socket, VISITORS)).transpose()?;
     let mut hub = Hub {
         net: Net::new(poll.registry(), listener, origin.key, Role::Visitor)?,
         tracer: trace::Tracer::new(&origin.settings.trace)?,
@@ -205,7 +190,8 @@ impl Hub {
             News::Message(link, address, message) => Event::Message(link, address, message),
             News::Closed(link, _) => Event::Closed(link),
             News::OtherVersion(address, theirs) => Event::Refused(format!(
-                "the node at {address} runs brood {theirs}, and this host {VERSION}: install one version on all"
+                "the node at {address} runs brood {theirs}, and this host {VERSION}: install one \
+                 version on all"
             )),
             News::Knock(link, credential) => {
                 self.net.turn_away(link, self.doorman.answer_knock(&credential).as_deref());
@@ -232,9 +218,9 @@ impl Hub {
             Action::Print { text, stdout: false } => _ = fd::write_all(io::stderr(), &text),
             Action::Trace(note) => self.tracer.write(&note),
             Action::Started(outcome) => {
-                self.launcher
-                    .take()
-                    .map(|socket| fd::send_value(socket, &Report::Started(outcome)));
+                if let Some(launcher) = self.launcher.take() {
+                    let _ = fd::send_value(launcher, &Report::Started(outcome));
+                }
             }
             Action::Finish(verdict) => self.verdict = Some((verdict, now + FAREWELL_TIME)),
             // srun's shepherd process then gives the job back, if that is srun's own.

@@ -26,17 +26,15 @@ impl Tracer {
             Trace::Off => Sink::Off,
             Trace::Stderr => Sink::Stderr,
             Trace::File(path) => {
-                let mut file = BufWriter::new(File::create(path).map_err(|error| {
-                    io::Error::other(format!(
-                        "cannot write the trace to {path}: {}",
-                        sys::describe(&error)
-                    ))
-                })?);
-                write!(
-                    file,
-                    "[{}",
-                    json!({"name": "srun", "ph": "i", "s": "g", "ts": 0, "pid": 0, "tid": 0})
-                )?;
+                let file = File::create(path).map_err(|error| {
+                    let why = sys::describe(&error);
+                    io::Error::other(format!("cannot write the trace to {path}: {why}"))
+                })?;
+                let mut file = BufWriter::new(file);
+                let first = json!({
+                    "name": "srun", "ph": "i", "s": "g", "ts": 0, "pid": 0, "tid": 0,
+                });
+                write!(file, "[{first}")?;
                 Sink::File(file, HashSet::new())
             }
         };
@@ -60,7 +58,9 @@ impl Tracer {
                 // Viewers keep the number 0 for the kernel.
                 let (pid, tid) = (u64::from(proc.world.step) + 1, u64::from(proc.rank) + 1);
                 let mut put = |phase: &str, name: &str, args| {
-                    let event = json!({"ph": phase, "name": name, "ts": time, "pid": pid, "tid": tid, "args": args});
+                    let event = json!({
+                        "ph": phase, "name": name, "ts": time, "pid": pid, "tid": tid, "args": args,
+                    });
                     let _ = write!(file, ",\n{event}");
                 };
                 if named.insert(*proc) {
@@ -68,15 +68,8 @@ impl Tracer {
                     put("M", "thread_name", json!({"name": format!("rank {}", proc.rank)}));
                 }
                 let name = text.split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
-                put(
-                    phase,
-                    name,
-                    if *edge == Edge::Reply {
-                        json!({"reply": text})
-                    } else {
-                        json!({"detail": text})
-                    },
-                );
+                let key = if *edge == Edge::Reply { "reply" } else { "detail" };
+                put(phase, name, json!({key: text}));
             }
         }
     }

@@ -1,8 +1,9 @@
 //! The hub's work that could block, each on a thread of its own.
 
-use super::{Hub, Mailbox, prepare};
+use super::{Hub, prepare};
 use crate::client;
 use crate::engine::family::{Event, Launch};
+use crate::link::Mailbox;
 use crate::model::{Exit, Proc, SpawnRequest, StepId, shown};
 use crate::slurm::child::Child;
 use crate::slurm::plan::Plan;
@@ -17,7 +18,7 @@ impl Hub {
     fn delegate(
         &self,
         failed: impl Fn(String) -> Event + Clone + Send + 'static,
-        work: impl FnOnce(&Mailbox) -> Event + Send + 'static,
+        work: impl FnOnce(&Mailbox<Event>) -> Event + Send + 'static,
     ) {
         let (mailbox, crashed) = (self.mailbox.clone(), failed.clone());
         let run = move || {
@@ -81,37 +82,21 @@ impl Hub {
 
     pub(super) fn search(&self, known: Vec<StepId>) {
         let (realm, job) = (self.doorman.realm.clone(), self.doorman.root.job);
-        self.delegate(
-            |_| Event::Found(None),
-            move |_| {
-                let steps = client::Job::by_id(job).and_then(|job| job.steps());
-                let families = steps.ok().map(|steps| client::families(&steps));
-                Event::Found(families.map(|families| {
-                    let others =
-                        families.into_iter().filter(|family| !known.contains(&family.root));
-                    let found = others.filter_map(|family| {
-                        family.find(&realm).inspect_err(|why| log::info!("{why}")).ok().flatten()
-                    });
-                    found.collect()
-                }))
-            },
-        );
+        let search = move || {
+            let steps = client::Job::by_id(job).and_then(|job| job.steps()).ok()?;
+            let mut others = client::families(&steps);
+            others.retain(|family| !known.contains(&family.root));
+            let find = |family: &client::Family| {
+                family.find(&realm).inspect_err(|why| log::info!("{why}")).ok().flatten()
+            };
+            Some(others.iter().filter_map(find).collect())
+        };
+        self.delegate(|_| Event::Found(None), move |_| Event::Found(search()));
     }
 
     pub(super) fn ask_fate(&self) {
         let id = self.doorman.root.job;
-        self.delegate(
-            |_| Event::Fate(None),
-            move |_| {
-                let records = controller::jobs(id, 0).unwrap_or_default();
-                Event::Fate(
-                    records
-                        .iter()
-                        .find(|job| job.id == id)
-                        .and_then(|job| job.fate)
-                        .map(Into::into),
-                )
-            },
-        );
+        let fate = move || controller::jobs(id, 0).ok()?.iter().find(|job| job.id == id)?.fate;
+        self.delegate(|_| Event::Fate(None), move |_| Event::Fate(fate().map(Into::into)));
     }
 }

@@ -1,13 +1,13 @@
-//! Authenticated, encrypted and persistent TCP links.
+//! Authenticated, encrypted and persistent TCP links, and the parts of the loops that carry them.
 #![forbid(unsafe_code)]
 
 mod blocking;
-mod clock;
+mod events;
 mod net;
 pub mod ports;
 pub mod rendezvous;
 pub mod session;
 
 pub use blocking::Line;
-pub use clock::Clock;
+pub use events::{Clock, Mailbox, unwatch, watch};
 pub use net::{Net, News};

@@ -1,8 +1,9 @@
 //! A node's two parts in a spawn: saying what the parent's surroundings are, and giving each child's
 //! trampoline its command.
 
+use super::Server;
 use super::rank::{EXEC, Rank, token};
-use super::{Server, watch};
+use crate::link::watch;
 use crate::model::SpawnRequest;
 use crate::pmix::SERVER_ENVIRONMENT;
 use crate::slurm::plan;
@@ -59,7 +60,7 @@ impl Server {
         let sent = socket.set_write_timeout(Some(TRAMPOLINE_TIME)).and_then(|()| {
             fd::send_value(&socket, program)?;
             socket.set_nonblocking(true)?;
-            watch(&self.poll, &socket, token(slot, EXEC))
+            watch(self.poll.registry(), &socket, token(slot, EXEC))
         });
         match sent {
             Ok(()) => self.ranks[slot].launch = Launch::Execing(socket, Vec::new()),

@@ -16,7 +16,7 @@ pub mod trampoline;
 
 use crate::engine::agent::{Action, Agent};
 use crate::link::session::Role;
-use crate::link::{Clock, Net, News, ports};
+use crate::link::{Clock, Net, News, ports, watch};
 use crate::model::{Proc, Reply, Request, Time};
 use crate::sys::process::Process;
 use crate::sys::signal::SignalFd;
@@ -25,12 +25,12 @@ use crate::wire::link::{self, Down, LinkId, Message, Up};
 use crate::wire::local::SERVER_FDS;
 use crate::wire::pmi::Form;
 use mio::event::Event;
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Poll, Token};
 use rank::Rank;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 /// How long the last messages may take to leave.
@@ -78,7 +78,7 @@ struct Server {
     unwritten: Vec<usize>,
     farewells: Vec<Ticket>,
     /// The sockets of ranks that broke the protocol, until they are killed.
-    rejected: Vec<std::os::unix::net::UnixStream>,
+    rejected: Vec<UnixStream>,
     /// Whether PMI-1 clients are offered group barriers.
     groups: Option<bool>,
     pmix: pmix::Host,
@@ -121,9 +121,9 @@ impl Server {
         net.send(LinkId::HUB, &Message::Up(join));
         net.flush();
 
-        watch(&poll, &step.door, DOOR)?;
-        watch(&poll, &signals, SIGNALS)?;
-        stepd.as_ref().map(|stepd| watch(&poll, &stepd.fd, STEPD)).transpose()?;
+        watch(poll.registry(), &step.door, DOOR)?;
+        watch(poll.registry(), &signals, SIGNALS)?;
+        stepd.as_ref().map(|stepd| watch(poll.registry(), &stepd.fd, STEPD)).transpose()?;
         let mut server = Self {
             poll,
             clock: Clock::default(),
@@ -201,11 +201,8 @@ impl Server {
             GATE => self.open_gate(),
             STEPD => {
                 self.step.give_up();
-                self.fail(format!(
-                    "slurmstepd of step {} on {} died",
-                    self.step.ticket.world,
-                    sys::hostname()
-                ));
+                let (step, host) = (self.step.ticket.world, sys::hostname());
+                self.fail(format!("slurmstepd of step {step} on {host} died"));
                 self.kill_ranks();
             }
             Token(token @ RANKS..) => self.rank_ready(token - RANKS, event),
@@ -336,8 +333,4 @@ impl Server {
         let settled = !matches!(self.hub, Hub::Awaited(_)) || self.control.is_killing();
         settled && self.step.is_complete(self.ranks.len()) && self.ranks.iter().all(Rank::has_ended)
     }
-}
-
-fn watch(poll: &Poll, fd: &impl AsFd, token: Token) -> io::Result<()> {
-    poll.registry().register(&mut SourceFd(&fd.as_fd().as_raw_fd()), token, Interest::READABLE)
 }

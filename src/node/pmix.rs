@@ -1,25 +1,24 @@
 //! The node server's side of PMIx: loading libpmix at the first connection, and its upcalls.
 
 use super::{GATE, Hub, Route, Server, Ticket, UPCALLS};
+use crate::link::Mailbox;
 use crate::model::{Proc, StepId, World};
 use crate::pmix::gate::Gate;
 use crate::pmix::{self, Setup, Upcall};
 use crate::sys::procfs::Mapped;
 use crate::wire::link::{LinkId, Message};
 use crate::wire::modex;
-use crossbeam_channel::{Receiver, Sender};
-use mio::{Registry, Waker};
+use crossbeam_channel::Receiver;
+use mio::Registry;
 use std::io;
 use std::net::TcpStream;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 pub struct Host {
     pub gate: Gate,
     state: State,
-    sender: Sender<Upcall>,
-    receiver: Receiver<Upcall>,
-    waker: Arc<Waker>,
+    mailbox: Mailbox<Upcall>,
+    upcalls: Receiver<Upcall>,
 }
 
 enum State {
@@ -32,9 +31,9 @@ enum State {
 
 impl Host {
     pub fn new(registry: &Registry) -> io::Result<Self> {
-        let (sender, receiver) = crossbeam_channel::unbounded();
-        let (state, waker) = (State::Unloaded(Vec::new()), Waker::new(registry, UPCALLS)?);
-        Ok(Self { gate: Gate::open(registry, GATE)?, state, sender, receiver, waker: waker.into() })
+        let (mailbox, upcalls) = Mailbox::new(registry, UPCALLS)?;
+        let (gate, state) = (Gate::open(registry, GATE)?, State::Unloaded(Vec::new()));
+        Ok(Self { gate, state, mailbox, upcalls })
     }
 
     fn server(&self) -> Option<&pmix::Server> {
@@ -95,13 +94,9 @@ impl Server {
         };
         let (welcome, libraries) = (agent.welcome(), self.pmix_libraries());
         let started = self.will.make_directory(welcome.world.id).and_then(|directory| {
-            let upcalls = (self.pmix.sender.clone(), self.pmix.waker.clone());
-            let server = pmix::Server::start(Setup {
-                libraries: &libraries,
-                welcome,
-                directory: &directory,
-                upcalls,
-            })?;
+            let mailbox = self.pmix.mailbox.clone();
+            let setup = Setup { libraries: &libraries, welcome, directory: &directory, mailbox };
+            let server = pmix::Server::start(setup)?;
             agent.others().try_for_each(|world| server.introduce(world))?;
             Ok(server)
         });
@@ -124,7 +119,7 @@ impl Server {
     }
 
     pub(super) fn take_upcalls(&mut self) {
-        while let Ok(upcall) = self.pmix.receiver.try_recv() {
+        while let Ok(upcall) = self.pmix.upcalls.try_recv() {
             match upcall {
                 Upcall::Request { rank, request, ticket } => {
                     let rank = rank.unwrap_or(self.ranks[0].rank);

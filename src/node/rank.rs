@@ -2,8 +2,9 @@
 
 use super::launch::Launch;
 use super::tasks::Task;
-use super::{Hub, RANKS, Route, Server, Ticket, watch};
+use super::{Hub, RANKS, Route, Server, Ticket};
 use crate::engine::agent::Agent;
+use crate::link::{unwatch, watch};
 use crate::model::{Exit, Failure, Proc, Reply, Request, Time, limits};
 use crate::sys::process::Process;
 use crate::sys::{self, fd, procfs};
@@ -13,7 +14,7 @@ use crate::wire::pmi::{Decoder, Form};
 use bytes::BytesMut;
 use mio::event::Event;
 use mio::unix::SourceFd;
-use mio::{Interest, Poll, Token};
+use mio::{Interest, Registry, Token};
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -62,13 +63,13 @@ pub fn token(slot: usize, part: usize) -> Token {
 
 impl Rank {
     /// Watches a task, and then lets it run.
-    pub fn new(task: Task, slot: usize, poll: &Poll, pmix_port: u16) -> io::Result<Self> {
+    pub fn new(task: Task, slot: usize, registry: &Registry, pmix_port: u16) -> io::Result<Self> {
         let Task { rank, socket, process, stderr } = task;
         sockopt::set_socket_passcred(&socket, true)?;
         let _ = fd::send_value(&socket, &Ok::<_, String>(pmix_port));
         socket.set_nonblocking(true)?;
-        watch(poll, &socket, token(slot, SOCKET))?;
-        watch(poll, &process.fd, token(slot, PROCESS))?;
+        watch(registry, &socket, token(slot, SOCKET))?;
+        watch(registry, &process.fd, token(slot, PROCESS))?;
         Ok(Self {
             rank,
             process,
@@ -245,7 +246,7 @@ impl Server {
         (rank.input, rank.output) = Default::default();
         (rank.decoder, rank.overdue) = (Decoder::default(), None);
         if let Some(socket) = rank.socket.take() {
-            let _ = self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
+            unwatch(self.poll.registry(), &socket);
             self.rejected.push(socket);
         }
         let reason = format!("{} {offence}", self.name(slot));

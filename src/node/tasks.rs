@@ -120,7 +120,8 @@ impl Server {
     }
 
     pub(super) fn add_task(&mut self, task: Task) -> io::Result<()> {
-        let mut rank = Rank::new(task, self.ranks.len(), &self.poll, self.pmix.gate.port())?;
+        let mut rank =
+            Rank::new(task, self.ranks.len(), self.poll.registry(), self.pmix.gate.port())?;
         if self.agent.is_some() {
             rank.forget_stderr();
         }

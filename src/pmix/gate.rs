@@ -6,17 +6,17 @@
 //! executable defines `accept`, so when libpmix answers the knock it gets the queued connection;
 //! whatever really connects to that port is closed unread.
 
+use crate::link::{unwatch, watch};
 use crate::sys;
 use crossbeam_channel::{Receiver, Sender};
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
+use mio::{Registry, Token};
 use once_cell::sync::Lazy;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use std::collections::VecDeque;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 
 static VETTED: Lazy<(Sender<TcpStream>, Receiver<TcpStream>)> =
     Lazy::new(crossbeam_channel::unbounded);
@@ -43,7 +43,7 @@ impl Gate {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         socket2::SockRef::from(&listener).listen(i32::MAX)?;
         listener.set_nonblocking(true)?;
-        registry.register(&mut SourceFd(&listener.as_raw_fd()), token, Interest::READABLE)?;
+        watch(registry, &listener, token)?;
         Ok(Self { listener, registry: registry.try_clone()?, token, waiting: VecDeque::new() })
     }
 
@@ -57,9 +57,8 @@ impl Gate {
             let (SocketAddr::V4(from), Ok(SocketAddr::V4(to))) = (from, stream.local_addr()) else {
                 continue;
             };
-            let source = &mut SourceFd(&stream.as_raw_fd());
             if sys::peer::tcp_uid(from, to) == Some(sys::uid())
-                && self.registry.register(source, self.token, Interest::READABLE).is_ok()
+                && watch(&self.registry, &stream, self.token).is_ok()
             {
                 self.waiting.drain(..self.waiting.len().saturating_sub(UNGREETED - 1));
                 self.waiting.push_back(stream);
@@ -69,7 +68,7 @@ impl Gate {
         for stream in std::mem::take(&mut self.waiting) {
             match has_greeted(&stream) {
                 Some(true) => {
-                    let _ = self.registry.deregister(&mut SourceFd(&stream.as_raw_fd()));
+                    unwatch(&self.registry, &stream);
                     // libpmix writes a header and a body apart, which Nagle's rule would delay by 40 ms.
                     let _ = stream.set_nodelay(true);
                     greeted.push(stream);

@@ -5,6 +5,7 @@
 //! An upcall that is not in the table is answered NOT_SUPPORTED by libpmix itself.
 #![allow(unsafe_code)]
 
+mod directives;
 mod ffi;
 pub mod gate;
 mod info;
@@ -12,6 +13,7 @@ mod library;
 mod server;
 mod ticket;
 mod upcalls;
+mod world;
 
 pub use server::{Server, Setup};
 pub use ticket::Ticket;

@@ -3,18 +3,16 @@
 use super::ffi::*;
 use super::info::{self, Infos};
 use super::library::{self, Api};
-use super::{SERVER_NAMESPACE, Upcall, gate, ticket, upcalls};
+use super::{SERVER_NAMESPACE, Upcall, gate, ticket, upcalls, world};
+use crate::link::Mailbox;
 use crate::model::{Failure, Proc, StepId, World};
 use crate::sys::{c, guard};
 use crate::wire::link::{LinkId, Welcome};
-use crossbeam_channel::Sender;
-use mio::Waker;
 use std::ffi::{c_char, c_void};
 use std::net::TcpStream;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
-use std::sync::Arc;
 
 pub struct Setup<'a> {
     /// Where to look for libpmix, in order.
@@ -22,8 +20,7 @@ pub struct Setup<'a> {
     pub welcome: &'a Welcome,
     /// A private directory for libpmix's files and the ranks'.
     pub directory: &'a Path,
-    /// Where upcalls are posted, and how their reader is woken.
-    pub upcalls: (Sender<Upcall>, Arc<Waker>),
+    pub mailbox: Mailbox<Upcall>,
 }
 
 /// It is never finalized: the process ends with its ranks.
@@ -57,7 +54,7 @@ impl Server {
                 "this build of brood cannot guard libpmix's port: rebuild it with make".into()
             );
         }
-        let _ = upcalls::LOOP.set(setup.upcalls);
+        let _ = upcalls::LOOP.set(setup.mailbox);
 
         let directory = setup.directory.as_os_str().as_bytes();
         let mut infos = Infos::default();
@@ -90,7 +87,7 @@ impl Server {
 
     fn register_own(&self, welcome: &Welcome, directory: &[u8]) -> Result<(), String> {
         let local: Vec<_> = welcome.world.layout.ranks_on(welcome.node).collect();
-        self.register(self.world, local.len(), describe(welcome, &local, directory))?;
+        self.register(self.world, local.len(), world::own(welcome, &local, directory))?;
         let (uid, gid) = (crate::sys::uid(), rustix::process::getgid().as_raw());
         for (index, &rank) in local.iter().enumerate() {
             let proc = info::to_proc(Proc { world: self.world, rank });
@@ -133,12 +130,9 @@ impl Server {
         gate::admit(stream, self.port).map_err(|error| format!("cannot reach libpmix: {error}"))
     }
 
-    /// Tells libpmix of another world. It gets no node map, or Open MPI would try shared memory
-    /// with that world's ranks, and hang.
-    pub fn introduce(&self, world: &World) -> Result<(), String> {
-        let mut infos = Infos::default();
-        infos.u32(PMIX_JOB_SIZE, world.layout.size());
-        self.register(world.id, 0, infos)
+    /// Tells libpmix of another world.
+    pub fn introduce(&self, other: &World) -> Result<(), String> {
+        self.register(other.id, 0, world::other(other))
     }
 
     pub fn forget(&self, world: StepId) {
@@ -196,40 +190,4 @@ impl Server {
             )
         };
     }
-}
-
-/// What a rank can get of its own world without asking anyone.
-fn describe(welcome: &Welcome, local: &[u32], directory: &[u8]) -> Infos {
-    let World { id, layout, .. } = &*welcome.world;
-    let list = |ranks: &mut dyn Iterator<Item = u32>| {
-        ranks.map(|rank| rank.to_string()).collect::<Vec<_>>().join(",")
-    };
-    let procs: Vec<_> = (0..layout.nodes()).map(|node| list(&mut layout.ranks_on(node))).collect();
-    let apps = welcome.apps.iter().map(|&(_, appnum)| appnum + 1).max().unwrap_or(1);
-
-    let mut infos = Infos::default();
-    infos.text(PMIX_JOBID, id.namespace()).u32(PMIX_JOB_NUM_APPS, apps);
-    infos.u32(PMIX_JOB_SIZE, layout.size()).u32(PMIX_MAX_PROCS, layout.size());
-    infos.u32(PMIX_UNIV_SIZE, welcome.universe).u32(PMIX_NUM_NODES, layout.nodes());
-    infos.text(PMIX_NODE_MAP, format!("raw:{}", layout.names().collect::<Vec<_>>().join(",")));
-    infos.text(PMIX_PROC_MAP, format!("raw:{}", procs.join(";")));
-    infos.u32(PMIX_LOCAL_SIZE, local.len() as u32).u32(PMIX_NODE_SIZE, local.len() as u32);
-    infos.text(PMIX_LOCAL_PEERS, &procs[welcome.node as usize]).rank(PMIX_LOCALLDR, local[0]);
-    infos.text(PMIX_TMPDIR, directory).text(PMIX_NSDIR, [directory, b"/world"].concat());
-    infos.flag(PMIX_TDIR_RMCLEAN);
-    if let Some(parent) = welcome.parent() {
-        infos.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
-    }
-    for node in 0..layout.nodes() {
-        for (index, rank) in (0..).zip(layout.ranks_on(node)) {
-            let mut own = Infos::default();
-            own.rank(PMIX_RANK, rank).u32(PMIX_APPNUM, welcome.appnum(rank)).u32(PMIX_NODEID, node);
-            own.u16(PMIX_LOCAL_RANK, index).u16(PMIX_NODE_RANK, index);
-            if let Some(parent) = welcome.parent().filter(|_| node == welcome.node) {
-                own.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
-            }
-            infos.nested(PROC_DATA, own);
-        }
-    }
-    infos
 }
