@@ -1,0 +1,50 @@
+//! `brood ps --json`. Scripts rely on these keys, which `docs/cli.md` lists.
+
+use super::{Listing, Row, state_name};
+use crate::model::StepId;
+use crate::wire::control::{SpawnStatus, WaitStatus};
+use serde_json::{Value, json};
+
+pub fn render(listing: &Listing, job: u32, rows: &[Row]) -> Value {
+    let name = |(name, step): &(String, StepId)| json!({"name": name, "step": step.to_string()});
+    let (free, total) = listing.slots();
+    json!({
+        "job": job,
+        "steps": rows.iter().map(step).collect::<Value>(),
+        "slots": (total > 0).then(|| json!({"free": free, "total": total})),
+        "spawns": listing.status.spawns.iter().map(spawn).collect::<Value>(),
+        "names": listing.status.names.iter().map(name).collect::<Value>(),
+    })
+}
+
+fn step((_, step): &Row) -> Value {
+    json!({
+        "step": step.id.to_string(),
+        "parent": step.parent.map(|parent| parent.to_string()),
+        "program": step.program,
+        "ranks": step.ranks,
+        "nodes": step.nodes,
+        "protocol": step.protocol.map(|protocol| protocol.to_string()),
+        "state": state_name(step.state),
+        "seconds": step.age.as_secs_f64(),
+        "waits": step.waits.iter().map(wait).collect::<Value>(),
+    })
+}
+
+fn wait(wait: &WaitStatus) -> Value {
+    let missing = |(id, ranks): &(StepId, _)| json!({"step": id.to_string(), "ranks": ranks});
+    json!({
+        "in": wait.what,
+        "seconds": wait.age.as_secs_f64(),
+        "missing": wait.missing.iter().map(missing).collect::<Value>(),
+    })
+}
+
+fn spawn(spawn: &SpawnStatus) -> Value {
+    json!({
+        "parent": spawn.parent.to_string(),
+        "program": spawn.program,
+        "processes": spawn.processes,
+        "seconds": spawn.age.as_secs_f64(),
+    })
+}

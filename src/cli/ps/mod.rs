@@ -1,0 +1,125 @@
+//! `brood ps`.
+
+mod json;
+mod table;
+
+use crate::client::{self, Target};
+use crate::model::StepId;
+use crate::slurm;
+use crate::slurm::controller::Step;
+use crate::sys::{self, fd};
+use crate::wire::control::{Answer, Query, State, Status, StepStatus};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+/// Show a job's steps as a tree, and what each waits for
+#[derive(clap::Args)]
+pub struct Options {
+    /// A job, or a step with its descendants [default: this shell's job]
+    #[arg(value_name = "JOB")]
+    target: Option<Target>,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
+}
+
+/// What all the hubs of a job say, and the controller of the other steps.
+#[derive(Default)]
+struct Listing {
+    status: Status,
+    /// Each node's slots, and the ranks that brood has on it.
+    hosts: BTreeMap<String, (u32, u32)>,
+}
+
+/// A step with its depth in the tree.
+type Row<'a> = (usize, &'a StepStatus);
+
+pub fn run(options: &Options) -> Result<(), String> {
+    let target = options.target.clone().map_or_else(Target::from_environment, Ok)?;
+    let (realm, job) = target.open(1)?;
+    let mut listing = Listing::default();
+    for family in client::families(&job.steps().map_err(|why| why.to_string())?) {
+        let visit = family.visit(&realm).map_err(|why| why.to_string());
+        let ask = |mut visit: client::Visit| visit.ask(Query::Status, Some(ANSWER_TIME));
+        match visit.and_then(|visit| visit.map_or(Ok(None), ask)).inspect_err(|why| sys::say(why)) {
+            Ok(Some(Answer::Status(status))) => listing.add(status, &family.steps),
+            _ => listing.status.steps.extend(family.steps.iter().map(foreign)),
+        }
+    }
+    let rows = listing.tree(target.step.map(|step| StepId { job: job.leader(), step }));
+    let text = if options.json {
+        format!("{:#}\n", json::render(&listing, job.leader(), &rows))
+    } else {
+        table::render(&listing, &rows)
+    };
+    // A reader that has seen enough, as `head`, is no error.
+    let _ = fd::write_all(std::io::stdout(), text.as_bytes());
+    Ok(())
+}
+
+fn foreign(step: &Step) -> StepStatus {
+    StepStatus {
+        id: step.id,
+        parent: None,
+        program: step.name.clone(),
+        ranks: step.tasks,
+        nodes: slurm::expand_hosts(&step.nodes).unwrap_or_default(),
+        protocol: None,
+        state: State::Unmanaged,
+        age: Duration::from_secs(step.seconds),
+        waits: Vec::new(),
+    }
+}
+
+fn state_name(state: State) -> &'static str {
+    match state {
+        State::Starting => "starting",
+        State::Running => "running",
+        State::Suspended => "suspended",
+        State::Frozen => "suspended-by-slurm",
+        State::Ending => "ending",
+        State::Ended => "ended",
+        State::Unmanaged => "unmanaged",
+    }
+}
+
+impl Listing {
+    fn add(&mut self, mut status: Status, listed: &[Step]) {
+        // Only Slurm knows the name of a first step that was not given one.
+        for step in status.steps.iter_mut().filter(|step| step.parent.is_none()) {
+            if let Some(listed) = listed.iter().find(|listed| listed.id == step.id) {
+                step.program.clone_from(&listed.name);
+            }
+        }
+        self.status.steps.extend(status.steps);
+        self.status.spawns.extend(status.spawns);
+        self.status.names.extend(status.names);
+        for (name, slots, load) in status.hosts {
+            self.hosts.entry(name).or_insert((slots, 0)).1 += load;
+        }
+    }
+
+    /// The free slots and all slots.
+    fn slots(&self) -> (u32, u32) {
+        let add = |(free, all), &(slots, load): &(u32, u32)| {
+            (free + slots.saturating_sub(load), all + slots)
+        };
+        self.hosts.values().fold((0, 0), add)
+    }
+
+    /// Each step after its parent.
+    fn tree(&self, only: Option<StepId>) -> Vec<Row<'_>> {
+        let steps = || self.status.steps.iter().rev();
+        let tops =
+            steps().filter(|step| only.map_or(step.parent.is_none(), |only| only == step.id));
+        let (mut stack, mut rows) = (tops.map(|step| (0, step)).collect::<Vec<_>>(), Vec::new());
+        while let Some((depth, step)) = stack.pop() {
+            let children = steps().filter(|child| child.parent == Some(step.id));
+            stack.extend(children.map(|child| (depth + 1, child)));
+            rows.push((depth, step));
+        }
+        rows
+    }
+}
