@@ -77,6 +77,10 @@ impl<T> Pending<T> {
         self.entries.iter().map(|(&sequence, (value, _))| (sequence, value))
     }
 
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.entries.values_mut().map(|(value, _)| value)
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }

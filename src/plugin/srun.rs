@@ -3,7 +3,7 @@
 
 use super::child::{self, Launcher};
 use super::{labels, multi_prog};
-use crate::engine::family::{Origin, Verdict};
+use crate::engine::family::{Charter, Origin, Verdict};
 use crate::hub::{self, Policy};
 use crate::link::ports;
 use crate::link::rendezvous::Doorman;
@@ -125,12 +125,11 @@ fn lead(
         None if options.get("multi-prog").is_some() => multi_prog::apps(step.layout.size()),
         None => state.components.iter().copied().zip(0..).collect(),
     };
+    let program = shown(options.get("job-name").unwrap_or_default().as_bytes());
     let origin = Origin {
         id: step.id,
         layout: step.layout.clone(),
-        program: shown(options.get("job-name").unwrap_or_default().as_bytes()),
-        apps,
-        recipe,
+        charter: Charter { program, apps, recipe },
         allocation: allocation::discover(step.id.job, &step.layout, options.cpus_per_task()),
         settings,
         key,

@@ -5,7 +5,7 @@
 #![allow(dead_code, reason = "the tests and the scale benchmark each use a part")]
 
 use slurm_brood::engine::agent::{self, Agent};
-use slurm_brood::engine::family::{Action, Event, Family, Origin, Verdict};
+use slurm_brood::engine::family::{Action, Charter, Event, Family, Origin, Verdict};
 use slurm_brood::hub::prepare;
 use slurm_brood::model::*;
 use slurm_brood::wire::control::{Answer, Query};
@@ -119,9 +119,7 @@ impl Sim {
         let origin = Origin {
             id,
             layout: layout.clone(),
-            program: "parent".into(),
-            apps: vec![(0, 0)],
-            recipe: None,
+            charter: Charter { program: "parent".into(), apps: vec![(0, 0)], recipe: None },
             allocation: Allocation { hosts, most_per_host: 512 },
             settings: self.settings.clone(),
             key: Key([1; 32]),

@@ -59,8 +59,9 @@ pub struct Agent<T> {
     worlds: HashMap<StepId, Arc<World>>,
     /// Requests that name a world which the hub is yet to describe.
     parked: HashMap<StepId, Vec<Parked<T>>>,
-    /// Why deadlines stand still: the hub says so, or Slurm has suspended the step.
-    paused: [bool; 2],
+    /// Deadlines stand still while the hub says so, and while Slurm has suspended the step.
+    held: bool,
+    frozen: bool,
     watch: Stopwatch,
     now: Time,
     actions: VecDeque<Action<T>>,
@@ -98,7 +99,8 @@ impl<T> Agent<T> {
             asked: Pending::default(),
             worlds: [(world.id, world.clone())].into(),
             parked: HashMap::new(),
-            paused: [false; 2],
+            held: false,
+            frozen: false,
             watch: Stopwatch::default(),
             now: Time::ZERO,
             actions: VecDeque::new(),
@@ -219,7 +221,10 @@ impl<T> Agent<T> {
             Message::Down(Down::Described(id, world)) => self.described(id, world),
             Message::Down(Down::Forget(id)) => self.forget(id),
             Message::Down(Down::Watch) => self.start_watching(),
-            Message::Down(Down::Pause(paused)) => self.pause(0, paused),
+            Message::Down(Down::Pause(held)) => {
+                self.held = held;
+                self.update_pause();
+            }
             other => log::warn!("ignored a message that is not for a node: {other:?}"),
         }
     }
@@ -237,8 +242,8 @@ impl<T> Agent<T> {
 
     /// Slurm is suspending the step, or has resumed it.
     pub fn freeze(&mut self, frozen: bool) {
-        if self.paused[1] != frozen {
-            self.pause(1, frozen);
+        if std::mem::replace(&mut self.frozen, frozen) != frozen {
+            self.update_pause();
             self.tell(Up::Frozen(frozen));
         }
     }
@@ -294,9 +299,8 @@ impl<T> Agent<T> {
         }
     }
 
-    fn pause(&mut self, cause: usize, paused: bool) {
-        self.paused[cause] = paused;
-        self.watch.set_paused(self.paused.contains(&true), self.now);
+    fn update_pause(&mut self) {
+        self.watch.set_paused(self.held || self.frozen, self.now);
     }
 
     fn set_phase(&mut self, rank: u32, phase: Phase) {

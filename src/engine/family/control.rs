@@ -25,8 +25,6 @@ const ORDER_TIME: Duration = Duration::from_secs(30);
 /// How long `brood ps` waits for a node to say what its ranks wait for.
 const INSPECTION_TIME: Duration = Duration::from_secs(2);
 
-const SIGKILL: i32 = 9;
-
 #[derive(Default)]
 pub struct Control {
     queue: VecDeque<(LinkId, StepId, Order)>,
@@ -38,8 +36,13 @@ pub struct Control {
 struct Round {
     client: LinkId,
     unanswered: BTreeSet<LinkId>,
-    /// The step that is acted on, or else what the nodes have said.
-    subject: Result<StepId, Inspection>,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    ActOn(StepId),
+    /// With what the nodes have said so far.
+    Inspect(Inspection),
 }
 
 struct Waiter {
@@ -56,14 +59,15 @@ impl Control {
     pub fn link_closed(&mut self, link: LinkId) {
         self.waiters.retain(|waiter| waiter.client != link);
         self.queue.retain(|&(client, ..)| client != link);
-        for number in self.rounds.iter().map(|(number, _)| number).collect::<Vec<_>>() {
-            self.rounds.get_mut(number).map(|round| round.unanswered.remove(&link));
-        }
+        self.rounds.values_mut().for_each(|round| _ = round.unanswered.remove(&link));
     }
 
     /// The step that an order is being carried out on.
     fn busy_with(&self) -> Option<StepId> {
-        self.rounds.iter().find_map(|(_, round)| round.subject.as_ref().ok().copied())
+        self.rounds.iter().find_map(|(_, round)| match round.purpose {
+            Purpose::ActOn(top) => Some(top),
+            Purpose::Inspect(_) => None,
+        })
     }
 }
 
@@ -71,10 +75,13 @@ impl Family {
     pub(super) fn query(&mut self, client: LinkId, query: Query) {
         match query {
             Query::Status => {
-                let awake =
-                    self.worlds.iter().filter(|(_, world)| world.is_live() && !world.frozen);
-                let awake: Vec<_> = awake.map(|(&id, _)| id).collect();
-                self.send_order(client, &awake, Order::Inspect, Err(Inspection::default()));
+                let awake = self.worlds_where(|member| member.is_live() && !member.frozen);
+                self.send_order(
+                    client,
+                    &awake,
+                    Order::Inspect,
+                    Purpose::Inspect(Inspection::default()),
+                );
             }
             Query::Control(step, _) | Query::Wait { step: Some(step), .. }
                 if !self.worlds.contains_key(&step) =>
@@ -90,7 +97,9 @@ impl Family {
             }
             Query::Control(top, verb) => {
                 let order = match verb {
-                    Verb::Terminate | Verb::Signal(SIGKILL) => return self.terminate(client, top),
+                    Verb::Terminate | Verb::Signal(libc::SIGKILL) => {
+                        return self.terminate(client, top);
+                    }
                     Verb::Signal(signal) => Order::Signal(signal),
                     Verb::Suspend => Order::Suspend,
                     Verb::Resume => Order::Resume,
@@ -147,9 +156,8 @@ impl Family {
 
     fn is_launching(&self, top: StepId) -> bool {
         let starting =
-            self.worlds.iter().filter(|(_, world)| world.is_live() && world.is_starting());
-        let starting = starting.filter(|(_, world)| !world.frozen).map(|(&id, _)| id);
-        starting.chain(self.spawns.creating()).any(|id| self.is_within(id, top))
+            self.worlds_where(|member| member.is_live() && member.is_starting() && !member.frozen);
+        starting.into_iter().chain(self.spawns.creating()).any(|id| self.is_within(id, top))
     }
 
     fn begin(&mut self, client: LinkId, top: StepId, order: Order) -> Result<(), String> {
@@ -180,23 +188,17 @@ impl Family {
                 _ => world.suspended = order == Order::Suspend,
             });
         }
-        self.send_order(client, &targets, order, Ok(top));
+        self.send_order(client, &targets, order, Purpose::ActOn(top));
         Ok(())
     }
 
-    fn send_order(
-        &mut self,
-        client: LinkId,
-        ids: &[StepId],
-        order: Order,
-        subject: Result<StepId, Inspection>,
-    ) {
+    fn send_order(&mut self, client: LinkId, ids: &[StepId], order: Order, purpose: Purpose) {
         let links: BTreeSet<_> = ids.iter().flat_map(|id| self.worlds[id].links()).collect();
         let time = match order {
             Order::Inspect => INSPECTION_TIME,
             _ => ORDER_TIME + self.settings.suspend_grace,
         };
-        let round = Round { client, unanswered: links.clone(), subject };
+        let round = Round { client, unanswered: links.clone(), purpose };
         let sequence = self.control.rounds.push(round, Some(self.now + time));
         let message = Message::Down(Down::Order { sequence, order });
         self.actions.extend(links.into_iter().map(|link| Action::Send(link, message.clone())));
@@ -212,7 +214,7 @@ impl Family {
     ) {
         if let Some(round) = self.control.rounds.get_mut(sequence) {
             round.unanswered.remove(&link);
-            if let Err(inspection) = &mut round.subject {
+            if let Purpose::Inspect(inspection) = &mut round.purpose {
                 inspection.add(node.world, waits, silent);
             }
         }
@@ -220,10 +222,10 @@ impl Family {
 
     fn end_round(&mut self, round: Round) {
         let deaf = round.unanswered.first().and_then(|link| self.nodes.get(link));
-        let answer = match (round.subject, deaf) {
-            (Err(inspection), _) => Answer::Status(self.status(&inspection)),
-            (Ok(_), None) => Answer::Done,
-            (Ok(_), Some(&NodeId { world, node })) => {
+        let answer = match (round.purpose, deaf) {
+            (Purpose::Inspect(inspection), _) => Answer::Status(self.status(&inspection)),
+            (Purpose::ActOn(_), None) => Answer::Done,
+            (Purpose::ActOn(_), Some(&NodeId { world, node })) => {
                 let host = self.worlds[&world].world.layout.name(node);
                 Answer::Refused(format!("node {host} of step {world} did not confirm in time"))
             }

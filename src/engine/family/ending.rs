@@ -1,6 +1,6 @@
 //! Ending worlds, and which of them end together.
 
-use super::member::NodeState;
+use super::member::Measure;
 use super::{Action, Family};
 use crate::model::{Proc, StepId};
 use crate::wire::link::{Down, Mesh};
@@ -30,9 +30,7 @@ impl Family {
     }
 
     pub(super) fn end_family(&mut self, reason: String, status: u8) {
-        let live = self.worlds.iter().filter(|(_, member)| !member.ending && !member.concluded);
-        let live: Vec<_> =
-            live.filter(|(_, member)| !member.is_over()).map(|(&id, _)| id).collect();
+        let live = self.worlds_where(|member| !member.ending && !member.is_over());
         let mut ids: BTreeSet<_> = live.into_iter().flat_map(|id| self.connected_to(id)).collect();
         ids.extend(self.spawns.parents());
         if !ids.is_empty() {
@@ -44,9 +42,9 @@ impl Family {
     pub(super) fn end_world(&mut self, id: StepId, lost: Option<Proc>) {
         let Some(member) = self.worlds.get_mut(&id) else { return };
         if !std::mem::replace(&mut member.ending, true) && member.is_running() {
-            let deaf =
-                member.frozen || member.nodes.iter().any(|node| node.state == NodeState::Lost);
-            member.escalation = Some((self.now + ESCALATION_TIME, deaf.into()));
+            let deaf = member.frozen || member.has_lost_node();
+            let next = if deaf { Measure::DropSrun } else { Measure::Cancel };
+            member.escalation = Some((self.now + ESCALATION_TIME, next));
             member.join_by = None;
             self.actions.extend(deaf.then_some(Action::Cancel(id)));
             self.broadcast(id, &Down::Kill { lost });
@@ -56,15 +54,16 @@ impl Family {
 
     pub(super) fn escalate(&mut self) {
         for (&id, member) in &mut self.worlds {
-            let Some((_, taken)) = member.escalation.take_if(|(time, _)| *time <= self.now) else {
+            let Some((_, measure)) = member.escalation.take_if(|(time, _)| *time <= self.now)
+            else {
                 continue;
             };
-            if taken == 0 {
-                member.escalation = Some((self.now + ESCALATION_TIME, 1));
+            if let Measure::Cancel = measure {
+                member.escalation = Some((self.now + ESCALATION_TIME, Measure::DropSrun));
                 self.actions.push_back(Action::Cancel(id));
             } else if let Some(spawn) = self.spawns.srun_of(id) {
                 self.actions.push_back(Action::KillSrun { spawn });
-            } else if member.nodes.iter().any(|node| node.state == NodeState::Lost) {
+            } else if member.has_lost_node() {
                 self.actions.push_back(Action::Abandon(self.failures.status.unwrap_or(1)));
             }
         }

@@ -8,6 +8,7 @@ use super::member::Member;
 use super::{Action, Family, Verdict};
 use crate::model::{Exit, Proc, StepId, Time};
 use crate::wire::link::{Down, Phase};
+use libc::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -17,8 +18,8 @@ const FATE_TIME: Duration = Duration::from_secs(1);
 /// The status of a process that SIGKILL ended.
 pub const KILLED: u8 = 137;
 
-/// The signals that Slurm and users end a step with: HUP, INT, KILL and TERM.
-const ENDING_SIGNALS: [u8; 4] = [1, 2, 9, 15];
+/// The signals that Slurm and users end a step with.
+const ENDING_SIGNALS: [i32; 4] = [SIGHUP, SIGINT, SIGKILL, SIGTERM];
 
 /// From the most sweeping to the mildest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,10 +112,10 @@ impl Family {
         let Proc { world: id, rank } = proc;
         let Some(member) = self.worlds.get(&id).filter(|member| !member.ending) else { return };
         let who = || member.name_rank(rank);
-        let ending_signal = |signal| ENDING_SIGNALS.contains(&signal);
-        let killed = matches!(exit, Exit::Signal(signal) if ending_signal(signal));
-        let commanded = member.signalled.filter(|&signal| {
-            exit == Exit::Signal(signal as u8) || ending_signal(signal as u8) && !killed
+        let fatal_signal = if let Exit::Signal(signal) = exit { Some(signal.into()) } else { None };
+        let killed = fatal_signal.is_some_and(|signal| ENDING_SIGNALS.contains(&signal));
+        let commanded = member.signalled.filter(|signal| {
+            fatal_signal == Some(*signal) || ENDING_SIGNALS.contains(signal) && !killed
         });
         let in_family = || member.parent.is_some() || self.subtree(id).len() > 1;
         let (cause, reason) = match (phase, commanded) {
@@ -123,7 +124,7 @@ impl Family {
             }
             (_, None) if killed && (phase == Phase::Active || in_family()) => {
                 let interrupted =
-                    (exit == Exit::Signal(2)).then(|| format!("step {id} was interrupted"));
+                    (fatal_signal == Some(SIGINT)).then(|| format!("step {id} was interrupted"));
                 (Cause::Killed, interrupted.unwrap_or_else(|| format!("{} {exit}", who())))
             }
             (Phase::Active, _) if exit.status() != 0 => {
@@ -207,6 +208,16 @@ impl Family {
             victims.len() > 1 || member.gone.len() < member.world.layout.size() as usize;
         let trouble = Trouble { world: id, cause, reason, status, rank, victims, witnessed, due };
         self.failures.troubles.push(trouble);
+    }
+
+    /// A world cannot go on, through no one rank's fault.
+    pub(super) fn fail_world(&mut self, id: StepId, reason: String) {
+        self.trouble(id, Cause::Fatal, reason, 1, None);
+    }
+
+    /// A world's node server on this host has vanished.
+    pub(super) fn server_lost(&mut self, id: StepId, host: String) {
+        self.trouble(id, Cause::Lost, host, 1, None);
     }
 
     /// A lone step that speaks no protocol is left to Slurm to explain.

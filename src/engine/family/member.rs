@@ -42,13 +42,38 @@ pub struct Member {
     pub signalled: Option<i32>,
     /// Whether it is being ended for a reason that has been given.
     pub ending: bool,
-    /// When to take the next harder measure to end it, and how many were taken.
-    pub escalation: Option<(Time, u8)>,
-    /// How its `srun` ended, what that said, and until when its nodes are listened to.
-    pub ended: Option<(Exit, String, Option<Time>)>,
+    /// When to take the next harder measure to end it.
+    pub escalation: Option<(Time, Measure)>,
+    pub ended: Option<Ended>,
     /// A host whose server vanished when its ranks had no use for it.
     pub vanished: Option<String>,
     pub concluded: bool,
+}
+
+/// What a world is to be, before it has a step.
+pub struct Charter {
+    pub program: String,
+    /// As in [`crate::wire::link::Welcome::apps`].
+    pub apps: Vec<(u32, u32)>,
+    /// Absent unless it is spawned, by a rank or by a C program.
+    pub recipe: Option<Recipe>,
+}
+
+/// What is tried when a world's node servers have not ended it.
+#[derive(Clone, Copy)]
+pub enum Measure {
+    Cancel,
+    /// Its `srun` is killed, or for the first step abandoned.
+    DropSrun,
+}
+
+/// The end of a world's `srun`.
+pub struct Ended {
+    pub exit: Exit,
+    /// What `srun` said itself.
+    pub complaints: String,
+    /// Until when the world's nodes are listened to.
+    pub linger: Option<Time>,
 }
 
 #[derive(Default)]
@@ -57,6 +82,7 @@ pub struct Node {
     /// Its index in the allocation, and how many slots it still holds there.
     pub host: Option<usize>,
     pub held: u32,
+    /// Whether its ranks have all finalized or ended.
     pub settled: bool,
     pub idle: Idle,
     /// Links that have asked where it listens.
@@ -84,14 +110,8 @@ pub enum NodeState {
 }
 
 impl Member {
-    pub fn new(
-        world: Arc<World>,
-        nodes: Vec<Node>,
-        program: String,
-        apps: Vec<(u32, u32)>,
-        recipe: Option<Recipe>,
-        born: Time,
-    ) -> Self {
+    pub fn new(world: Arc<World>, nodes: Vec<Node>, charter: Charter, born: Time) -> Self {
+        let Charter { program, apps, recipe } = charter;
         Self {
             world,
             parent: recipe.as_ref().and_then(|recipe| Some(recipe.parent?.world)),
@@ -164,7 +184,11 @@ impl Member {
 
     /// The status of its `srun`, if that is a child's and has ended.
     pub fn status(&self) -> u8 {
-        self.ended.as_ref().map_or(0, |(exit, ..)| exit.status())
+        self.ended.as_ref().map_or(0, |ended| ended.exit.status())
+    }
+
+    pub fn has_lost_node(&self) -> bool {
+        self.nodes.iter().any(|node| node.state == NodeState::Lost)
     }
 
     pub fn is_pmix(&self) -> bool {
@@ -176,7 +200,7 @@ impl Member {
     }
 
     pub fn end_deadlines(&self) -> [Option<Time>; 2] {
-        [self.escalation.map(|(time, _)| time), self.ended.as_ref().and_then(|ended| ended.2)]
+        [self.escalation.map(|(time, _)| time), self.ended.as_ref().and_then(|ended| ended.linger)]
     }
 
     /// `rank 3 of step 12.0 on n2`.

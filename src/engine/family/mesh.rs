@@ -114,7 +114,7 @@ impl Family {
             };
             for request in self.mesh.refresh.take_if(done).into_iter().flat_map(|r| r.requests) {
                 match request {
-                    Deferred::Ask(asker, request) => self.asked(asker, request, true),
+                    Deferred::Ask(asker, request) => self.serve(asker, request),
                     Deferred::Describe(link, id) => self.introduce(link, id),
                     Deferred::Nothing => {}
                 }
@@ -231,8 +231,7 @@ impl Family {
         self.mesh.hubs.remove(&hub);
         let lost = self.mesh.worlds.iter().filter(|(_, foreign)| foreign.hub == hub);
         for id in lost.map(|(&id, _)| id).collect::<Vec<_>>() {
-            let bound = self.worlds.iter().filter(|(_, member)| member.connected.contains(&id));
-            for own in bound.map(|(&own, _)| own).collect::<Vec<_>>() {
+            for own in self.worlds_where(|member| member.connected.contains(&id)) {
                 self.record_connection([own, id], false);
                 self.fail_with(own, &format!("the srun of step {id} is gone"), KILLED);
             }

@@ -2,7 +2,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `member`, `worlds` | Nodes join, ranks end, worlds are concluded |
+//! | `member`, `worlds`, `conclusion` | Nodes join, ranks end, worlds are concluded |
 //! | `spawn` | From a request to a running child |
 //! | `failure`, `ending` | What has gone wrong, the one line that says so, and who ends |
 //! | `collectives` | The collectives that no one world's tree can finish |
@@ -11,6 +11,7 @@
 //! | `control`, `status` | What the command line asks |
 
 mod collectives;
+mod conclusion;
 mod control;
 mod directory;
 mod ending;
@@ -21,11 +22,13 @@ mod spawn;
 mod status;
 mod worlds;
 
+pub use member::Charter;
+
 use super::names::Names;
 use super::pending::Pending;
 use super::placement::{Slots, Wish};
 use super::stopwatch::Stopwatch;
-use crate::model::{Allocation, Exit, Failure, Key, Layout, Proc, Recipe, Reply, Request};
+use crate::model::{Allocation, Exit, Failure, Key, Layout, Proc, Reply, Request};
 use crate::model::{Settings, SpawnRequest, StepId, Time};
 use crate::wire::link::{Down, LinkId, Message, NodeId, Note};
 use bytes::Bytes;
@@ -38,11 +41,7 @@ use std::time::Duration;
 pub struct Origin {
     pub id: StepId,
     pub layout: Layout,
-    pub program: String,
-    /// As in [`crate::wire::link::Welcome::apps`].
-    pub apps: Vec<(u32, u32)>,
-    /// Present when a C program launched the step.
-    pub recipe: Option<Recipe>,
+    pub charter: Charter,
     pub allocation: Allocation,
     pub settings: Settings,
     pub key: Key,
@@ -206,7 +205,7 @@ impl Family {
             finished: false,
             actions: VecDeque::new(),
         };
-        family.add_world(origin.id, origin.layout, origin.program, origin.apps, origin.recipe);
+        family.add_world(origin.id, origin.layout, origin.charter);
         family
     }
 
@@ -224,7 +223,8 @@ impl Family {
         self.expire_spawns();
         self.expire_lookups();
         self.expire_search();
-        self.expire_worlds();
+        self.expire_lingering();
+        self.expire_joins();
         self.notice_cancellations();
         self.judge();
         self.conclude_worlds();
@@ -272,9 +272,8 @@ impl Family {
             }
             Event::Interrupted(reason, status) => self.end_family(reason, status),
             Event::Refused(reason) => {
-                let short = self.worlds.iter().filter(|(_, member)| member.unjoined > 0);
-                for id in short.map(|(&id, _)| id).collect::<Vec<_>>() {
-                    self.trouble(id, failure::Cause::Fatal, reason.clone(), 1, None);
+                for id in self.worlds_where(|member| member.unjoined > 0) {
+                    self.fail_world(id, reason.clone());
                 }
             }
             Event::Found(hubs) => self.found(hubs),
@@ -288,11 +287,7 @@ impl Family {
             Message::Gather { what, part, .. } => self.gathered(link, what, part),
             Message::Ask { sequence, rank, request } => {
                 if let Some(&NodeId { world, .. }) = self.nodes.get(&link) {
-                    self.asked(
-                        Asker { link, sequence, proc: Proc { world, rank } },
-                        request,
-                        false,
-                    );
+                    self.asked(Asker { link, sequence, proc: Proc { world, rank } }, request);
                 }
             }
             Message::Locate(node) => self.locate(link, node),
@@ -303,11 +298,16 @@ impl Family {
         }
     }
 
-    /// `current` says that the job's other hubs have just been heard from.
-    fn asked(&mut self, asker: Asker, request: Request, current: bool) {
-        if !current && self.needs_other_hubs(asker, &request) {
-            return self.defer(mesh::Deferred::Ask(asker, request));
+    fn asked(&mut self, asker: Asker, request: Request) {
+        if self.needs_other_hubs(asker, &request) {
+            self.defer(mesh::Deferred::Ask(asker, request));
+        } else {
+            self.serve(asker, request);
         }
+    }
+
+    /// Answers from what this hub knows now.
+    fn serve(&mut self, asker: Asker, request: Request) {
         let reply = match request {
             Request::Spawn(request) => return self.spawn(asker, request),
             Request::Lookup { keys, wait_for, timeout } => {
@@ -365,6 +365,10 @@ impl Family {
         }
     }
 
+    fn worlds_where(&self, wanted: impl Fn(&Member) -> bool) -> Vec<StepId> {
+        self.worlds.iter().filter(|(_, member)| wanted(member)).map(|(&id, _)| id).collect()
+    }
+
     /// Whether `id` is `top` or descends from it.
     fn is_within(&self, id: StepId, top: StepId) -> bool {
         std::iter::successors(Some(id), |id| self.worlds.get(id)?.parent).any(|id| id == top)
@@ -372,7 +376,6 @@ impl Family {
 
     /// `top` and its descendants, as far as they have not been concluded.
     fn subtree(&self, top: StepId) -> Vec<StepId> {
-        let open = self.worlds.iter().filter(|(_, world)| !world.concluded);
-        open.map(|(&id, _)| id).filter(|&id| self.is_within(id, top)).collect()
+        self.worlds_where(|member| !member.concluded && self.is_within(member.world.id, top))
     }
 }

@@ -3,7 +3,7 @@
 //! It is prepared, placed, launched as a step by a child `srun`, and answered when every rank has
 //! exec'd its program, or at the first error or its deadline.
 
-use super::{Action, Asker, Family, Launch};
+use super::{Action, Asker, Charter, Family, Launch};
 use crate::engine::pending::Pending;
 use crate::engine::placement::Wish;
 use crate::model::{Exit, Failure, Layout, Recipe, Reply, SpawnRequest, StepId, Time, Trace};
@@ -106,7 +106,7 @@ impl Spawns {
 }
 
 /// Why a child `srun` ended before its ranks ran.
-pub fn srun_failure(exit: Exit, complaints: &str) -> String {
+pub(super) fn srun_failure(exit: Exit, complaints: &str) -> String {
     let lines = complaints.lines().map(|line| line.trim_start_matches("srun: "));
     let errors: Vec<_> = lines.map(|line| line.trim_start_matches("error: ")).take(3).collect();
     if errors.is_empty() { format!("srun {exit}") } else { errors.join("; ") }
@@ -201,7 +201,8 @@ impl Family {
         let Blueprint { name, recipe, awaited, hosts, .. } = *blueprint;
         hosts.iter().for_each(|&host| self.slots.give_back(host, 1));
         let wanted = self.spawns.pending.get(number).is_some();
-        let member = self.add_world(id, layout, name, recipe.apps(), Some(recipe));
+        let charter = Charter { program: name, apps: recipe.apps(), recipe: Some(recipe) };
+        let member = self.add_world(id, layout, charter);
         (member.spawn, member.awaited) = (wanted.then_some(number), awaited);
         if !wanted {
             self.end_world(id, None);

@@ -13,6 +13,7 @@ use std::time::Duration;
 pub struct Inspection {
     /// Who has entered each unfinished collective, and how long ago the first did.
     waits: BTreeMap<Collective, (BTreeSet<Proc>, Duration)>,
+    /// The ranks that have not initialised, of each world that has any.
     silent: BTreeMap<StepId, BTreeSet<u32>>,
 }
 
@@ -23,7 +24,9 @@ impl Inspection {
             arrived.extend(wait.arrived.into_iter().map(|rank| Proc { world, rank }));
             *age = wait.age.max(*age);
         }
-        self.silent.entry(world).or_default().extend(silent);
+        if !silent.is_empty() {
+            self.silent.entry(world).or_default().extend(silent);
+        }
     }
 }
 
@@ -56,7 +59,7 @@ impl Family {
 
     fn waits(&self, member: &Member, inspection: &Inspection) -> Vec<WaitStatus> {
         let id = member.world.id;
-        let silent = inspection.silent.get(&id).filter(|ranks| !ranks.is_empty());
+        let silent = inspection.silent.get(&id);
         let entered = inspection.waits.iter();
         let entered =
             entered.filter(|(_, (arrived, _))| arrived.iter().any(|proc| proc.world == id));
@@ -69,7 +72,7 @@ impl Family {
                 let mut ranks: Vec<_> = missing.map(|proc| proc.rank).collect();
                 // libpmix hides a node's ranks until all have entered; those that have not even
                 // initialised are then the ones to look at.
-                let silent = inspection.silent.get(&world).filter(|ranks| !ranks.is_empty());
+                let silent = inspection.silent.get(&world);
                 if let Some(silent) = silent.filter(|_| other.is_pmix()) {
                     ranks.retain(|rank| silent.contains(rank));
                 }

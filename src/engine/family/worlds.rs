@@ -1,27 +1,20 @@
-//! The life of a world: its nodes join, its ranks speak and end, and it is concluded.
+//! The life of a world: its nodes join and leave, and its ranks speak and end.
 
 use super::failure::Cause;
-use super::member::{Idle, Member, Node, NodeState};
+use super::member::{Charter, Idle, Member, Node, NodeState};
 use super::mesh::Deferred;
 use super::{Action, Family};
-use crate::model::{Exit, Layout, Proc, Recipe, StepId, World, shown};
+use crate::model::{Exit, Layout, Proc, StepId, World, shown};
 use crate::wire::link::{Down, LinkId, Mesh, Message, NodeId, Phase, Up, Welcome};
-use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
-
-/// How long after its `srun` a world's last messages may arrive.
-const LINGER: Duration = Duration::from_secs(2);
 
 impl Family {
     pub(super) fn add_world(
         &mut self,
         id: StepId,
         layout: Layout,
-        program: String,
-        apps: Vec<(u32, u32)>,
-        recipe: Option<Recipe>,
+        charter: Charter,
     ) -> &mut Member {
         let nodes = (0..layout.nodes()).map(|node| {
             let (host, held) = (self.slots.find(&layout.name(node)), layout.ranks_on(node).count());
@@ -31,7 +24,7 @@ impl Family {
         let nodes: Vec<_> = nodes.collect();
         let world = Arc::new(World { id, layout, key: self.key });
         self.tell_peers(&Mesh::World(world.clone()));
-        self.worlds.entry(id).or_insert(Member::new(world, nodes, program, apps, recipe, self.now))
+        self.worlds.entry(id).or_insert(Member::new(world, nodes, charter, self.now))
     }
 
     fn join(&mut self, link: LinkId, proc: Proc, address: SocketAddr, hostname: &str) {
@@ -74,6 +67,24 @@ impl Family {
         }
     }
 
+    pub(super) fn expire_joins(&mut self) {
+        let (now, mut late) = (self.active_time(), Vec::new());
+        for (&id, member) in &mut self.worlds {
+            if member.join_by.take_if(|time| *time <= now).is_some() {
+                let node = member.nodes.iter().position(|node| node.state == NodeState::Expected);
+                late.extend(node.map(|node| (id, member.world.layout.name(node as u32))));
+            }
+        }
+        for (id, host) in late {
+            let seconds = self.settings.start_timeout.as_secs_f64();
+            let reason = format!(
+                "node {host} of step {id} did not report within {seconds} s: check that it can \
+                 reach this host's SrunPortRange, or raise BROOD_START_TIMEOUT"
+            );
+            self.fail_world(id, reason);
+        }
+    }
+
     pub(super) fn locate(&mut self, link: LinkId, id: NodeId) {
         let Some(member) = self.worlds.get_mut(&id.world) else {
             return self.locate_at_peer(link, id);
@@ -91,9 +102,7 @@ impl Family {
             (Up::Join { proc, port, hostname }, None) => {
                 self.join(link, proc, SocketAddr::new(address, port), &hostname);
             }
-            (Up::Unserved { world, reason }, _) => {
-                self.trouble(world, Cause::Fatal, reason, 1, None)
-            }
+            (Up::Unserved { world, reason }, _) => self.fail_world(world, reason),
             (news, Some(&node)) => self.node_news(link, node, news),
             (_, None) => {}
         }
@@ -112,9 +121,9 @@ impl Family {
             }
             Up::NotStarted(reason) => self.trouble(id, Cause::Fatal, reason, 127, None),
             Up::Speaks(protocol) => {
-                member.nodes[node.node as usize].idle = Idle::No;
-                let was_settled = std::mem::take(&mut member.nodes[node.node as usize].settled);
-                member.unsettled += usize::from(was_settled);
+                let state = &mut member.nodes[node.node as usize];
+                state.idle = Idle::No;
+                member.unsettled += usize::from(std::mem::take(&mut state.settled));
                 if member.unjoined > 0 {
                     member.join_by.get_or_insert(now + self.settings.start_timeout);
                 }
@@ -140,7 +149,7 @@ impl Family {
                 }
                 self.trouble(id, Cause::Fatal, reason, code.unwrap_or(1) as u8, Some(rank));
             }
-            Up::Fail(reason) => self.trouble(id, Cause::Fatal, reason, 1, None),
+            Up::Fail(reason) => self.fail_world(id, reason),
             Up::Describe(other) => match self.describe(other) {
                 None if other.job == self.root.job => self.defer(Deferred::Describe(link, other)),
                 _ => self.introduce(link, other),
@@ -169,7 +178,7 @@ impl Family {
     }
 
     /// A world whose ranks have all finalized or ended is connected to no other.
-    fn settle(&mut self, id: NodeId) {
+    pub(super) fn settle(&mut self, id: NodeId) {
         self.release_slots(id, u32::MAX);
         let Some(member) = self.worlds.get_mut(&id.world) else { return };
         if !std::mem::replace(&mut member.nodes[id.node as usize].settled, true) {
@@ -208,7 +217,7 @@ impl Family {
         let Some(member) = self.worlds.get_mut(&id.world) else { return };
         let (world, host) = (member.world.clone(), member.world.layout.name(id.node));
         let (phase, epoch) = match member.nodes[id.node as usize].idle {
-            Idle::No => return self.trouble(id.world, Cause::Lost, host, 1, None),
+            Idle::No => return self.server_lost(id.world, host),
             Idle::Silent => (Phase::Silent, 0),
             Idle::Finalized { epoch } => (Phase::Finalized, epoch),
         };
@@ -218,115 +227,6 @@ impl Family {
             self.gone(id, rank, Exit::Unknown, phase, epoch);
         }
         self.settle(id);
-    }
-
-    /// Finds the steps that were cancelled while no rank was using its server.
-    pub(super) fn notice_cancellations(&mut self) {
-        let mut cancelled = Vec::new();
-        for (&id, member) in self.worlds.iter_mut().filter(|(_, member)| member.is_over()) {
-            let killed = if id == self.root { self.orderly } else { member.status() > 128 };
-            cancelled.extend(member.vanished.take().filter(|_| killed).map(|host| (id, host)));
-        }
-        for (id, host) in cancelled {
-            self.trouble(id, Cause::Lost, host, 1, None);
-        }
-    }
-
-    /// The `srun` of a world has seen its step end.
-    pub(super) fn step_ended(&mut self, id: StepId, exit: Exit, complaints: String) {
-        if let Some(member) = self.worlds.get_mut(&id) {
-            member.ended = Some((exit, complaints, Some(self.now + LINGER)));
-            (member.escalation, member.join_by) = (None, None);
-        }
-    }
-
-    pub(super) fn expire_worlds(&mut self) {
-        let (now, active) = (self.now, self.active_time());
-        let mut stale = Vec::new();
-        let mut late = Vec::new();
-        for (&id, member) in &mut self.worlds {
-            let linger = member.ended.as_mut().map(|ended| &mut ended.2);
-            if linger.and_then(|time| time.take_if(|time| *time <= now)).is_some() {
-                stale.extend(member.links());
-            }
-            if member.join_by.take_if(|time| *time <= active).is_some() {
-                let node = member.nodes.iter().position(|node| node.state == NodeState::Expected);
-                late.extend(node.map(|node| (id, member.world.layout.name(node as u32))));
-            }
-        }
-        for link in stale {
-            self.actions.push_back(Action::Close(link));
-            self.node_closed(link);
-        }
-        for (id, host) in late {
-            let seconds = self.settings.start_timeout.as_secs_f64();
-            let reason = format!(
-                "node {host} of step {id} did not report within {seconds} s: check that it can \
-                 reach this host's SrunPortRange, or raise BROOD_START_TIMEOUT"
-            );
-            self.trouble(id, Cause::Fatal, reason, 1, None);
-        }
-    }
-
-    /// Closes the books of each world that is over, once no failure is being judged.
-    pub(super) fn conclude_worlds(&mut self) {
-        let over = self.worlds.iter().filter(|(_, member)| member.is_over() && !member.concluded);
-        let over: Vec<_> = over.map(|(&id, _)| id).filter(|&id| !self.failures.holds(id)).collect();
-        for id in over {
-            self.conclude(id);
-        }
-        // An ended world stays while it is some other's parent. Children have higher numbers.
-        let ended = self.worlds.iter().rev().filter(|(_, member)| member.concluded);
-        for id in ended.map(|(&id, _)| id).collect::<Vec<_>>() {
-            let is_parent = self.worlds.values().any(|member| member.parent == Some(id));
-            if !is_parent && !self.spawns.any_of(id) {
-                self.worlds.remove(&id);
-            }
-        }
-    }
-
-    fn conclude(&mut self, id: StepId) {
-        let Some(member) = self.worlds.get_mut(&id) else { return };
-        let Some((exit, complaints, _)) =
-            member.ended.replace((Exit::Unknown, String::new(), None))
-        else {
-            return;
-        };
-        let (nodes, known_to) = (member.nodes.len() as u32, std::mem::take(&mut member.known_to));
-        if member.is_unstarted() && !member.ending && id != self.root && exit == Exit::Code(0) {
-            self.started(id);
-        } else if member.is_unstarted() && !member.ending {
-            self.not_started(id, super::spawn::srun_failure(exit, &complaints));
-        } else if !member.ending && id != self.root {
-            if !complaints.is_empty() && member.signalled.is_none() {
-                self.actions.push_back(Action::Print { text: complaints.into(), stdout: false });
-            }
-            self.failures.note_status(exit.status(), true);
-        }
-        for node in (0..nodes).map(|node| NodeId { world: id, node }) {
-            self.settle(node);
-            let Some(member) = self.worlds.get_mut(&id) else { return };
-            let state = &mut member.nodes[node.node as usize];
-            state.state = NodeState::Done;
-            for seeker in std::mem::take(&mut state.seekers) {
-                self.send(seeker, Message::Located(node, None));
-            }
-        }
-        if let Some(member) = self.worlds.get_mut(&id) {
-            (member.concluded, member.escalation, member.recipe) = (true, None, None);
-        }
-        self.tell_peers(&Mesh::Ended(id));
-        self.retire(id, known_to);
-    }
-
-    /// Drops all that refers to a world, of any hub, that has ended.
-    pub(super) fn retire(&mut self, id: StepId, known_to: BTreeSet<LinkId>) {
-        self.names.remove_where(|name| name.publisher.world == id);
-        self.lookups.remove_where(|lookup| lookup.asker.proc.world == id);
-        self.abandon_collectives(id);
-        for link in known_to {
-            self.send(link, Message::Down(Down::Forget(id)));
-        }
     }
 
     /// A world of any hub that has not ended.
