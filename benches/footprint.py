@@ -16,8 +16,9 @@ def field(path: Path, *names: str) -> int:
     return sum(int(value.split()[0]) for name, value in pairs if name in names)
 
 
-def private_mib(process: Path) -> float:
-    return field(process / "smaps_rollup", "Private_Clean", "Private_Dirty") / 1024
+def anonymous_mib(process: Path) -> float:
+    """Not private pages: those include the executable's whenever no other process has it mapped."""
+    return field(process / "smaps_rollup", "Anonymous") / 1024
 
 
 def wakeups(threads: list[Path]) -> int:
@@ -44,7 +45,7 @@ def pauses(*argv: str) -> Iterator[tuple[Path, str]]:
 
 def usage(process: Path) -> str:
     threads, descriptors = (len(list((process / folder).iterdir())) for folder in ("task", "fd"))
-    return f"{private_mib(process):.2f} MiB, {threads} threads, {descriptors} descriptors"
+    return f"{anonymous_mib(process):.2f} MiB, {threads} threads, {descriptors} descriptors"
 
 
 def main(programs: str) -> None:
@@ -55,7 +56,7 @@ def main(programs: str) -> None:
             threads += [thread for thread in (srun / "task").iterdir() if "brood" in (thread / "comm").read_text()]
             before = wakeups(threads)
             time.sleep(5)
-            most = max(map(private_mib, servers()))
+            most = max(map(anonymous_mib, servers()))
             print(f"{protocol}: largest node server {most:.2f} MiB; {wakeups(threads) - before} wake-ups in 5 s")
 
     print("\nSpawns in a row")

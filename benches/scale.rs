@@ -45,7 +45,9 @@ fn main() {
     println!(
         "| Nodes | Phase | Rounds | Messages | Messages at one | MB at one | New links at one |"
     );
-    for nodes in [10, 100, 1_000, 10_000] {
+    // `cargo test` runs this too, unoptimised and without the flag.
+    let sizes = if std::env::args().any(|word| word == "--bench") { 4 } else { 1 };
+    for nodes in [10, 100, 1_000, 10_000].into_iter().take(sizes) {
         let (mut sim, size) = (Sim::default(), nodes * RANKS_PER_NODE);
         let world = sim.srun(block(nodes, RANKS_PER_NODE));
         sim.all(world, &decode("cmd=init pmi_version=1 pmi_subversion=1\n"));
