@@ -3,6 +3,34 @@
 //! A PMI-1 message is a line that starts with `cmd=`, or a block of lines from `mcmd=spawn` to
 //! `endcmd`. A PMI-2 message is six characters of length and a body. A PMI-2 client opens each
 //! session with a PMI-1 line, so the format is told apart message by message.
+//!
+//! ```text
+//! stream  = *( line / spawn / sized )
+//! line    = "cmd=" word *( " " key "=" text ) LF
+//! spawn   = 1*( "mcmd=spawn" LF *( key "=" text LF ) "endcmd" LF )   ; a block for each command
+//! sized   = 6( DIGIT / " " ) "cmd=" word ";" *( key "=" text ";" )   ; ";;" is a ";" of the text
+//! ```
+//!
+//! The same get in each dialect, and its answer:
+//!
+//! ```
+//! use slurm_brood::model::{Reply, Request};
+//! use slurm_brood::wire::pmi::Decoder;
+//!
+//! for (sent, answered) in [
+//!     ("cmd=get kvsname=w key=k\n", "cmd=get_result rc=0 value=a;b\n"),
+//!     (
+//!         "26    cmd=kvs-get;jobid=w;key=k;",
+//!         "48    cmd=kvs-get-response;rc=0;found=TRUE;value=a;;b;",
+//!     ),
+//! ] {
+//!     let incoming = Decoder::default().next(&mut sent.into()).unwrap().unwrap();
+//!     assert_eq!(incoming.request, Ok(Request::Get { world: "w".into(), key: "k".into() }));
+//!     let mut out = Vec::new();
+//!     incoming.form.encode(&Reply::Value("a;b".into()), &mut out);
+//!     assert_eq!(out, answered.as_bytes());
+//! }
+//! ```
 
 mod fields;
 mod v1;
