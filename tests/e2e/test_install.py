@@ -80,13 +80,26 @@ if not os.environ.get("SLURM_PREFIX"):
             sh("srun --mpi=none echo ok").printed("ok")
             assert files(prefix) == []
 
-    def test_the_rpm_holds_the_plugin_and_requires_this_slurm(scratch):
-        make("rpm", f"PACKAGE_DIR={scratch}")
-        (package,) = scratch.glob("*.rpm")
-        query = ["rpm", f"--dbpath={scratch}/db", "-qp", package]
-        assert f"slurm = {SLURM}" in run(*query, "--requires").splitlines()
-        wanted = {"/usr/bin/brood", "/usr/lib/slurm/mpi_brood.so", "/usr/share/man/man1/brood.1.gz"}
-        assert wanted <= set(run(*query, "--list").splitlines())
+    @pytest.mark.cluster(fresh=True)
+    class TestFromTheRpm:
+        @pytest.fixture
+        def prefix(self, scratch):
+            make("rpm", f"PACKAGE_DIR={scratch}")
+            (package,) = scratch.glob("*.rpm")
+            self.rpm(scratch, "--install", "--nodeps", "--badreloc", f"--relocate=/usr={scratch}/usr", package)
+            return scratch / "usr"
+
+        def rpm(self, scratch, *arguments):
+            """With a database of its own, which knows of no other package."""
+            return run("rpm", f"--dbpath={scratch}/db", *arguments)
+
+        @mpis("mpich5")
+        def test_a_job_spawns_and_removal_leaves_no_file_and_a_working_slurm(self, sh, prefix):
+            check_installation(sh, prefix)
+            assert f"slurm = {SLURM}" in self.rpm(sh.dir, "--query", "--requires", "slurm-brood").splitlines()
+            self.rpm(sh.dir, "--erase", "slurm-brood")
+            sh("srun --mpi=none echo ok").printed("ok")
+            assert files(prefix) == []
 
     @pytest.mark.cluster(fresh=True)
     class TestFromAClone:

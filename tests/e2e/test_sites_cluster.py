@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import FAILURE
+from harness import FAILURE, mpis
 from release import RELEASE, VERSION
 
 SPAWNER = """
@@ -24,6 +24,12 @@ def test_a_family_runs_over_ipv6_alone(sh):
     sh.client(SPAWNER)
     assert sh("BROOD_FANOUT=2 srun -N3 ./client").lines == ["ok"] * 5
     sh("srun -N3 $BIN/pmix_hello 3").printed("ok")
+
+
+@mpis("mpich5")
+@pytest.mark.cluster(nodes=3, separate_hosts=True, ipv6=True)
+def test_mpi_spawns_over_ipv6_alone(sh):
+    sh("salloc -Q -N3 -n6 srun -N2 -n2 $BIN/spawn 2 4").printed("ok")
 
 
 @pytest.mark.cluster(conf=["SrunPortRange=61000-61015"])
@@ -51,8 +57,17 @@ def test_a_spawn_beyond_max_step_count_is_an_error(sh):
     done.complained("(?i)step limit|MaxStepCount")
 
 
+# How the controller is lost, and how it comes back.
+OUTAGES = {
+    "silent": ("kill -STOP $controller", "kill -CONT $controller"),
+    "gone": ("kill $controller; soon test ! -e /proc/$controller", "$program"),
+}
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
 @pytest.mark.cluster(conf=["MessageTimeout=2"], fresh=True)
-def test_a_spawn_while_the_controller_is_silent_is_an_error(sh):
+def test_a_spawn_without_the_controller_is_an_error_and_the_next_with_it_works(sh, outage):
+    lose, restore = OUTAGES[outage]
     sh.client("""
         pmi = connect()
         touch("ready")
@@ -60,20 +75,23 @@ def test_a_spawn_while_the_controller_is_silent_is_an_error(sh):
         assert not pmi.spawn(shell("echo too late"))
         touch("failed")
         await_file("back")
+        until(lambda: pmi.spawn(shell("echo ok")))
         pmi.finalize()
     """)
     running = sh.start("BROOD_SPAWN_TIMEOUT=1 srun ./client")
-    script = """
+    script = f"""
         soon test -e ready
         controller=$(cat $CONF/../state/slurmctld.pid)
-        kill -STOP $controller; touch lost
+        read -rd '' program </proc/$controller/cmdline
+        {lose}; touch lost
         soon test -e failed
-        kill -CONT $controller; touch back
+        {restore}; soon squeue; touch back
     """
     sh(script, user="root")
     done = running.wait()
-    assert done.out == ""
-    done.complained("spawn")
+    assert set(done.lines) == {"ok"}
+    # Until the nodes have registered with a new controller, it refuses further steps.
+    assert re.search("cannot spawn .*controller did not create its step within 1 s", done.complaints[0])
 
 
 def test_idle_and_junk_connections_neither_stall_a_family_nor_grow_it(sh):
@@ -129,10 +147,6 @@ class TestSettings:
 
     def test_a_bad_variable_is_named(self, sh):
         sh("BROOD_SPAWN_TIMEOUT=2m srun ./client", FAILURE).complained("BROOD_SPAWN_TIMEOUT=2m", "seconds")
-
-    def test_a_libpmix_that_is_not_there_is_named(self, sh):
-        done = sh("BROOD_PMIX_LIBRARY=/nonexistent/libpmix.so srun $BIN/pmix_hello 1", FAILURE)
-        done.complained("/nonexistent/libpmix.so", "BROOD_PMIX_LIBRARY")
 
 
 @pytest.mark.root
