@@ -32,7 +32,7 @@ def stop(sh, ending, program, ready):
 @mpis("mpich5", "ompi5")
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigkill", "scancel"])
 def test_a_connected_mpi_family_leaves_nothing(sh, ending):
-    stop(sh, ending, "$BIN/heartbeat .", "test -s parent -a -s child0 -a -s child1")
+    stop(sh, ending, "$BIN/heartbeat .", "all_alive")
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

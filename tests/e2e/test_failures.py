@@ -136,7 +136,7 @@ def test_the_death_of_a_parent_ends_its_connected_children(sh):
     done = sh(
         """
         job srun -N1 -n1 $BIN/heartbeat . &
-        soon test -s parent -a -s child0 -a -s child1
+        soon all_alive
         kill -KILL "$(pgrep -fx "$BIN/heartbeat [.]")"; wait $!
         """,
         FAILURE,

@@ -25,7 +25,7 @@ def refused(sh, command, reason, **how):
 @mpis("mpich5", "ompi5")
 def test_a_family_goes_through_every_transition_as_one(sh, job):
     running = sh.start("srun -N1 -n1 $BIN/heartbeat .")
-    sh("soon test -s parent -a -s child0 -a -s child1")
+    sh("soon all_alive")
     refused(sh, "resume $STEP", "is not suspended")
     sh("brood signal USR1 $STEP; soon test -e parent.usr1 -a -e child0.usr1 -a -e child1.usr1")
     sh("brood suspend $STEP; none_beats")
@@ -58,7 +58,7 @@ def test_a_family_that_slurm_has_suspended_can_be_terminated(sh, job):
 @mpis("mpich5")
 def test_terminating_a_child_ends_the_parent_that_is_connected_to_it(sh, job):
     running = sh.start("srun -N1 -n1 $BIN/heartbeat .")
-    sh("soon test -s parent -a -s child0 -a -s child1; brood terminate $JOB.1")
+    sh("soon all_alive; brood terminate $JOB.1")
     running.wait(137).complained(rf"step {job}\.1 was terminated on request")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import mpis
+from harness import FAILURE, mpis
 
 pytestmark = mpis("ompi4", "ompi5")
 
@@ -21,7 +21,7 @@ def test_nothing_is_left_after_a_cancel(sh):
     sh("soon test -e started")
     assert any("segment" in path.name for path in sh.cluster.path("/dev/shm", "n1").iterdir())
     sh("scancel --me")
-    running.wait("failure")
+    running.wait(FAILURE)
 
 
 @pytest.mark.root

@@ -49,7 +49,7 @@ def test_arguments_from_mpi_arrive_byte_for_byte(sh):
 
 @mpis("mpich5", "ompi4", "ompi5")
 def test_host_and_wdir_from_mpi_place_the_children(sh):
-    sh("job srun -N1 -n1 -w n1 $BIN/spawn_info n2").printed("ok")
+    sh("job srun -N1 -n1 -w n1 $BIN/spawn_keys 2 host=n2 wdir=/usr").printed("0 n2 /usr -", "1 n2 /usr -")
 
 
 @mpis("mpich5", "ompi4", "ompi5")

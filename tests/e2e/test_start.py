@@ -42,7 +42,7 @@ def test_a_cyclic_and_an_arbitrary_layout_start(sh):
 
 @mpis("mpich5")
 def test_groups_make_communicators_without_mpi_init(sh):
-    sh("srun -N2 -n4 $BIN/halves").printed("ok")
+    assert sorted(sh("srun -N2 -n4 $BIN/from_group").lines) == ["0 2", "1 4", "2 2", "3 4"]
 
 
 @mpis("mpich5", "ompi5")

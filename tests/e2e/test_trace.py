@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import mpis
+from harness import FAILURE, mpis
 
 LAUNCH = "TOKEN=hunter2 job srun -N1 -n1"
 
@@ -42,4 +42,4 @@ def test_a_timeline_pairs_each_request_with_its_reply(sh):
 
 
 def test_a_timeline_that_cannot_be_written_is_an_error(sh):
-    sh("BROOD_TRACE=/nonexistent/trace.json srun true", "failure").complained("/nonexistent/trace.json")
+    sh("BROOD_TRACE=/nonexistent/trace.json srun true", FAILURE).complained("/nonexistent/trace.json")

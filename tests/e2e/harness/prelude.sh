@@ -30,8 +30,9 @@ on() { brood cluster --on "$1" -- "${@:2}"; }
 start_family() {
   JOB=$(sbatch --parsable -N2 -n16 -o log --wrap "srun -N1 -n1 $BIN/heartbeat .; echo \$? >status; sleep 300")
   export JOB STEP=$JOB.0
-  soon test -s parent -a -s child0 -a -s child1
+  soon all_alive
 }
+all_alive() { test -s parent -a -s child0 -a -s child1; }
 longer_than() { [ "$(stat -c %s "$2")" -gt "$1" ]; }
 all_beat() {
   local file
@@ -44,4 +45,4 @@ none_beats() {
   [ "$(stat -c %s parent child0 child1)" = "$before" ]
 }
 
-export -f job exits soon on start_family longer_than all_beat none_beats
+export -f job exits soon on start_family all_alive longer_than all_beat none_beats

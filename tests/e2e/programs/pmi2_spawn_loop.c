@@ -1,10 +1,7 @@
 /* pmi2_spawn_loop ROUNDS: spawns two children ROUNDS times through Slurm's libpmi2, without waiting
  * for them to end. Each child prints its round, which it gets as a preput value, and its rank. */
+#include "plain_check.h"
 #include <slurm/pmi2.h>
-#include <stdio.h>
-#include <stdlib.h>
-
-#define CHECK(c) do { if (!(c)) { fprintf(stderr, "FAIL %s:%d: %s\n", __FILE__, __LINE__, #c); exit(1); } } while (0)
 
 int main(int argc, char **argv)
 {

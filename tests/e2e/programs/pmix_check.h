@@ -1,12 +1,8 @@
 /* What the plain PMIx cases share. It uses none of libpmix's macros, which differ between versions. */
 #pragma once
+#include "plain_check.h"
 #include <pmix.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
-#define CHECK(c) do { if (!(c)) { fprintf(stderr, "FAIL %s:%d: %s\n", __FILE__, __LINE__, #c); exit(1); } } while (0)
 #define GIVES(want, call) do { pmix_status_t got_ = (call); if (got_ != (want)) { \
     fprintf(stderr, "FAIL %s:%d: %s gave %d (%s)\n", __FILE__, __LINE__, #call, got_, PMIx_Error_string(got_)); exit(1); } } while (0)
 #define OK(call) GIVES(PMIX_SUCCESS, call)
