@@ -215,6 +215,25 @@ def test_a_stranger_may_not_act_on_a_family_but_root_may(sh, job):
     running.wait(137)
 
 
+# As at most sites, the controller runs under an account of its own. Here that is the stranger's.
+OWN_ACCOUNT = [
+    "SlurmUser=bin",
+    "StateSaveLocation=/tmp/state",
+    "SlurmctldPidFile=/tmp/pid",
+    "SlurmctldLogFile=/tmp/log",
+]
+
+
+@pytest.mark.cluster(conf=OWN_ACCOUNT, separate_hosts=True)
+def test_slurm_user_may_act_on_a_family_from_any_host(sh, job):
+    sh.client("pmi = connect(); assert pmi.spawn(shell('touch ready; sleep 300')); time.sleep(300)")
+    running = sh.start("srun -N1 -n1 ./client")
+    assert sh("soon test -e ready; ps -o user= -C slurmctld").lines == ["bin"]
+    sh("brood suspend $STEP", user="stranger")
+    sh("brood terminate $STEP", user="stranger", host="login")
+    running.wait(137)
+
+
 @pytest.mark.cluster(separate_hosts=True)
 def test_a_hub_outside_the_allocation_is_controlled_from_other_hosts(sh, job):
     sh.client("pmi = connect(); assert pmi.spawn(shell('touch ready; sleep 300')); time.sleep(300)")
