@@ -2,7 +2,8 @@
 //!
 //! Its loop carries messages between the links and the [`Family`], which decides what they mean.
 //! Whatever could block, such as the controller, a file or a child `srun`, gets a thread that
-//! posts the outcome back.
+//! posts the outcome back. Only munged is called from the loop: a queue before it would have to
+//! drop true knocks in a flood of false ones.
 #![forbid(unsafe_code)]
 
 pub mod prepare;
