@@ -36,7 +36,11 @@ pub fn connect(options: &Options, software: &Software) -> Result<()> {
         let own = addresses(options).filter(|(name, _)| name == host);
         let own = own.map(|(_, address)| match address {
             IpAddr::V4(_) => format!("address add {address}/16 dev {INTERFACE}\n"),
-            IpAddr::V6(_) => format!("address add {address}/64 dev {INTERFACE} nodad\n"),
+            // No link-local address: MPI would pick it, and cannot bind it for the first second.
+            IpAddr::V6(_) => format!(
+                "link set {INTERFACE} addrgenmode none\n\
+                 address add {address}/64 dev {INTERFACE} nodad\n"
+            ),
         });
         own.collect::<String>() + &format!("link set lo up\nlink set {INTERFACE} up\n")
     };
