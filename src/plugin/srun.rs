@@ -12,7 +12,7 @@ use crate::slurm::environment::Environment;
 use crate::slurm::options::{self, Options};
 use crate::slurm::plan::Site;
 use crate::slurm::step::Step;
-use crate::slurm::{self, allocation, installation};
+use crate::slurm::{self, allocation, inheritance, installation};
 use crate::sys::{self, own};
 use crate::wire::local::{NO_TICKET, Role, TICKET_VARIABLE, Ticket};
 use once_cell::sync::OnceCell;
@@ -140,7 +140,7 @@ fn lead(
         trampoline,
         job: step.id.job,
         family: Some(step.id.step),
-        options: options.for_child(step.layout.nodes()),
+        options: inheritance::arguments(options, step.layout.nodes()),
         environment: std::env::vars_os().collect(),
     });
     let doorman = Doorman { realm, root: step.id, key, port };

@@ -11,6 +11,7 @@ pub mod controller;
 pub mod environment;
 pub mod ffi;
 mod hostlist;
+pub mod inheritance;
 pub mod installation;
 mod library;
 pub mod log;

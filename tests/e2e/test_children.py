@@ -6,6 +6,8 @@ from collections import Counter
 
 import pytest
 
+from release import RELEASE
+
 WHERE = "echo $PMI_RANK $(hostname)"
 
 
@@ -123,9 +125,16 @@ def test_children_get_a_true_slurm_environment_of_their_own(sh):
     assert spawn(sh, code, "job srun -N1 -n2 -w n1") == [f"{rank} {rank} {rank} 3 1 n2 n2 2" for rank in range(3)]
 
 
-def test_children_inherit_the_cpus_per_task(sh):
-    code = "assert pmi.spawn(shell('echo $SLURM_CPUS_PER_TASK', n=2))"
-    assert spawn(sh, code, "job srun -N1 -n1 -c2") == ["2", "2"]
+CPU_REQUESTS = [("", "-c2")]
+if RELEASE >= (23, 11):
+    CPU_REQUESTS += [("", "--tres-per-task=cpu:2"), ("-c4", "-c2"), ("--tres-per-task=cpu:4", "-c2")]
+
+
+@pytest.mark.parametrize("job, step", CPU_REQUESTS)
+def test_children_inherit_the_cpus_per_task_and_slots_are_counted_by_them(sh, job, step):
+    code = "say(pmi.universe()); assert pmi.spawn(shell('echo $SLURM_CPUS_PER_TASK', n=2))"
+    allocation = f"salloc -Q -N2 -n{4 if job else 16} {job}"
+    assert spawn(sh, code, f"{allocation} srun -N1 -n1 {step}") == ["2", "2", "4" if job else "8"]
 
 
 @pytest.mark.cluster(cpus=os.cpu_count(), conf=["TaskPlugin=task/affinity"])

@@ -176,8 +176,9 @@ class TestOutput:
         ]
 
     def test_a_file_for_each_task_loses_no_line(self, sh):
-        assert quiet_lines(sh, "srun -o out%t -e none ./client") == []
-        assert sorted(sh.read("out0").splitlines()) == ["child out", "parent out", "parent out"]
+        assert quiet_lines(sh, "srun -o out%t -e err%t ./client") == []
+        for name in ("out", "err"):
+            assert sorted(sh.read(f"{name}0").splitlines()) == [f"child {name}", f"parent {name}", f"parent {name}"]
 
     def test_a_pattern_with_the_job_s_name_gives_one_file(self, sh):
         assert quiet_lines(sh, "srun -J solver -o %x.out -e none ./client") == []
@@ -202,18 +203,27 @@ def test_children_leave_standard_input_to_the_parent(sh):
     assert quiet_lines(sh, "{ soon test -e read; printf text; } | srun ./client") == ["child 0", "parent text"]
 
 
+GPU_REQUESTS = [
+    ("--gres=gpu:4", "--gres=gpu:2", 2),
+    ("--gres=gpu:3", "", 3),
+    ("--gres=gpu:4", "--gres=none", 0),
+    ("--gpus-per-task=3", "", 3),
+    ("--gres=gpu:4", "--gpus-per-task=1", 1),
+    ("--gpus-per-node=4", "--gpus-per-node=2", 2),
+    ("--gpus=8", "--gpus=2", 2),
+]
+GPU_BINDINGS = [("--gres=gpu:4", "--gpu-bind=per_task:1"), ("--gres=gpu:2", "--ntasks-per-gpu=2")]
+if RELEASE >= (23, 11):
+    GPU_REQUESTS += [
+        ("--gres=gpu:4", "--tres-per-task=gres/gpu:1", 1),
+        ("--gpus-per-task=3", "--tres-per-task=gres/gpu:3", 3),
+        ("--tres-per-task=gres/gpu:2", "", 2),
+    ]
+    GPU_BINDINGS += [("--gres=gpu:4", "--tres-bind=gres/gpu:per_task:1"), ("--gpus-per-task=1", "--gpu-bind=single:1")]
+
+
 @pytest.mark.cluster(gpus=4)
-@pytest.mark.parametrize(
-    "job, step, count",
-    [
-        ("--gres=gpu:4", "--gres=gpu:2", 2),
-        ("--gres=gpu:3", "", 3),
-        ("--gres=gpu:4", "--gres=none", 0),
-        ("--gpus-per-task=3", "--gpus-per-task=1", 1),
-        ("--gpus-per-node=4", "--gpus-per-node=2", 2),
-        ("--gpus=8", "--gpus=2", 2),
-    ],
-)
+@pytest.mark.parametrize("job, step, count", GPU_REQUESTS)
 def test_children_get_as_many_gpus_as_their_parent(sh, job, step, count):
     sh.client("""
         pmi = connect()
@@ -222,6 +232,19 @@ def test_children_get_as_many_gpus_as_their_parent(sh, job, step, count):
         pmi.finalize()
     """)
     assert quiet_lines(sh, f"salloc -Q -N2 -n2 {job} srun -N1 -n1 {step} ./client") == [str(count)] * 3
+
+
+@pytest.mark.cluster(gpus=4)
+@pytest.mark.parametrize("job, step", GPU_BINDINGS)
+def test_children_of_tasks_that_are_bound_to_one_gpu_get_one_each(sh, job, step):
+    sh.client("""
+        pmi = connect()
+        assert RANK or pmi.spawn(shell("echo $CUDA_VISIBLE_DEVICES", n=3, host="n1"))
+        pmi.fence()
+        pmi.finalize()
+    """)
+    lines = quiet_lines(sh, f"salloc -Q -N1 -w n1 -n4 {job} srun {step} ./client")
+    assert lines == (["0", "0", "1"] if "per-gpu" in step else ["0", "1", "2"])
 
 
 @pytest.mark.parametrize(
