@@ -59,6 +59,7 @@ impl Choices {
             job,
             family: None,
             options: self.options,
+            gpus: None,
             environment: std::env::vars_os().collect(),
         })
     }

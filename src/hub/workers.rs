@@ -32,12 +32,15 @@ impl Hub {
 
     pub(super) fn prepare(&self, spawn: u64, parent: Proc, mut request: SpawnRequest) {
         let policy = self.policy.clone();
+        let gpus = self.site.as_ref().ok().and_then(|site| site.gpus.clone());
+        let prepare = move || {
+            policy.map_or(Ok(()), |policy| policy(&mut request, parent))?;
+            let wishes = prepare::wishes(&request, &slurm::expand_hosts)?;
+            gpus.map_or(Ok(()), |gpus| gpus.learn())?;
+            Ok((request, wishes))
+        };
         let failed = move |reason| Event::Prepared { spawn, outcome: Err(reason) };
-        self.delegate(failed, move |_| {
-            let allowed = policy.map_or(Ok(()), |policy| policy(&mut request, parent));
-            let wishes = allowed.and_then(|()| prepare::wishes(&request, &slurm::expand_hosts));
-            Event::Prepared { spawn, outcome: wishes.map(|wishes| (request, wishes)) }
-        });
+        self.delegate(failed, move |_| Event::Prepared { spawn, outcome: prepare() });
     }
 
     pub(super) fn launch(&mut self, spawn: u64, parent: Proc, launch: Launch) {

@@ -9,6 +9,7 @@ use crate::link::ports;
 use crate::link::rendezvous::Doorman;
 use crate::model::{Proc, Recipe, StepId, shown};
 use crate::slurm::environment::Environment;
+use crate::slurm::gpus::GpuShare;
 use crate::slurm::options::{self, Options};
 use crate::slurm::plan::Site;
 use crate::slurm::step::Step;
@@ -140,7 +141,8 @@ fn lead(
         trampoline,
         job: step.id.job,
         family: Some(step.id.step),
-        options: inheritance::arguments(options, step.layout.nodes()),
+        options: inheritance::arguments(options),
+        gpus: GpuShare::of(options, step.id.job, step.layout.nodes()).map(Into::into),
         environment: std::env::vars_os().collect(),
     });
     let doorman = Doorman { realm, root: step.id, key, port };

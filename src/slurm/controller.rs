@@ -112,7 +112,7 @@ pub fn steps(job: u32) -> Result<Vec<Step>, Error> {
 /// heterogeneous job. A non-zero `sluid` is used in place of `job`.
 pub fn jobs(job: u32, sluid: u64) -> Result<Vec<Job>, Error> {
     // SAFETY: the function is the one that the shim expects.
-    let request = |call, out| unsafe { ffi::shim_load_job(call, job, sluid, out) };
+    let request = |call, out| unsafe { ffi::shim_load_job(call, job, sluid, false, out) };
     // SAFETY: the array and its strings are as Slurm unpacked them.
     let read = |answer: &ffi::job_info_msg_t| unsafe {
         let record = |info: &ffi::slurm_job_info_t| {
@@ -130,6 +130,25 @@ pub fn jobs(job: u32, sluid: u64) -> Result<Vec<Job>, Error> {
             }
         };
         array(answer.job_array, answer.record_count).iter().map(record).collect()
+    };
+    ask([c"slurm_load_job", c"slurm_free_job_info_msg"], request, read)
+}
+
+/// Each node of a job, or of all its components, with the GRES that the job has there.
+pub fn generic_resources(job: u32) -> Result<Vec<(String, String)>, Error> {
+    // SAFETY: the function is the one that the shim expects.
+    let request = |call, out| unsafe { ffi::shim_load_job(call, job, 0, true, out) };
+    // SAFETY: the arrays and their strings are as Slurm unpacked them, one for each node.
+    let read = |answer: &ffi::job_info_msg_t| unsafe {
+        let records = array(answer.job_array, answer.record_count).iter();
+        // The id of an array's last task also gives the other tasks.
+        let own = records.filter(|&info| ffi::shim_job_id(info) == job || info.het_job_id == job);
+        let of_nodes = |info: &ffi::slurm_job_info_t| {
+            let lists = array(info.gres_detail_str, info.gres_detail_cnt).iter();
+            let hosts = expand_hosts(&string(info.nodes)).into_iter().flatten();
+            hosts.zip(lists.map(|&list| string(list)))
+        };
+        own.flat_map(of_nodes).collect()
     };
     ask([c"slurm_load_job", c"slurm_free_job_info_msg"], request, read)
 }

@@ -2,8 +2,6 @@
 #![forbid(unsafe_code)]
 
 use super::options::Options;
-use crate::model::variable;
-use crate::sys::procfs;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
@@ -26,11 +24,11 @@ const INHERITED: [&str; 16] = [
     "task-epilog",
 ];
 
-/// The arguments that give a child `srun` what it inherits from a step on so many nodes.
-pub fn arguments(parent: &Options, nodes: u32) -> Vec<OsString> {
+/// The arguments that give a child `srun` what it inherits, wherever it runs.
+pub fn arguments(parent: &Options) -> Vec<OsString> {
     let plain = INHERITED.into_iter().filter(|name| !is_listed(parent, name));
     let plain = plain.filter_map(|name| Some(argument(name, parent.get(name)?)));
-    plain.chain(gpu_share(parent, nodes)).chain(gpu_binding(parent)).collect()
+    plain.chain(gpu_binding(parent)).collect()
 }
 
 /// Whether a `--tres-` list says the same as an option. The parent may have had one of them from
@@ -56,23 +54,6 @@ fn argument(name: &str, value: &OsStr) -> OsString {
         _ => value.to_owned(),
     };
     OsString::from_iter([format!("--{name}=").into(), value])
-}
-
-/// `--gpus` is a total, which suits no step of another size. If it narrows what the job has,
-/// children get each node's share of it.
-fn gpu_share(parent: &Options, nodes: u32) -> Option<OsString> {
-    let total = parent.get("gpus")?.to_str()?;
-    let of_job = procfs::entries("self", "environ").unwrap_or_default();
-    let in_job = variable(&of_job, "SLURM_JOB_ID").is_some();
-    let is_whole = variable(&of_job, "SLURM_GPUS") == Some(total.as_bytes());
-    let other_request = is_listed(parent, "gpus-per-task")
-        || ["gres", "gpus-per-task", "gpus-per-node"].iter().any(|name| parent.get(name).is_some());
-    if !in_job || is_whole || other_request {
-        return None;
-    }
-    let (kind, count) = total.split_at(total.rfind(':').map_or(0, |at| at + 1));
-    let share = count.parse::<u32>().ok()?.checked_div(nodes).filter(|&share| share > 0)?;
-    Some(format!("--gpus-per-node={kind}{share}").into())
 }
 
 /// `--ntasks-per-gpu` would set the size of the child's step. Children get the binding that it

@@ -10,6 +10,7 @@ mod conf;
 pub mod controller;
 pub mod environment;
 pub mod ffi;
+pub mod gpus;
 mod hostlist;
 pub mod inheritance;
 pub mod installation;
@@ -26,3 +27,8 @@ pub use library::load;
 
 /// The release whose headers this was built with, as `24.11.5`.
 pub const RELEASE: &str = env!("BROOD_SLURM_RELEASE");
+
+/// Whether that is this release or a later one.
+const fn is_at_least(year: i32, month: i32) -> bool {
+    ffi::SLURM_VERSION_NUMBER >= year << 16 | month << 8
+}

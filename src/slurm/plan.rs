@@ -4,6 +4,7 @@
 //! exec`, which gets its command from the node server. The files have no name in any directory.
 #![forbid(unsafe_code)]
 
+use super::gpus::GpuShare;
 use crate::engine::family::Launch;
 use crate::model::StepId;
 use crate::sys::fd;
@@ -14,6 +15,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 /// Slurm refuses a longer multi-prog file.
 const MULTI_PROG_BYTES: usize = 60_000;
@@ -32,6 +34,7 @@ pub struct Site {
     pub family: Option<u32>,
     /// More arguments for `srun`.
     pub options: Vec<OsString>,
+    pub gpus: Option<Arc<GpuShare>>,
     /// The launcher's own environment.
     pub environment: Vec<(OsString, OsString)>,
 }
@@ -67,6 +70,7 @@ impl Plan {
             argv.extend(["--distribution=arbitrary".into(), format!("--nodelist={hosts}").into()]);
         }
         argv.extend(site.options.iter().cloned());
+        argv.extend(site.gpus.as_ref().and_then(|gpus| gpus.argument(&launch.hosts)));
 
         let multi_prog =
             (launch.counts.len() > 1).then(|| multi_prog(site, &launch.counts)).transpose()?;

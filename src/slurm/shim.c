@@ -68,18 +68,19 @@ int shim_allocation(void *call, uint32_t job, resource_allocation_response_msg_t
 #endif
 }
 
-int shim_load_job(void *call, uint32_t job, uint64_t sluid, job_info_msg_t **out)
+int shim_load_job(void *call, uint32_t job, uint64_t sluid, bool detail, job_info_msg_t **out)
 {
+	uint16_t flags = SHOW_ALL | (detail ? SHOW_DETAIL : 0);
 #if SINCE(26, 5)
 	slurm_step_id_t id = STEP_ID(job, NO_VAL);
 	id.sluid = sluid;
-	return AS(slurm_load_job)(out, id, SHOW_ALL);
+	return AS(slurm_load_job)(out, id, flags);
 #else
 	if (sluid) {
 		errno = ENOTSUP;
 		return SLURM_ERROR;
 	}
-	return AS(slurm_load_job)(out, job, SHOW_ALL);
+	return AS(slurm_load_job)(out, job, flags);
 #endif
 }
 

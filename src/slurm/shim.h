@@ -27,5 +27,5 @@ int shim_get_steps(void *call, uint32_t job, job_step_info_response_msg_t **out)
 int shim_allocation(void *call, uint32_t job, resource_allocation_response_msg_t **out);
 
 /* Loads by SLUID if `sluid` is not 0, which fails with ENOTSUP where Slurm cannot. */
-int shim_load_job(void *call, uint32_t job, uint64_t sluid, job_info_msg_t **out);
+int shim_load_job(void *call, uint32_t job, uint64_t sluid, bool detail, job_info_msg_t **out);
 uint32_t shim_job_id(const slurm_job_info_t *job);

@@ -1,6 +1,6 @@
 //! What Slurm offers a SPANK plugin, looked up at run time.
 
-use super::ffi;
+use super::{ffi, is_at_least};
 use crate::sys::c::{self, copy_texts, symbol};
 use bytes::Bytes;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
@@ -125,11 +125,6 @@ impl Spank {
     }
 }
 
-/// 1 if the library is built for this release of Slurm or a later one, and else 0.
-const fn since(year: i32, month: i32) -> usize {
-    (ffi::SLURM_VERSION_NUMBER >= year << 16 | month << 8) as usize
-}
-
 /// The start of what a `spank_t` points to. This and the next are not in the public headers.
 #[repr(C)]
 struct Handle {
@@ -145,7 +140,7 @@ struct TaskRecord {
     _lock: libc::pthread_mutex_t,
     _state: c_int,
     /// A pointer, with the padding before it.
-    _cpus: [[u32; size_of::<usize>() / 2 - 1]; since(23, 2)],
+    _cpus: [[u32; size_of::<usize>() / 2 - 1]; is_at_least(23, 2) as usize],
     local_id: u32,
     global_id: u32,
     _pid: libc::pid_t,
@@ -154,7 +149,7 @@ struct TaskRecord {
     _streams: [*const c_void; 3],
     _flags: [u8; 4],
     _status: c_int,
-    _usage: [libc::rusage; since(25, 5)],
+    _usage: [libc::rusage; is_at_least(25, 5) as usize],
     argc: u32,
     argv: *const *const c_char,
 }

@@ -235,6 +235,30 @@ def test_children_get_as_many_gpus_as_their_parent(sh, job, step, count):
 
 
 @pytest.mark.cluster(gpus=4)
+@pytest.mark.parametrize(
+    "launch",
+    ["salloc -Q -N2 -n2 --gpus=8 srun", "salloc -Q -N2 -n4 --gpus=5 srun -n2", "srun -Q -N2 -n2 --gpus=5"],
+    ids=["even", "uneven", "bare"],
+)
+def test_children_of_a_job_with_a_total_of_gpus_get_what_it_has_on_their_nodes(sh, launch):
+    sh.client("""
+        pmi = connect()
+        count = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+        say(sys.argv[1], HOST, count)
+        assert CHILD or pmi.spawn(Command(SELF, "alone", host=HOST))
+        assert CHILD or RANK or pmi.spawn(Command(SELF, "both", n=2, hosts="n1:1,n2:1"))
+        pmi.fence()
+        pmi.finalize()
+    """)
+    seen = {
+        (who, host): int(count) for who, host, count in map(str.split, quiet_lines(sh, f"{launch} ./client parent"))
+    }
+    of_job = [seen["parent", host] for host in ("n1", "n2")]
+    assert [seen["alone", host] for host in ("n1", "n2")] == (of_job if RELEASE >= (23, 2) else [min(of_job)] * 2)
+    assert [seen["both", host] for host in ("n1", "n2")] == [min(of_job)] * 2
+
+
+@pytest.mark.cluster(gpus=4)
 @pytest.mark.parametrize("job, step", GPU_BINDINGS)
 def test_children_of_tasks_that_are_bound_to_one_gpu_get_one_each(sh, job, step):
     sh.client("""
