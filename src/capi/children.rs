@@ -59,7 +59,7 @@ impl Choices {
             job,
             family: None,
             options: self.options,
-            gpus: None,
+            inheritance: None,
             environment: std::env::vars_os().collect(),
         })
     }

@@ -32,11 +32,11 @@ impl Hub {
 
     pub(super) fn prepare(&self, spawn: u64, parent: Proc, mut request: SpawnRequest) {
         let policy = self.policy.clone();
-        let gpus = self.site.as_ref().ok().and_then(|site| site.gpus.clone());
+        let inheritance = self.site.as_ref().ok().and_then(|site| site.inheritance.clone());
         let prepare = move || {
             policy.map_or(Ok(()), |policy| policy(&mut request, parent))?;
             let wishes = prepare::wishes(&request, &slurm::expand_hosts)?;
-            gpus.map_or(Ok(()), |gpus| gpus.learn())?;
+            inheritance.map_or(Ok(()), |inheritance| inheritance.learn())?;
             Ok((request, wishes))
         };
         let failed = move |reason| Event::Prepared { spawn, outcome: Err(reason) };

@@ -9,11 +9,11 @@ use crate::link::ports;
 use crate::link::rendezvous::Doorman;
 use crate::model::{Proc, Recipe, StepId, shown};
 use crate::slurm::environment::Environment;
-use crate::slurm::gpus::GpuShare;
+use crate::slurm::inheritance::Inheritance;
 use crate::slurm::options::{self, Options};
 use crate::slurm::plan::Site;
 use crate::slurm::step::Step;
-use crate::slurm::{self, allocation, inheritance, installation};
+use crate::slurm::{self, allocation, installation};
 use crate::sys::{self, own};
 use crate::wire::local::{NO_TICKET, Role, TICKET_VARIABLE, Ticket};
 use once_cell::sync::OnceCell;
@@ -127,11 +127,15 @@ fn lead(
         None => state.components.iter().copied().zip(0..).collect(),
     };
     let program = shown(options.get("job-name").unwrap_or_default().as_bytes());
+    let mut inheritance = Inheritance::new(options, step, &state.components);
+    let cpus_per_task = |host: &str| inheritance.cpus_per_task(host);
+    let allocation = allocation::discover(step.id.job, &step.layout, cpus_per_task);
+    inheritance.extend_to(&allocation);
     let origin = Origin {
         id: step.id,
         layout: step.layout.clone(),
         charter: Charter { program, apps, recipe },
-        allocation: allocation::discover(step.id.job, &step.layout, options.cpus_per_task()),
+        allocation,
         settings,
         key,
         orderly: HAS_SPANK.load(Ordering::Relaxed),
@@ -141,8 +145,8 @@ fn lead(
         trampoline,
         job: step.id.job,
         family: Some(step.id.step),
-        options: inheritance::arguments(options),
-        gpus: GpuShare::of(options, step.id.job, step.layout.nodes()).map(Into::into),
+        options: Vec::new(),
+        inheritance: Some(inheritance.into()),
         environment: std::env::vars_os().collect(),
     });
     let doorman = Doorman { realm, root: step.id, key, port };

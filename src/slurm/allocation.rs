@@ -18,9 +18,9 @@ fn counts(text: &str) -> Option<Vec<u32>> {
     Some(counts)
 }
 
-/// A slot is room for one task of `cpus_per_task`. A job that asked for fewer tasks than that, as
+/// A slot is room for one task of a host's `cpus_per_task`. A job that asked for fewer tasks than that, as
 /// one on whole nodes may, has as many slots as it asked for.
-pub fn discover(job: u32, layout: &Layout, cpus_per_task: u32) -> Allocation {
+pub fn discover(job: u32, layout: &Layout, cpus_per_task: impl Fn(&str) -> u32) -> Allocation {
     // srun overwrites the job's variables with its step's, so the job's are read as they were.
     let original = procfs::entries("self", "environ").unwrap_or_default();
     let inherited = |name: &str| Some(String::from_utf8_lossy(variable(&original, name)?));
@@ -45,7 +45,8 @@ pub fn discover(job: u32, layout: &Layout, cpus_per_task: u32) -> Allocation {
         let tasks =
             tasks.filter(|tasks| !in_step && tasks.len() == nodes.len()).unwrap_or_default();
         for (index, (name, cpus)) in nodes.into_iter().enumerate() {
-            let slots = (cpus / cpus_per_task).min(tasks.get(index).copied().unwrap_or(u32::MAX));
+            let slots =
+                (cpus / cpus_per_task(&name)).min(tasks.get(index).copied().unwrap_or(u32::MAX));
             hosts.push(Host { name, slots, component });
         }
     }

@@ -7,8 +7,9 @@
 
 use super::controller;
 use super::options::Options;
-use crate::model::variable;
+use crate::model::{split_pair, variable};
 use crate::sys::procfs;
+use bytes::Bytes;
 use once_cell::sync::OnceCell;
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -34,8 +35,11 @@ impl GpuShare {
             return None;
         }
         let of_job = procfs::entries("self", "environ").unwrap_or_default();
+        let is_whole = |(name, value): (Bytes, Bytes)| {
+            (name == "SLURM_GPUS" || name.starts_with(b"SLURM_GPUS_HET_GROUP_")) && value == total
+        };
         let narrows = variable(&of_job, "SLURM_JOB_ID").is_some()
-            && variable(&of_job, "SLURM_GPUS") != Some(total.as_bytes());
+            && !of_job.iter().filter_map(split_pair).any(is_whole);
         // Of several types, children take any.
         let single = if total.contains(',') { "" } else { total };
         let (kind, count) = single.split_at(single.rfind(':').map_or(0, |at| at + 1));

@@ -1,11 +1,16 @@
 //! What a child step takes over from its parent's `srun`: per-task resources, and where output goes.
 #![forbid(unsafe_code)]
 
+use super::gpus::GpuShare;
 use super::options::Options;
+use super::step::Step;
+use crate::model::Allocation;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-const INHERITED: [&str; 16] = [
+/// The options that each component of a heterogeneous step has its own of.
+const RESOURCES: [&str; 9] = [
     "cpus-per-task",
     "threads-per-core",
     "tres-per-task",
@@ -15,20 +20,98 @@ const INHERITED: [&str; 16] = [
     "gpus-per-node",
     "gpu-bind",
     "gpu-freq",
-    "output",
-    "error",
-    "label",
-    "unbuffered",
-    "chdir",
-    "task-prolog",
-    "task-epilog",
 ];
 
-/// The arguments that give a child `srun` what it inherits, wherever it runs.
-pub fn arguments(parent: &Options) -> Vec<OsString> {
-    let plain = INHERITED.into_iter().filter(|name| !is_listed(parent, name));
-    let plain = plain.filter_map(|name| Some(argument(name, parent.get(name)?)));
-    plain.chain(gpu_binding(parent)).collect()
+/// Those that are passed on in another form.
+const TRANSLATED: [&str; 2] = ["gpus", "ntasks-per-gpu"];
+
+const SURROUNDINGS: [&str; 7] =
+    ["output", "error", "label", "unbuffered", "chdir", "task-prolog", "task-epilog"];
+
+pub struct Inheritance {
+    surroundings: Vec<OsString>,
+    components: Vec<Component>,
+    /// If there are several, the one whose resources children get on each host.
+    of_host: HashMap<String, usize>,
+}
+
+struct Component {
+    options: Options,
+    gpus: Option<GpuShare>,
+}
+
+impl Inheritance {
+    /// `firsts` has the first rank of each component, ascending.
+    pub fn new(options: &Options, step: &Step, firsts: &[u32]) -> Self {
+        let mut inheritance = Self {
+            surroundings: arguments(options, &SURROUNDINGS).collect(),
+            components: Vec::new(),
+            of_host: HashMap::new(),
+        };
+        let (layout, job) = (&step.layout, step.id.job);
+        if firsts.len() == 1 {
+            let gpus = GpuShare::of(options, job, layout.nodes());
+            inheritance.components.push(Component { options: options.clone(), gpus });
+            return inheritance;
+        }
+        let ends = firsts[1..].iter().copied().chain([layout.size()]);
+        let sets = Options::read_components(&[&RESOURCES[..], &TRANSLATED].concat());
+        for (index, ((&first, end), options)) in firsts.iter().zip(ends).zip(sets).enumerate() {
+            let nodes: BTreeSet<_> = (first..end).filter_map(|rank| layout.node_of(rank)).collect();
+            inheritance.of_host.extend(nodes.iter().map(|&node| (layout.name(node), index)));
+            let gpus = GpuShare::of(&options, job, nodes.len() as u32);
+            inheritance.components.push(Component { options, gpus });
+        }
+        inheritance
+    }
+
+    /// Gives each host that the step does not use the first component in the same part of the job.
+    pub fn extend_to(&mut self, allocation: &Allocation) {
+        let mut of_part = HashMap::new();
+        for host in &allocation.hosts {
+            if let Some(&index) = self.of_host.get(&host.name) {
+                let first = of_part.entry(host.component).or_insert(index);
+                *first = index.min(*first);
+            }
+        }
+        for host in &allocation.hosts {
+            if let Some(&index) = of_part.get(&host.component) {
+                self.of_host.entry(host.name.clone()).or_insert(index);
+            }
+        }
+    }
+
+    fn component_on(&self, host: &str) -> Option<&Component> {
+        match &self.components[..] {
+            [only] => Some(only),
+            several => several.get(*self.of_host.get(host)?),
+        }
+    }
+
+    pub fn cpus_per_task(&self, host: &str) -> u32 {
+        self.component_on(host).map_or(1, |component| component.options.cpus_per_task())
+    }
+
+    /// Asks the controller what [`Inheritance::arguments`] needs to know, if anything.
+    pub fn learn(&self) -> Result<(), String> {
+        self.components.iter().flat_map(|component| &component.gpus).try_for_each(GpuShare::learn)
+    }
+
+    /// For the `srun` of a child on these hosts.
+    pub fn arguments(&self, hosts: &[String]) -> Vec<OsString> {
+        let mut all = self.surroundings.clone();
+        if let Some(Component { options, gpus }) = hosts.first().and_then(|h| self.component_on(h))
+        {
+            all.extend(arguments(options, &RESOURCES).chain(gpu_binding(options)));
+            all.extend(gpus.as_ref().and_then(|gpus| gpus.argument(hosts)));
+        }
+        all
+    }
+}
+
+fn arguments(parent: &Options, names: &[&str]) -> impl Iterator<Item = OsString> {
+    let names = names.iter().filter(|name| !is_listed(parent, name));
+    names.filter_map(|name| Some(argument(name, parent.get(name)?)))
 }
 
 /// Whether a `--tres-` list says the same as an option. The parent may have had one of them from

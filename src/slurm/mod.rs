@@ -10,7 +10,7 @@ mod conf;
 pub mod controller;
 pub mod environment;
 pub mod ffi;
-pub mod gpus;
+mod gpus;
 mod hostlist;
 pub mod inheritance;
 pub mod installation;

@@ -5,14 +5,14 @@
 
 use super::conf::conf;
 use super::library::{function, take};
-use crate::sys::c::symbol;
-use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
+use crate::sys::{c::symbol, guard};
+use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
 /// Each option that is set, by its long name.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Options(Vec<(String, OsString)>);
 
 /// Whether this process is `srun`, and not another user of Slurm's launch API.
@@ -20,18 +20,31 @@ pub fn in_srun() -> bool {
     symbol(c"sropt").is_some()
 }
 
+/// The option set of each component of a heterogeneous step; none for a plain step.
+fn component_sets() -> Vec<*mut c_void> {
+    type Visit = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+    type ForEach = unsafe extern "C" fn(*mut c_void, Visit, *mut c_void) -> c_int;
+    unsafe extern "C" fn note(set: *mut c_void, sets: *mut c_void) -> c_int {
+        // SAFETY: `sets` is the vector below.
+        guard((), || unsafe { (*sets.cast::<Vec<*mut c_void>>()).push(set) });
+        0
+    }
+    let mut sets = Vec::new();
+    // SAFETY: in srun `opt_list` is a list, or NULL for a plain step; this is the function's type.
+    unsafe {
+        let list = symbol(c"opt_list").filter(|_| in_srun());
+        if let Some(list) = list.and_then(|list| list.cast::<Option<NonNull<c_void>>>().read())
+            && let Ok(for_each) = function::<ForEach>(c"slurm_list_for_each")
+        {
+            for_each(list.as_ptr(), note, (&raw mut sets).cast());
+        }
+    }
+    sets
+}
+
 /// How many components the step has.
 pub fn components() -> usize {
-    // SAFETY: in srun `opt_list` is a list, or NULL for a plain step; this is the function's type.
-    let count = unsafe {
-        let list = symbol(c"opt_list")
-            .filter(|_| in_srun())
-            .map(|list| *list.cast::<*mut c_void>().as_ptr());
-        let count =
-            function::<unsafe extern "C" fn(*mut c_void) -> c_int>(c"slurm_list_count").ok();
-        list.filter(|list| !list.is_null()).zip(count).map(|(list, count)| count(list))
-    };
-    count.unwrap_or(1).max(1) as usize
+    component_sets().len().max(1)
 }
 
 impl Options {
@@ -56,6 +69,22 @@ impl Options {
             }
         }
         options
+    }
+
+    /// These options of each component of a heterogeneous step. Which were set is known only of the
+    /// last, so a value counts unless it is one that stands for none.
+    pub fn read_components(names: &[&str]) -> Vec<Self> {
+        type Get = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_char;
+        let get = |set, name: &str| {
+            let key = CString::new(name).ok()?;
+            // SAFETY: this is the function's type, the set is what it takes, and the string is ours.
+            let value =
+                unsafe { take(function::<Get>(c"slurm_option_get").ok()?(set, key.as_ptr())) };
+            let value = value.filter(|value| !matches!(value.to_bytes(), b"" | b"0" | b"-2"))?;
+            Some((name.to_owned(), OsString::from_vec(value.into_bytes())))
+        };
+        let read = |set| Self(names.iter().filter_map(|name| get(set, name)).collect());
+        component_sets().into_iter().map(read).collect()
     }
 
     pub fn get(&self, name: &str) -> Option<&OsStr> {

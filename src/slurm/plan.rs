@@ -4,7 +4,7 @@
 //! exec`, which gets its command from the node server. The files have no name in any directory.
 #![forbid(unsafe_code)]
 
-use super::gpus::GpuShare;
+use super::inheritance::Inheritance;
 use crate::engine::family::Launch;
 use crate::model::StepId;
 use crate::sys::fd;
@@ -34,7 +34,7 @@ pub struct Site {
     pub family: Option<u32>,
     /// More arguments for `srun`.
     pub options: Vec<OsString>,
-    pub gpus: Option<Arc<GpuShare>>,
+    pub inheritance: Option<Arc<Inheritance>>,
     /// The launcher's own environment.
     pub environment: Vec<(OsString, OsString)>,
 }
@@ -70,7 +70,7 @@ impl Plan {
             argv.extend(["--distribution=arbitrary".into(), format!("--nodelist={hosts}").into()]);
         }
         argv.extend(site.options.iter().cloned());
-        argv.extend(site.gpus.as_ref().and_then(|gpus| gpus.argument(&launch.hosts)));
+        argv.extend(site.inheritance.iter().flat_map(|from| from.arguments(&launch.hosts)));
 
         let multi_prog =
             (launch.counts.len() > 1).then(|| multi_prog(site, &launch.counts)).transpose()?;

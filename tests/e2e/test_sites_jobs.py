@@ -259,6 +259,28 @@ def test_children_of_a_job_with_a_total_of_gpus_get_what_it_has_on_their_nodes(s
 
 
 @pytest.mark.cluster(gpus=4)
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "srun -Q -n1 -w n1 -c2 --gres=gpu:1 ./client : -n1 -w n2 -c4 --gres=gpu:3 ./client",
+        "salloc -Q -w n1 -n4 --gpus=4 : -w n2 -n4 --gres=gpu:4"
+        " srun -n1 -c2 --gpus=1 ./client : -n1 -c4 --gres=gpu:3 ./client",
+        "job --gres=gpu:4 srun -N1 -n1 -c2 --gres=gpu:1 ./client : -N1 -n1 -c4 --gres=gpu:3 ./client",
+    ],
+    ids=["bare", "heterogeneous job", "plain job"],
+)
+def test_children_of_a_heterogeneous_step_get_the_resources_of_their_component(sh, launch):
+    sh.client("""
+        pmi = connect()
+        show = "echo $(hostname) $SLURM_CPUS_PER_TASK $(echo $CUDA_VISIBLE_DEVICES | tr , ' ' | wc -w)"
+        assert pmi.spawn(shell(show, host=HOST))
+        pmi.fence()
+        pmi.finalize()
+    """)
+    assert quiet_lines(sh, launch) == ["n1 2 1", "n2 4 3"]
+
+
+@pytest.mark.cluster(gpus=4)
 @pytest.mark.parametrize("job, step", GPU_BINDINGS)
 def test_children_of_tasks_that_are_bound_to_one_gpu_get_one_each(sh, job, step):
     sh.client("""
