@@ -53,6 +53,13 @@ pub struct Job {
     pub finished: bool,
 }
 
+pub struct Gres {
+    /// What was asked for the job as a whole, as `gres/gpu:4`.
+    pub totals: String,
+    /// Each node with what the job has there, as `gpu:2(IDX:0-1)`.
+    pub of_hosts: Vec<(String, String)>,
+}
+
 fn last_error() -> Error {
     let code = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
     if code == ffi::ESLURM_INVALID_JOB_ID as i32 {
@@ -134,8 +141,8 @@ pub fn jobs(job: u32, sluid: u64) -> Result<Vec<Job>, Error> {
     ask([c"slurm_load_job", c"slurm_free_job_info_msg"], request, read)
 }
 
-/// Each node of a job, or of all its components, with the GRES that the job has there.
-pub fn generic_resources(job: u32) -> Result<Vec<(String, String)>, Error> {
+/// The GRES of a job, or of each of its components.
+pub fn generic_resources(job: u32) -> Result<Vec<Gres>, Error> {
     // SAFETY: the function is the one that the shim expects.
     let request = |call, out| unsafe { ffi::shim_load_job(call, job, 0, true, out) };
     // SAFETY: the arrays and their strings are as Slurm unpacked them, one for each node.
@@ -143,12 +150,13 @@ pub fn generic_resources(job: u32) -> Result<Vec<(String, String)>, Error> {
         let records = array(answer.job_array, answer.record_count).iter();
         // The id of an array's last task also gives the other tasks.
         let own = records.filter(|&info| ffi::shim_job_id(info) == job || info.het_job_id == job);
-        let of_nodes = |info: &ffi::slurm_job_info_t| {
+        let gres = |info: &ffi::slurm_job_info_t| {
             let lists = array(info.gres_detail_str, info.gres_detail_cnt).iter();
             let hosts = expand_hosts(&string(info.nodes)).into_iter().flatten();
-            hosts.zip(lists.map(|&list| string(list)))
+            let of_hosts = hosts.zip(lists.map(|&list| string(list))).collect();
+            Gres { totals: string(info.tres_per_job), of_hosts }
         };
-        own.flat_map(of_nodes).collect()
+        own.map(gres).collect()
     };
     ask([c"slurm_load_job", c"slurm_free_job_info_msg"], request, read)
 }

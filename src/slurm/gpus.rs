@@ -12,22 +12,24 @@ use crate::sys::procfs;
 use bytes::Bytes;
 use once_cell::sync::OnceCell;
 use std::collections::HashMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
+#[derive(Default)]
 pub struct GpuShare {
     job: u32,
     /// The type of GPU with its colon, or nothing.
     kind: String,
     /// Each node's share of the parent's total, if that narrows what the job has.
     most: Option<u32>,
+    /// Whether only the controller can say if there is a total.
+    unsure: bool,
     /// What the job has of that type on each host.
     of_host: OnceCell<HashMap<String, u32>>,
 }
 
 impl GpuShare {
-    /// For a parent on so many nodes. Absent unless a total is all that it asks for.
+    /// For a parent on so many nodes. Absent unless a total may be all that it asks for.
     pub fn of(parent: &Options, job: u32, nodes: u32) -> Option<Self> {
-        let total = parent.get("gpus")?.to_str()?;
         let others = ["gres", "gpus-per-task", "gpus-per-node"].map(|name| parent.get(name));
         if others.iter().any(Option::is_some)
             || parent.of_resource("tres-per-task", "gpu").is_some()
@@ -35,23 +37,28 @@ impl GpuShare {
             return None;
         }
         let of_job = procfs::entries("self", "environ").unwrap_or_default();
+        let in_job = variable(&of_job, "SLURM_JOB_ID").is_some();
+        let from_outside = !in_job && parent.get("jobid").is_some();
+        let Some(total) = parent.get("gpus").and_then(OsStr::to_str) else {
+            return from_outside.then(|| Self { job, unsure: true, ..Self::default() });
+        };
         let is_whole = |(name, value): (Bytes, Bytes)| {
             (name == "SLURM_GPUS" || name.starts_with(b"SLURM_GPUS_HET_GROUP_")) && value == total
         };
-        let narrows = variable(&of_job, "SLURM_JOB_ID").is_some()
-            && !of_job.iter().filter_map(split_pair).any(is_whole);
+        let narrows = from_outside || in_job && !of_job.iter().filter_map(split_pair).any(is_whole);
         // Of several types, children take any.
         let single = if total.contains(',') { "" } else { total };
         let (kind, count) = single.split_at(single.rfind(':').map_or(0, |at| at + 1));
-        let most =
-            count.parse::<u32>().ok().filter(|_| narrows).map(|count| (count / nodes).max(1));
-        Some(Self { job, kind: kind.into(), most, of_host: OnceCell::new() })
+        let most = count.parse::<u32>().ok().filter(|_| narrows).map(|all| (all / nodes).max(1));
+        Some(Self { job, kind: kind.into(), most, ..Self::default() })
     }
 
     /// Asks the controller, the first time only. So a step that never spawns does not.
     pub fn learn(&self) -> Result<(), String> {
         let ask = || {
-            let hosts = controller::generic_resources(self.job)?.into_iter();
+            let mut parts = controller::generic_resources(self.job)?;
+            parts.retain(|part| !self.unsure || part.totals.contains("gpu"));
+            let hosts = parts.into_iter().flat_map(|part| part.of_hosts);
             Ok(hosts.map(|(host, list)| (host, count(&list, &self.kind))).collect())
         };
         let failed = |why: controller::Error| format!("cannot look up the job's GPUs: {why}");

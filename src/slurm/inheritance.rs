@@ -9,7 +9,6 @@ use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-/// The options that each component of a heterogeneous step has its own of.
 const RESOURCES: [&str; 9] = [
     "cpus-per-task",
     "threads-per-core",
@@ -29,9 +28,8 @@ const SURROUNDINGS: [&str; 7] =
     ["output", "error", "label", "unbuffered", "chdir", "task-prolog", "task-epilog"];
 
 pub struct Inheritance {
-    surroundings: Vec<OsString>,
     components: Vec<Component>,
-    /// If there are several, the one whose resources children get on each host.
+    /// If there are several, the one whose options children get on each host.
     of_host: HashMap<String, usize>,
 }
 
@@ -43,11 +41,7 @@ struct Component {
 impl Inheritance {
     /// `firsts` has the first rank of each component, ascending.
     pub fn new(options: &Options, step: &Step, firsts: &[u32]) -> Self {
-        let mut inheritance = Self {
-            surroundings: arguments(options, &SURROUNDINGS).collect(),
-            components: Vec::new(),
-            of_host: HashMap::new(),
-        };
+        let mut inheritance = Self { components: Vec::new(), of_host: HashMap::new() };
         let (layout, job) = (&step.layout, step.id.job);
         if firsts.len() == 1 {
             let gpus = GpuShare::of(options, job, layout.nodes());
@@ -55,7 +49,7 @@ impl Inheritance {
             return inheritance;
         }
         let ends = firsts[1..].iter().copied().chain([layout.size()]);
-        let sets = Options::read_components(&[&RESOURCES[..], &TRANSLATED].concat());
+        let sets = Options::read_components(&[&RESOURCES[..], &TRANSLATED, &SURROUNDINGS].concat());
         for (index, ((&first, end), options)) in firsts.iter().zip(ends).zip(sets).enumerate() {
             let nodes: BTreeSet<_> = (first..end).filter_map(|rank| layout.node_of(rank)).collect();
             inheritance.of_host.extend(nodes.iter().map(|&node| (layout.name(node), index)));
@@ -99,9 +93,10 @@ impl Inheritance {
 
     /// For the `srun` of a child on these hosts.
     pub fn arguments(&self, hosts: &[String]) -> Vec<OsString> {
-        let mut all = self.surroundings.clone();
-        if let Some(Component { options, gpus }) = hosts.first().and_then(|h| self.component_on(h))
-        {
+        let own = hosts.first().and_then(|host| self.component_on(host));
+        let nearest = own.or(self.components.first()).into_iter();
+        let mut all: Vec<_> = nearest.flat_map(|c| arguments(&c.options, &SURROUNDINGS)).collect();
+        if let Some(Component { options, gpus }) = own {
             all.extend(arguments(options, &RESOURCES).chain(gpu_binding(options)));
             all.extend(gpus.as_ref().and_then(|gpus| gpus.argument(hosts)));
         }

@@ -166,6 +166,12 @@ class TestOutput:
         for name in ("out", "err"):
             assert sorted(sh.read(name).splitlines()) == [f"child {name}", f"parent {name}", f"parent {name}"]
 
+    def test_a_child_of_a_heterogeneous_step_writes_to_its_component_s_files(self, sh):
+        sh.client("pmi = connect(); await_file('spoken'); pmi.finalize()", "silent")
+        assert quiet_lines(sh, "srun -Q -n1 -o out -e err ./client : -n1 -o other ./silent") == []
+        assert sorted(sh.read("out").splitlines()) == ["child out", "parent out", "parent out"]
+        assert sh.read("other") == ""
+
     def test_one_file_takes_both_streams(self, sh):
         assert quiet_lines(sh, "srun -o out ./client") == []
         assert sorted(sh.read("out").splitlines()) == [
@@ -237,8 +243,13 @@ def test_children_get_as_many_gpus_as_their_parent(sh, job, step, count):
 @pytest.mark.cluster(gpus=4)
 @pytest.mark.parametrize(
     "launch",
-    ["salloc -Q -N2 -n2 --gpus=8 srun", "salloc -Q -N2 -n4 --gpus=5 srun -n2", "srun -Q -N2 -n2 --gpus=5"],
-    ids=["even", "uneven", "bare"],
+    [
+        "salloc -Q -N2 -n2 --gpus=8 srun",
+        "salloc -Q -N2 -n4 --gpus=5 srun -n2",
+        "srun -Q -N2 -n2 --gpus=5",
+        "salloc -Q -N2 -n2 --gpus=6 --no-shell; srun --jobid=$(squeue -h -o %i)",
+    ],
+    ids=["even", "uneven", "bare", "from outside"],
 )
 def test_children_of_a_job_with_a_total_of_gpus_get_what_it_has_on_their_nodes(sh, launch):
     sh.client("""
