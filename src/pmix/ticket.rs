@@ -3,7 +3,7 @@
 use super::ffi::*;
 use super::info::{self, Infos};
 use crate::model::{Failure, Name, Reply, Value};
-use crate::wire;
+use crate::wire::{self, fence};
 use bytes::Bytes;
 use std::any::Any;
 use std::ffi::c_void;
@@ -20,8 +20,9 @@ unsafe impl Send for Ticket {}
 
 pub enum Callback {
     Status(pmix_op_cbfunc_t),
-    /// With this node's own part of a fence, which libpmix has already and would only store again.
-    Data(pmix_modex_cbfunc_t, Bytes),
+    Data(pmix_modex_cbfunc_t),
+    /// With this node's own part, as [`fence::part`] gives it.
+    Fence(pmix_modex_cbfunc_t, Bytes),
     Names(pmix_lookup_cbfunc_t),
     Spawn(pmix_spawn_cbfunc_t),
     /// With the group's name and members, if it is being made.
@@ -68,11 +69,11 @@ impl Ticket {
         unsafe {
             match self.callback {
                 Callback::Status(Some(done)) => done(code, self.data),
-                Callback::Data(Some(done), own) => {
-                    let data = without(data, &own);
-                    let bytes = if data.is_empty() { null() } else { data.as_ptr().cast() };
-                    done(code, bytes, data.len(), self.data, Some(release), lend(data));
-                }
+                Callback::Data(done) => give_data(done, code, data, self.data),
+                Callback::Fence(done, own) => match fence::data_of_others(&data, &own) {
+                    Ok(others) => give_data(done, code, others, self.data),
+                    Err(_) => give_data(done, status(Failure::Malformed), Bytes::new(), self.data),
+                },
                 Callback::Names(Some(done)) => {
                     let names = if let Reply::Names(names) = &reply { &names[..] } else { &[] };
                     let mut storage = Infos::default();
@@ -104,11 +105,13 @@ impl Ticket {
     }
 }
 
-fn without(data: Bytes, part: &[u8]) -> Bytes {
-    match memchr::memmem::find(&data, part).filter(|_| !part.is_empty()) {
-        Some(at) => [&data[..at], &data[at + part.len()..]].concat().into(),
-        None => data,
-    }
+/// # Safety
+/// `context` must be what libpmix passed with the callback, which has not been made yet.
+unsafe fn give_data(done: pmix_modex_cbfunc_t, code: i32, data: Bytes, context: *mut c_void) {
+    let Some(done) = done else { return };
+    let bytes = if data.is_empty() { null() } else { data.as_ptr().cast() };
+    // SAFETY: the caller's promise; the bytes stay alive until libpmix calls `release`.
+    unsafe { done(code, bytes, data.len(), context, Some(release), lend(data)) };
 }
 
 fn published(name: &Name, storage: &mut Infos) -> Option<pmix_pdata_t> {

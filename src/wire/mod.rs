@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod control;
+pub mod fence;
 pub mod frame;
 pub mod link;
 pub mod local;

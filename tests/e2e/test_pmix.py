@@ -21,6 +21,12 @@ def test_fences_modex_names_groups_and_logs_work_and_the_rest_is_not_supported(s
 
 
 @every_libpmix
+@pytest.mark.cluster(nodes=3)
+def test_whatever_any_subset_of_ranks_puts_every_rank_gets_back_unchanged(sh):
+    sh("salloc -Q -N3 -n6 bash -ec 'for seed in $(seq 8); do srun -n5 $BIN/pmix_any_puts $seed; done'")
+
+
+@every_libpmix
 def test_a_get_that_cannot_succeed_returns_its_own_error(sh):
     done = sh(f"BROOD_MODEX_TIMEOUT=0.5 {CASES} default_timeout misses", timeout=15)
     done.printed("default_timeout", "misses")

@@ -5,6 +5,7 @@ use crate::sim::*;
 use bytes::Bytes;
 use proptest::prelude::*;
 use slurm_brood::model::*;
+use slurm_brood::wire::fence;
 use std::time::Duration;
 
 /// Any layout in which every node has a rank.
@@ -61,6 +62,25 @@ proptest! {
         }
         sim.finish(world, 0);
         prop_assert_eq!((&sim.said, sim.verdicts.len(), sim.next_deadline()), (&vec![], 1, None));
+    }
+
+    /// Parts are short and of few letters, so that one often stands within another.
+    #[test]
+    fn a_pmix_fence_gives_each_node_the_others_bytes_unchanged(
+        seed: u64, fanout in 2_u32..5, data in prop::collection::vec(prop::collection::vec(0_u8..3, 0..9), 1..12)
+    ) {
+        let (mut sim, world) = started(seed, fanout, block(data.len() as u32, 1));
+        for (rank, own) in (0..).zip(&data) {
+            let what = Collective::of_world(Kind::Fence, world);
+            sim.post(proc(0, rank), Request::Collect { what, data: fence::part(own), timeout: None });
+        }
+        sim.settle();
+        for (node, own) in data.iter().enumerate() {
+            let Some(Reply::Collected { data: all, .. }) = sim.reply(proc(0, node as u32)) else { panic!("no data") };
+            let mut others = data.clone();
+            others.remove(data.iter().position(|other| other == own).unwrap());
+            prop_assert_eq!(fence::data_of_others(&all, &fence::part(own)), Ok(others.concat().into()));
+        }
     }
 
     #[test]

@@ -7,7 +7,7 @@ use crate::pmix::ffi::*;
 use crate::pmix::info::{self, WILDCARD};
 use crate::pmix::library::api;
 use crate::pmix::ticket::{Callback, GroupPart};
-use crate::sys::c::{array, copy_bytes, copy_text};
+use crate::sys::c::{array, copy_text};
 use crate::sys::guard;
 use crate::wire;
 use bytes::Bytes;
@@ -40,8 +40,8 @@ pub unsafe extern "C" fn fence(
 ) -> Status {
     // SAFETY: the pointers are valid for the length of the upcall.
     unsafe {
-        let own = guard(Bytes::new(), || copy_bytes(bytes, length));
-        ask(ALL_LOCAL, Callback::Data(done, own.clone()), data, || {
+        let own = guard(Bytes::new(), || wire::fence::part(array(bytes.cast(), length)));
+        ask(ALL_LOCAL, Callback::Fence(done, own.clone()), data, || {
             let what = collective(Kind::Fence, array(procs, count))?;
             // libpmix 4 and 5 would file another world's data under their own ranks. Direct modex
             // fetches it instead.

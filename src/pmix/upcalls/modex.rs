@@ -6,7 +6,6 @@ use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
 use crate::pmix::info;
 use crate::pmix::ticket::Callback;
-use bytes::Bytes;
 use std::ffi::c_void;
 
 pub unsafe extern "C" fn direct_modex(
@@ -18,7 +17,7 @@ pub unsafe extern "C" fn direct_modex(
 ) -> Status {
     // SAFETY: the pointers are valid for the length of the upcall.
     unsafe {
-        ask(ALL_LOCAL, Callback::Data(done, Bytes::new()), data, || {
+        ask(ALL_LOCAL, Callback::Data(done), data, || {
             let proc = proc.as_ref().and_then(info::from_proc).ok_or(Failure::UnknownWorld)?;
             // libpmix has all that is known of a world as a whole, and no one rank can be asked.
             if i64::from(proc.rank) > PMIX_RANK_VALID {
