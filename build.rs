@@ -75,9 +75,7 @@ fn run() -> Result<(), String> {
     // Daemons unload plugins, which must not unmap code that a thread or an exit handler uses.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     // libpmix must call the executable's own; see src/main.rs.
-    for function in ["accept", "select"] {
-        println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol={function}");
-    }
+    println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol=accept");
     Ok(())
 }
 

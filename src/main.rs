@@ -1,6 +1,6 @@
 //! The `brood` executable.
 
-use libc::{fd_set, sockaddr, socklen_t, timeval};
+use libc::{sockaddr, socklen_t};
 use slurm_brood::pmix::gate;
 
 fn main() -> std::process::ExitCode {
@@ -14,18 +14,4 @@ fn main() -> std::process::ExitCode {
 unsafe extern "C" fn accept(listener: i32, address: *mut sockaddr, length: *mut socklen_t) -> i32 {
     // SAFETY: the arguments are those of `accept`.
     unsafe { gate::accept(listener, address, length) }
-}
-
-/// Stands in for libc's, so that libpmix 4 does not wake an idle job.
-#[allow(unsafe_code)]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn select(
-    count: i32,
-    read: *mut fd_set,
-    write: *mut fd_set,
-    error: *mut fd_set,
-    timeout: *mut timeval,
-) -> i32 {
-    // SAFETY: the arguments are those of `select`.
-    unsafe { gate::select(count, [read, write, error], timeout) }
 }

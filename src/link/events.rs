@@ -14,6 +14,11 @@ pub fn watch(registry: &Registry, fd: impl AsFd, token: Token) -> io::Result<()>
     registry.register(&mut SourceFd(&fd.as_fd().as_raw_fd()), token, Interest::READABLE)
 }
 
+/// Has the loop woken again for a descriptor that was left with something to read.
+pub fn rewatch(registry: &Registry, fd: impl AsFd, token: Token) -> io::Result<()> {
+    registry.reregister(&mut SourceFd(&fd.as_fd().as_raw_fd()), token, Interest::READABLE)
+}
+
 pub fn unwatch(registry: &Registry, fd: impl AsFd) {
     let _ = registry.deregister(&mut SourceFd(&fd.as_fd().as_raw_fd()));
 }

@@ -9,5 +9,5 @@ pub mod rendezvous;
 pub mod session;
 
 pub use blocking::Line;
-pub use events::{Clock, Mailbox, unwatch, watch};
+pub use events::{Clock, Mailbox, rewatch, unwatch, watch};
 pub use net::{Net, News};

@@ -23,6 +23,12 @@ pub const GREETING: usize = 2048;
 /// Connections that have not yet proved who they are. The oldest makes room for a new one.
 pub const STRANGERS: usize = 512;
 
+/// Connections that a loop takes from one listener before it turns to its other work.
+pub const ACCEPTS_PER_TURN: usize = 64;
+
+/// The job owner's connections to a PMIx port that have yet to greet. The oldest makes room.
+pub const UNGREETED_PMIX_CLIENTS: usize = 4096;
+
 /// How long a connection may take to open and to prove who it is.
 pub const GREETING_TIME: Duration = Duration::from_secs(20);
 

@@ -71,7 +71,11 @@ impl Server {
         if let Hub::Awaited(_) = self.hub {
             return;
         }
-        for stream in self.pmix.gate.take() {
+        let streams = match self.pmix.gate.take() {
+            Ok(streams) => streams,
+            Err(error) => return self.fail(format!("cannot accept a PMIx client: {error}")),
+        };
+        for stream in streams {
             if let State::Unloaded(requests) = &mut self.pmix.state {
                 let requests = std::mem::take(requests);
                 self.pmix.state = self.load_pmix().map_or(State::Failed(Vec::new()), State::Loaded);

@@ -6,23 +6,22 @@
 //! executable defines `accept`, so when libpmix answers the knock it gets the queued connection;
 //! whatever really connects to that port is closed unread.
 
-use crate::link::{unwatch, watch};
+use crate::link::{rewatch, unwatch, watch};
+use crate::model::limits;
 use crate::sys;
+use crate::sys::peer::{self, Connection};
 use crossbeam_channel::{Receiver, Sender};
 use mio::{Registry, Token};
 use once_cell::sync::Lazy;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 
 static VETTED: Lazy<(Sender<TcpStream>, Receiver<TcpStream>)> =
     Lazy::new(crossbeam_channel::unbounded);
-
-/// Connections that may be yet to greet. The oldest makes room for a new one.
-const UNGREETED: usize = 4096;
 
 /// libpmix's header on a 64-bit host, and more than any client's greeting.
 const HEADER: usize = 16;
@@ -51,16 +50,37 @@ impl Gate {
         self.listener.local_addr().map_or(0, |address| address.port())
     }
 
-    /// The connections of this user that have greeted as PMIx clients. Other users' are closed unread.
-    pub fn take(&mut self) -> Vec<TcpStream> {
-        while let Ok((stream, from)) = self.listener.accept() {
-            let (SocketAddr::V4(from), Ok(SocketAddr::V4(to))) = (from, stream.local_addr()) else {
-                continue;
+    /// Takes a bounded number at a time, so that a flood cannot starve the rest of the loop.
+    fn accept_some(&self) -> io::Result<Vec<(TcpStream, Connection)>> {
+        let mut accepted = Vec::new();
+        for _ in 0..limits::ACCEPTS_PER_TURN {
+            let (stream, from) = match self.listener.accept() {
+                Ok(connection) => connection,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(accepted),
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(error) if accepted.is_empty() => return Err(error),
+                // Strangers among those may hold the descriptors that were lacking.
+                Err(_) => break,
             };
-            if sys::peer::tcp_uid(from, to) == Some(sys::uid())
-                && watch(&self.registry, &stream, self.token).is_ok()
+            if let (SocketAddr::V4(from), Ok(SocketAddr::V4(to))) = (from, stream.local_addr())
+                && has_greeted(&stream).is_some()
             {
-                self.waiting.drain(..self.waiting.len().saturating_sub(UNGREETED - 1));
+                accepted.push((stream, Connection { from, to }));
+            }
+        }
+        rewatch(&self.registry, &self.listener, self.token)?;
+        Ok(accepted)
+    }
+
+    /// The connections of this user that have greeted as PMIx clients. Other users' are closed.
+    pub fn take(&mut self) -> io::Result<Vec<TcpStream>> {
+        let (streams, connections): (Vec<_>, Vec<_>) = self.accept_some()?.into_iter().unzip();
+        for (stream, owner) in streams.into_iter().zip(peer::tcp_uids(&connections)) {
+            if owner == Some(sys::uid()) {
+                watch(&self.registry, &stream, self.token)?;
+                if self.waiting.len() == limits::UNGREETED_PMIX_CLIENTS {
+                    self.waiting.pop_front();
+                }
                 self.waiting.push_back(stream);
             }
         }
@@ -77,7 +97,7 @@ impl Gate {
                 None => {}
             }
         }
-        greeted
+        Ok(greeted)
     }
 }
 
@@ -97,10 +117,11 @@ fn has_greeted(stream: &TcpStream) -> Option<bool> {
     plausible.then_some(seen.len() >= HEADER + length)
 }
 
-/// Hands a connection to the libpmix that listens at `port`.
+/// Hands a connection to the libpmix that listens at `port`. On loopback a connection is made at
+/// once, unless strangers have filled the queue, and then one of theirs serves as the knock.
 pub(super) fn admit(stream: TcpStream, port: u16) -> io::Result<()> {
     let _ = VETTED.0.send(stream);
-    TcpStream::connect((Ipv4Addr::LOCALHOST, port)).map(drop)
+    mio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port).into()).map(drop)
 }
 
 /// Whether libraries' calls of `accept` come to the executable's.
@@ -129,29 +150,5 @@ pub unsafe fn accept(
         let vetted = VETTED.1.try_recv().map(IntoRawFd::into_raw_fd);
         *libc::__errno_location() = libc::EAGAIN;
         vetted.unwrap_or(-1)
-    }
-}
-
-/// The executable's `select`. libpmix 4 waits for connections two seconds at a time, for no purpose
-/// in a process that never stops it, so that wait is made endless and an idle job stays asleep.
-///
-/// # Safety
-/// As for `select`, except that the time left is not written back.
-pub unsafe fn select(
-    count: i32,
-    [read, write, error]: [*mut libc::fd_set; 3],
-    timeout: *const libc::timeval,
-) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let idles = |time: &&libc::timeval| {
-            (time.tv_sec, time.tv_usec) == (2, 0) && super::upcalls::LOOP.get().is_some()
-        };
-        let timeout = timeout.as_ref().filter(|time| !idles(time)).map(|time| libc::timespec {
-            tv_sec: time.tv_sec + time.tv_usec / 1_000_000,
-            tv_nsec: time.tv_usec % 1_000_000 * 1000,
-        });
-        let timeout = timeout.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
-        libc::pselect(count, read, write, error, timeout, std::ptr::null())
     }
 }

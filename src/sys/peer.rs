@@ -1,6 +1,7 @@
 //! The kernel's word on who is at the other end of a local socket.
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddrV4;
 use std::os::fd::AsFd;
@@ -22,13 +23,31 @@ pub fn unix_uid(socket: impl AsFd) -> io::Result<u32> {
     }
 }
 
-/// The user who owns the open TCP socket that is connected from `from` to `to` on this host.
-pub fn tcp_uid(from: SocketAddrV4, to: SocketAddrV4) -> Option<u32> {
-    // Reading the whole table is slow, but works without the kernel's inet_diag module.
-    by_netlink(from, to).or_else(|| by_table(from, to))
+/// The two ends of a TCP connection within this host.
+#[derive(Clone, Copy)]
+pub struct Connection {
+    pub from: SocketAddrV4,
+    pub to: SocketAddrV4,
 }
 
-fn by_netlink(from: SocketAddrV4, to: SocketAddrV4) -> Option<u32> {
+/// For connections that this process has accepted: the user who owns the other end of each, if
+/// that end is still open.
+pub fn tcp_uids(connections: &[Connection]) -> Vec<Option<u32>> {
+    let Some(&Connection { from, to }) = connections.first() else { return Vec::new() };
+    // Our own end is sure to be found, unless the kernel lacks its inet_diag module. Reading the
+    // whole table works without that, but is slow, so one reading serves them all.
+    if by_netlink(to, from).is_none() {
+        return by_table(connections);
+    }
+    let owner = |&Connection { from, to }| {
+        let (state, uid) = by_netlink(from, to)?;
+        (state == ESTABLISHED).then_some(uid)
+    };
+    connections.iter().map(owner).collect()
+}
+
+/// The state and the owner of the socket at `from` that would get a packet from `to`.
+fn by_netlink(from: SocketAddrV4, to: SocketAddrV4) -> Option<(u8, u32)> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
     // struct nlmsghdr, then struct inet_diag_req_v2.
     let mut request = [0; 72];
@@ -50,19 +69,26 @@ fn by_netlink(from: SocketAddrV4, to: SocketAddrV4) -> Option<u32> {
     // struct nlmsghdr, then struct inet_diag_msg. Only the kernel can send to this socket.
     let mut reply = [0; 512];
     let (length, _) = net::recv(&socket, &mut reply, RecvFlags::DONTWAIT).ok()?;
-    let found = length >= 88 && reply[4..6] == request[4..6] && reply[17] == ESTABLISHED;
-    found.then(|| u32::from_ne_bytes([reply[80], reply[81], reply[82], reply[83]]))
+    let found = length >= 88 && reply[4..6] == request[4..6];
+    found.then(|| (reply[17], u32::from_ne_bytes([reply[80], reply[81], reply[82], reply[83]])))
 }
 
-fn by_table(from: SocketAddrV4, to: SocketAddrV4) -> Option<u32> {
+fn by_table(connections: &[Connection]) -> Vec<Option<u32>> {
+    let table = std::fs::read_to_string("/proc/self/net/tcp").unwrap_or_default();
+    let mut owners = HashMap::new();
+    for line in table.lines() {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        if let [_, from, to, state, _, _, _, uid, ..] = fields[..]
+            && state.parse() == Ok(ESTABLISHED)
+        {
+            owners.insert((from, to), uid);
+        }
+    }
     let hex = |address: SocketAddrV4| {
         format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port())
     };
-    let wanted = [hex(from), hex(to), format!("{ESTABLISHED:02X}")];
-    std::fs::read_to_string("/proc/self/net/tcp").ok()?.lines().find_map(|line| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        (*fields.get(1..4)? == wanted).then(|| fields.get(7)?.parse().ok())?
-    })
+    let owner = |&Connection { from, to }| owners.get(&(&*hex(from), &*hex(to)))?.parse().ok();
+    connections.iter().map(owner).collect()
 }
 
 #[cfg(test)]
@@ -79,9 +105,11 @@ mod tests {
         else {
             panic!("loopback is IPv4");
         };
-        assert_eq!(tcp_uid(from, to), Some(crate::sys::uid()));
-        assert_eq!(by_table(from, to), Some(crate::sys::uid()));
+        let (_accepted, connections) = (listener.accept().unwrap(), [Connection { from, to }]);
+        assert_eq!(tcp_uids(&connections), [Some(crate::sys::uid())]);
+        assert_eq!(by_table(&connections), [Some(crate::sys::uid())]);
         client.shutdown(std::net::Shutdown::Both).unwrap();
-        assert_eq!(tcp_uid(from, to), None);
+        assert_eq!(tcp_uids(&connections), [None]);
+        assert_eq!(by_table(&connections), [None]);
     }
 }

@@ -8,10 +8,14 @@ PROBES = r"""
 servers() { pgrep -f '/brood node$'; }
 # Not private pages: those include the executable's whenever no other test has it mapped.
 anonymous_kib() { awk '/^Anonymous:/ { print $2 }' /proc/$1/smaps_rollup; }
+# Of brood's own threads. One of libpmix 4's wakes every two seconds.
 switches() {
-  for pid in $(servers) $(pgrep -x srun); do
-    grep -l ^brood /proc/$pid/task/*/comm | sed 's/comm$/status/' | xargs -r cat || true
-  done | awk '/^voluntary_ctxt/ { sum += $2 } END { print sum }'
+  {
+    for pid in $(servers); do cat /proc/$pid/task/$pid/status; done
+    for pid in $(pgrep -x srun); do
+      grep -l ^brood /proc/$pid/task/*/comm | sed 's/comm$/status/' | xargs -r cat || true
+    done
+  } | awk '/^voluntary_ctxt/ { sum += $2 } END { print sum }'
 }
 """
 

@@ -80,3 +80,28 @@ def test_the_rendezvous_gives_its_key_to_the_owner_but_not_to_a_stranger(sh, ste
     ask = f"./ask {step} {hub_port(sh)}"
     assert sh(ask).lines == ["local: key", "remote: key"]
     assert sh(ask, user="stranger").lines == ["local: no key", "remote: no key"]
+
+
+# Connects and hangs up, for as long as the job has not ended.
+FLOOD = """
+    #!/usr/bin/python3 -IS
+    import contextlib, itertools, os, socket, sys
+    for count in itertools.count():
+        if count == 3000:
+            open("flooded", "w").close()
+        if os.path.exists("through"):
+            break
+        for port in sys.argv[1:]:
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", int(port)), 0.1) as visit:
+                visit.send(b"\\xff" * (count % 2))
+"""
+
+
+def test_a_stranger_s_flood_of_the_pmix_ports_holds_up_no_client(sh):
+    sh.write("flood", FLOOD)
+    rank = "$PLAIN/pmix_hello 1; touch up; until [ -e flooded ]; do sleep 0.05; done; $PLAIN/pmix_hello 1"
+    running = sh.start(f"srun -n1 sh -ec '{rank}'; touch through")
+    ports = re.findall(r'127.0.0.1:(\d+) .*\(\("brood"', sh("soon test -e up; ss -Hltnp", user="root").out)
+    assert len(ports) == 2
+    sh(f"./flood {' '.join(ports)}", user="stranger")
+    assert running.wait().lines == ["ok", "ok"]
