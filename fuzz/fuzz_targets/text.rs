@@ -1,7 +1,7 @@
 //! What users write: host lists, `soft` sizes and settings.
 #![no_main]
 
-use brood_fuzz::model::{Settings, StepId, parse_hosts, soft_sizes};
+use brood_fuzz::model::{Settings, WorldId, parse_hosts, soft_sizes};
 
 libfuzzer_sys::fuzz_target!(|text: &[u8]| {
     let expand = |range: &str| range.ends_with(']').then(|| vec!["n1".into(), "n2".into()]);
@@ -13,5 +13,5 @@ libfuzzer_sys::fuzz_target!(|text: &[u8]| {
     }
     let _ = Settings::default().read_file(text);
     let _ = Settings::default().read_variables(|_| Some(String::from_utf8_lossy(text).into()));
-    let _ = StepId::from_namespace(text);
+    let _ = WorldId::from_namespace(text);
 });

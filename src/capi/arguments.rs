@@ -1,7 +1,7 @@
 //! Checks the pointers that C passes. Each helper takes the argument's name, for the message.
 
 use super::result::{BROOD_ERR_INVALID, BROOD_ERR_NOT_FOUND, BROOD_ERR_SYSTEM, Error, Outcome};
-use crate::sys;
+use crate::os;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
@@ -23,7 +23,7 @@ pub fn output<T>(pointer: *mut T, name: &str) -> Outcome<NonNull<T>> {
 /// `pointer` must be NULL or a C string.
 pub unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Outcome<&'a CStr> {
     // SAFETY: the caller's promise.
-    given(unsafe { sys::c::text(pointer) }, name)
+    given(unsafe { os::c::text(pointer) }, name)
 }
 
 /// # Safety
@@ -56,7 +56,7 @@ pub fn new_handle<T>(value: T) -> *mut T {
 pub unsafe fn free_handle<T>(handle: *mut T) {
     if !handle.is_null() {
         // SAFETY: the caller's promise.
-        sys::guard((), || drop(unsafe { Box::from_raw(handle) }));
+        os::guard((), || drop(unsafe { Box::from_raw(handle) }));
     }
 }
 

@@ -4,15 +4,15 @@
 
 use super::arguments::{Deadline, invalid};
 use super::result::*;
-use crate::engine::family::Launch;
-use crate::engine::placement::{Slots, Wish};
-use crate::hub::prepare;
-use crate::model::{Allocation, Command, Exit, Host, Recipe, SpawnRequest, StepId};
+use crate::engine::hub::Launch;
+use crate::engine::placement::{Demand, Slots};
+use crate::launch::prepare;
+use crate::launch::step::plan::{Plan, Template};
+use crate::launch::step::srun::Child;
+use crate::model::{Allocation, Command, Exit, Host, Programs, SpawnRequest, WorldId};
 use crate::model::{join_pair, shown};
-use crate::slurm::child::Child;
-use crate::slurm::plan::{Plan, Site};
+use crate::os::{self, fd, process};
 use crate::slurm::{self, installation};
-use crate::sys::{self, fd, process};
 use crate::wire;
 use crate::wire::local::{Orders, Report, Role};
 use bytes::Bytes;
@@ -44,7 +44,7 @@ pub fn assignment((name, value): &(OsString, OsString)) -> Bytes {
 }
 
 impl Choices {
-    fn into_site(self) -> Outcome<Site> {
+    fn into_site(self) -> Outcome<Template> {
         let job = self.job.or_else(|| job_id(&std::env::var_os("SLURM_JOB_ID")?));
         let job = job.ok_or_else(|| {
             invalid("there is no job: run under salloc or sbatch, or set BROOD_SPAWN_JOB")
@@ -53,7 +53,7 @@ impl Choices {
             self.executable.map_or_else(installation::executable, Ok).map_err(|why| {
                 Error(BROOD_ERR_LAUNCH, format!("{why}, or set BROOD_SPAWN_EXECUTABLE"))
             })?;
-        Ok(Site {
+        Ok(Template {
             srun: self.srun.unwrap_or_else(|| "srun".into()),
             trampoline,
             job,
@@ -74,19 +74,19 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn new(choices: Choices, request: &wire::spawn::Request) -> Outcome<Self> {
-        let site = choices.into_site()?;
-        let environment = site.environment.iter().map(assignment);
+        let template = choices.into_site()?;
+        let environment = template.environment.iter().map(assignment);
         let mut request = request.to_model(environment.collect());
         // A spawned MPICH rank looks for its parent's port, and fails in MPI_Init without one.
         if !request.parent_waits() {
             let alone = |command: &mut Command| command.environment.push("PMI_SPAWNED=0".into());
             request.commands.iter_mut().for_each(alone);
         }
-        let (counts, hosts) = place(wishes(&request).map_err(invalid)?).map_err(invalid)?;
+        let (counts, hosts) = place(demands(&request).map_err(invalid)?).map_err(invalid)?;
         let (name, environment) = (request.name(), Vec::new());
         let launch = Launch { name, counts, hosts, component: None, environment };
-        let plan = Plan::new(&site, &launch).map_err(|error| {
-            Error(BROOD_ERR_SYSTEM, format!("cannot plan the step: {}", sys::describe(&error)))
+        let plan = Plan::new(&template, &launch).map_err(|error| {
+            Error(BROOD_ERR_SYSTEM, format!("cannot plan the step: {}", os::describe(&error)))
         })?;
         Ok(Self { plan, request, counts: launch.counts })
     }
@@ -100,7 +100,7 @@ impl Prepared {
         codes.collect()
     }
 
-    pub fn launch(self, deadline: Deadline) -> Outcome<(Child, StepId)> {
+    pub fn launch(self, deadline: Deadline) -> Outcome<(Child, WorldId)> {
         let programs = self.request.programs();
         let failed = |code, why| Error(code, format!("cannot spawn {programs}: {why}"));
         let child = Child::start(&self.plan).map_err(|why| failed(BROOD_ERR_LAUNCH, why))?;
@@ -120,15 +120,15 @@ impl Prepared {
         })
     }
 
-    fn start_ranks(self, child: &Child, deadline: Deadline) -> Result<StepId, Setback> {
+    fn start_ranks(self, child: &Child, deadline: Deadline) -> Result<WorldId, Setback> {
         let news = || match fd::readable(&child.control, deadline.left()) {
             Ok(true) => Ok(()),
             Ok(false) => Err(Setback::Late),
-            Err(error) => Err(Setback::Refused(sys::describe(&error))),
+            Err(error) => Err(Setback::Refused(os::describe(&error))),
         };
         news()?;
         let (step, _) = child.created().map_err(Setback::Refused)?.ok_or(Setback::Ended)?;
-        let role = Role::Lead(Recipe::new(&self.request, &self.counts, None));
+        let role = Role::Lead(Programs::new(&self.request, &self.counts, None));
         // Sockets take a limit of zero for none.
         let limit = deadline.left().map(|left| left.max(Duration::from_millis(1)));
         let _ = child.control.set_write_timeout(limit);
@@ -149,13 +149,13 @@ enum Setback {
 
 /// Host ranges are Slurm's to expand. Loading libslurm would bring its globals, and its habit of
 /// exiting, into the caller's process, so they work only where it is loaded already.
-fn wishes(request: &SpawnRequest) -> Result<Vec<Wish>, String> {
+fn demands(request: &SpawnRequest) -> Result<Vec<Demand>, String> {
     let needs_slurm = std::cell::Cell::new(false);
     let expand = |range: &str| {
         needs_slurm.set(!slurm::can_expand_hosts());
         slurm::expand_hosts(range)
     };
-    prepare::wishes(request, &expand).map_err(|why| match needs_slurm.get() {
+    prepare::demands(request, &expand).map_err(|why| match needs_slurm.get() {
         true => "a host range needs libslurm: link it, or name the hosts one by one".into(),
         false => why,
     })
@@ -163,22 +163,22 @@ fn wishes(request: &SpawnRequest) -> Result<Vec<Wish>, String> {
 
 /// The size of each command, and the host of each rank if any command names hosts. The job's nodes
 /// and their load are unknown here, so the named hosts stand for the allocation.
-fn place(mut wishes: Vec<Wish>) -> Result<(Vec<u32>, Vec<String>), String> {
+fn place(mut demands: Vec<Demand>) -> Result<(Vec<u32>, Vec<String>), String> {
     let (mut hosts, mut seen) = (Vec::new(), HashSet::new());
-    for host in wishes.iter_mut().flat_map(|wish| &mut wish.hosts) {
+    for host in demands.iter_mut().flat_map(|demand| &mut demand.hosts) {
         if host.name.eq_ignore_ascii_case("localhost") {
-            host.name = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| sys::hostname());
+            host.name = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| os::hostname());
         }
         if seen.insert(host.name.to_ascii_lowercase()) {
             hosts.push(Host { name: host.name.clone(), slots: 1, component: None });
         }
     }
     if hosts.is_empty() {
-        let largest = wishes.iter().filter_map(|wish| wish.sizes.last().copied());
+        let largest = demands.iter().filter_map(|demand| demand.sizes.last().copied());
         return Ok((largest.collect(), Vec::new()));
     }
     let slots = Slots::new(Allocation { hosts, most_per_host: u32::MAX });
-    let placed = slots.place(&wishes, 0, true)?;
+    let placed = slots.place(&demands, 0, true)?;
     let names = placed.iter().flatten().map(|&host| slots.host(host).name.clone());
     Ok((placed.iter().map(|hosts| hosts.len() as u32).collect(), names.collect()))
 }

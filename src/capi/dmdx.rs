@@ -8,7 +8,7 @@ use super::lock;
 use super::result::*;
 use crate::engine::dmdx::{Answer, Processed, Tracker};
 use crate::model::{Failure, Time};
-use crate::sys;
+use crate::os;
 use crate::wire::modex::{self, Target};
 use bytes::Bytes;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -204,7 +204,7 @@ pub unsafe extern "C" fn brood_dmdx_new(
 /// give the same code.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn brood_dmdx_free(dmdx: *mut brood_dmdx) {
-    sys::guard((), || {
+    os::guard((), || {
         // SAFETY: the header's rules.
         let tracker = unsafe { dmdx.as_ref() }.and_then(|dmdx| lock(&dmdx.tracker).take());
         if let Some(mut tracker) = tracker {

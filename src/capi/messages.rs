@@ -3,7 +3,7 @@
 use super::arguments::{Deadline, array, invalid, malloc_copy, output};
 use super::result::*;
 use crate::model::limits;
-use crate::sys::{self, fd, peer};
+use crate::os::{self, fd, peer};
 use crate::wire::frame;
 use crate::wire::spawn::Packed;
 use rustix::event::PollFlags;
@@ -110,9 +110,9 @@ fn failure(verb: &str, name: &str, error: &io::Error) -> Error {
         ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
             (BROOD_ERR_UNREACHABLE, "the peer has closed the socket".into())
         }
-        ErrorKind::TimedOut => (BROOD_ERR_TIMEOUT, sys::describe(error)),
-        ErrorKind::InvalidData => (BROOD_ERR_MALFORMED, sys::describe(error)),
-        _ => (BROOD_ERR_SYSTEM, sys::describe(error)),
+        ErrorKind::TimedOut => (BROOD_ERR_TIMEOUT, os::describe(error)),
+        ErrorKind::InvalidData => (BROOD_ERR_MALFORMED, os::describe(error)),
+        _ => (BROOD_ERR_SYSTEM, os::describe(error)),
     };
     Error(code, format!("cannot {verb} a {name}: {why}"))
 }

@@ -3,7 +3,7 @@
 use super::arguments::*;
 use super::messages::{self, Socket};
 use super::result::*;
-use crate::sys::c;
+use crate::os::c;
 use crate::wire::spawn::{Command, Request};
 use libc::uid_t;
 use std::ffi::{CString, c_char, c_int, c_void};

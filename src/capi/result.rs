@@ -1,6 +1,6 @@
 //! Result codes, their messages, and the guard that every call goes through.
 
-use crate::sys;
+use crate::os;
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 
@@ -48,7 +48,7 @@ thread_local! {
 
 /// Runs the body of an exported function.
 pub(super) fn call(body: impl FnOnce() -> Outcome) -> brood_result {
-    let (code, why) = match sys::guard(None, || Some(body())) {
+    let (code, why) = match os::guard(None, || Some(body())) {
         Some(Ok(())) => return BROOD_OK,
         Some(Err(Error(code, why))) => (code, why),
         None => (BROOD_ERR_INTERNAL, "internal error: please report it".into()),

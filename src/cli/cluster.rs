@@ -8,7 +8,7 @@ const FAILED: u8 = 125;
 
 pub fn run(options: &Options) -> ExitCode {
     ExitCode::from(cluster::run(options).unwrap_or_else(|message| {
-        crate::sys::say(&message);
+        crate::os::say(&message);
         FAILED
     }))
 }

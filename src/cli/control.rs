@@ -1,7 +1,7 @@
 //! `brood signal`, `suspend`, `resume` and `terminate`.
 
 use crate::client::{self, Target};
-use crate::model::StepId;
+use crate::slurm::StepId;
 use crate::wire::control::{Answer, Query, Verb};
 
 pub fn parse_step(text: &str) -> Result<Target, String> {
@@ -13,7 +13,7 @@ pub fn parse_step(text: &str) -> Result<Target, String> {
 }
 
 pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
-    let (realm, job) = target.open(1)?;
+    let (cluster, job) = target.open(1)?;
     let step = StepId { job: job.leader(), step: target.step.unwrap_or_default() };
     let mut families = client::families(&job.steps().map_err(|why| why.to_string())?);
     // A step that has ended is not listed, but may have descendants in any family before it.
@@ -21,7 +21,7 @@ pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
     let listed = families.iter().any(lists);
     families.retain(|family| if listed { lists(family) } else { family.root <= step });
     for family in families {
-        let Some(mut visit) = family.visit(&realm).map_err(|why| why.to_string())? else {
+        let Some(mut visit) = family.visit(&cluster).map_err(|why| why.to_string())? else {
             if listed && job.steps().is_ok_and(|steps| steps.iter().any(|listed| listed.id == step))
             {
                 return Err(format!("step {target} is not running under --mpi=brood: use scancel"));
@@ -29,7 +29,7 @@ pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
             continue;
         };
         // The hub has deadlines of its own, for its nodes and for the children that it waits for.
-        match visit.ask(Query::Control(step, verb), None)? {
+        match visit.ask(Query::Control(step.world(), verb), None)? {
             Some(Answer::Done) => return Ok(()),
             Some(Answer::Refused(reason)) => return Err(reason),
             None if listed && verb == Verb::Terminate => return Ok(()),

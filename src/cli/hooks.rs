@@ -1,7 +1,7 @@
 //! `brood hooks`: tools for a site's Lua script.
 
 use crate::hooks::{Hook, Limits, Script, Site, Trust};
-use crate::sys;
+use crate::os;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -28,7 +28,7 @@ pub fn run(options: &Options) -> Result<(), String> {
     let Command::Check { file } = &options.command;
     let hooks = check(file)?;
     writeln!(std::io::stdout(), "{}: ok, with {}", file.display(), hooks.join(", "))
-        .map_err(|error| format!("cannot write the report: {}", sys::describe(&error)))
+        .map_err(|error| format!("cannot write the report: {}", os::describe(&error)))
 }
 
 /// The hooks that the script defines.
@@ -43,11 +43,11 @@ fn check(path: &Path) -> Result<Vec<&'static str>, String> {
     let known = Hook::REQUIRED.into_iter().chain(Hook::OPTIONAL).map(Hook::name);
     let hooks: Vec<_> = known.filter(|hook| defined.iter().any(|name| name == hook)).collect();
     for stray in defined.iter().filter(|name| !hooks.contains(&name.as_str())) {
-        sys::say(&format!("warning: {name}: {stray} is not the name of a hook"));
+        os::say(&format!("warning: {name}: {stray} is not the name of a hook"));
     }
     // Only a warning: a script is usually checked before it is installed, and SlurmUser is unknown.
     if let Err(weakness) = Trust::Admins(0).check(path) {
-        sys::say(&format!("warning: as it stands, {weakness}"));
+        os::say(&format!("warning: as it stands, {weakness}"));
     }
     Ok(hooks)
 }

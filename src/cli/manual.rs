@@ -1,6 +1,6 @@
 //! `brood manual`: the man pages and shell completions, for `make install`.
 
-use crate::sys;
+use crate::os;
 use clap_complete::Shell;
 use std::path::Path;
 use std::{fs, io};
@@ -29,5 +29,5 @@ pub fn run(whole: &clap::Command, share: &Path) -> Result<(), String> {
         io::Result::Ok(())
     };
     write()
-        .map_err(|error| format!("cannot write to {}: {}", share.display(), sys::describe(&error)))
+        .map_err(|error| format!("cannot write to {}: {}", share.display(), os::describe(&error)))
 }

@@ -11,7 +11,7 @@ mod wait;
 
 use crate::client::Target;
 use crate::node;
-use crate::sys::{self, signal};
+use crate::os::{self, signal};
 use crate::wire::control::Verb;
 use clap::{CommandFactory, Parser, Subcommand};
 use std::path::{Path, PathBuf};
@@ -37,14 +37,14 @@ enum Command {
         #[arg(value_name = "SIG", value_parser = signal::parse)]
         signal: i32,
         #[command(flatten)]
-        step: Step,
+        step: StepArgument,
     },
     /// Stop a step and its descendants: SIGTSTP, a grace period, then SIGSTOP
-    Suspend(Step),
+    Suspend(StepArgument),
     /// Continue a suspended step and its descendants
-    Resume(Step),
+    Resume(StepArgument),
     /// Kill a step and its descendants, suspended or not
-    Terminate(Step),
+    Terminate(StepArgument),
     Wait(wait::Options),
     Doctor(doctor::Options),
     Hooks(hooks::Options),
@@ -71,7 +71,7 @@ enum Command {
 }
 
 #[derive(clap::Args)]
-struct Step {
+struct StepArgument {
     /// The step, as `squeue -s` shows it
     #[arg(value_name = "JOB.STEP", value_parser = control::parse_step)]
     target: Target,
@@ -117,6 +117,6 @@ pub fn main() -> ExitCode {
 
 fn report(outcome: Result<(), impl std::fmt::Display>) -> ExitCode {
     outcome
-        .inspect_err(|why| sys::say(&why.to_string()))
+        .inspect_err(|why| os::say(&why.to_string()))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -2,9 +2,9 @@
 
 use crate::client::Target;
 use crate::client::wait::Wait;
-use crate::model::StepId;
-use crate::slurm::controller::Step;
-use crate::sys;
+use crate::os;
+use crate::slurm::StepId;
+use crate::slurm::controller::StepRecord;
 use crossbeam_channel::RecvTimeoutError;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::process::ExitCode;
@@ -59,7 +59,7 @@ pub fn run(options: &Options) -> ExitCode {
     std::thread::spawn(move || {
         sender.send(wait(
             target,
-            |text| if verbose { sys::say(&text) } else { shown.set_message(text) },
+            |text| if verbose { os::say(&text) } else { shown.set_message(text) },
         ))
     });
     let timeout = options.timeout.filter(|time| !time.is_zero()).unwrap_or(Duration::MAX);
@@ -68,30 +68,30 @@ pub fn run(options: &Options) -> ExitCode {
     match outcome {
         Ok(Ok(())) => ExitCode::SUCCESS,
         Ok(Err(why)) => {
-            sys::say(&why);
+            os::say(&why);
             FAILED.into()
         }
         Err(RecvTimeoutError::Disconnected) => FAILED.into(),
         Err(RecvTimeoutError::Timeout) => {
             if !options.quiet {
-                sys::say(&format!("timed out: steps still run after {} s", timeout.as_secs_f64()));
+                os::say(&format!("timed out: steps still run after {} s", timeout.as_secs_f64()));
             }
             // The other thread may be inside Slurm, whose exit handlers would wait for it.
-            sys::own::exit_now(TIMED_OUT)
+            os::own::exit_now(TIMED_OUT)
         }
     }
 }
 
 fn wait(target: Option<Target>, mut show: impl FnMut(String)) -> Result<(), String> {
     let target = target.map_or_else(Target::from_environment, Ok)?;
-    let (realm, job) = target.open(FAILED)?;
+    let (cluster, job) = target.open(FAILED)?;
     let number = |name| std::env::var(name).ok()?.parse().ok();
     let own =
         number("SLURM_JOB_ID").zip(number("SLURM_STEP_ID")).map(|(job, step)| StepId { job, step });
     let only = target.step.map(|step| StepId { job: job.leader(), step });
     let mut last = String::new();
-    Wait { realm, job, only, own }.run(|steps| {
-        let name = |step: &Step| format!("{} ({})", step.id, step.name);
+    Wait { cluster, job, only, own }.run(|steps| {
+        let name = |step: &StepRecord| format!("{} ({})", step.id, step.name);
         let left = steps
             .iter()
             .filter(|step| Some(step.id) != own && only.is_none_or(|only| only == step.id));

@@ -6,13 +6,14 @@ pub mod wait;
 
 pub use target::Target;
 
-use crate::link::Line;
-use crate::link::rendezvous::{Found, Realm, Refusal, Sought};
-use crate::link::session::Role;
-use crate::model::{StepId, limits};
-use crate::slurm::controller::{self, Error, Step};
-use crate::slurm::plan;
-use crate::sys;
+use crate::launch::step::plan;
+use crate::model::limits;
+use crate::net::BlockingLink;
+use crate::net::rendezvous::{Cluster, Found, Refusal, Search};
+use crate::net::session::Role;
+use crate::os;
+use crate::slurm::StepId;
+use crate::slurm::controller::{self, Error, StepRecord};
 use crate::wire::control::{Answer, Query};
 use crate::wire::link::Message;
 use std::collections::BTreeMap;
@@ -23,7 +24,7 @@ use std::time::Duration;
 /// One job, or one task of an array, or all components of a heterogeneous job.
 #[derive(Clone, Debug)]
 pub struct Job {
-    pub record: controller::Job,
+    pub record: controller::JobRecord,
     components: Vec<u32>,
 }
 
@@ -39,8 +40,8 @@ impl Job {
     }
 
     fn among(
-        records: &[controller::Job],
-        wanted: impl Fn(&controller::Job) -> bool,
+        records: &[controller::JobRecord],
+        wanted: impl Fn(&controller::JobRecord) -> bool,
     ) -> Option<Self> {
         let record = records.iter().find(|job| wanted(job))?.clone();
         let components = records.iter().filter(|job| job.leader == record.leader).map(|job| job.id);
@@ -53,7 +54,7 @@ impl Job {
     }
 
     /// Its running steps in order, a heterogeneous one once.
-    pub fn steps(&self) -> Result<Vec<Step>, Error> {
+    pub fn steps(&self) -> Result<Vec<StepRecord>, Error> {
         let mut steps = BTreeMap::new();
         for &component in &self.components {
             for mut step in
@@ -70,10 +71,10 @@ impl Job {
 /// Steps that would share a hub. Only looking for that tells whether brood launched them.
 pub struct Family {
     pub root: StepId,
-    pub steps: Vec<Step>,
+    pub steps: Vec<StepRecord>,
 }
 
-pub fn families(steps: &[Step]) -> Vec<Family> {
+pub fn families(steps: &[StepRecord]) -> Vec<Family> {
     let mut families: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for step in steps {
         families
@@ -85,9 +86,9 @@ pub fn families(steps: &[Step]) -> Vec<Family> {
 }
 
 impl Family {
-    pub fn find(&self, realm: &Realm) -> Found {
-        let Step { owner, srun_host, .. } = &self.steps[0];
-        Sought { realm, root: self.root, owner: *owner }.find(|| {
+    pub fn find(&self, cluster: &Cluster) -> Found {
+        let StepRecord { owner, srun_host, .. } = &self.steps[0];
+        Search { cluster, root: self.root.world(), owner: *owner }.find(|| {
             let addresses = (srun_host.as_str(), 0).to_socket_addrs().map_err(|_| {
                 format!(
                     "cannot resolve {srun_host}, where the srun of step {} runs: run this there",
@@ -99,9 +100,9 @@ impl Family {
     }
 
     /// Absent if it has no hub, or no longer has.
-    pub fn visit(&self, realm: &Realm) -> Result<Option<Visit>, Refusal> {
-        let Some((address, key)) = self.find(realm)? else { return Ok(None) };
-        match Line::open(address, &key, Role::Visitor, limits::GREETING_TIME) {
+    pub fn visit(&self, cluster: &Cluster) -> Result<Option<Visit>, Refusal> {
+        let Some((address, key)) = self.find(cluster)? else { return Ok(None) };
+        match BlockingLink::open(address, &key, Role::Visitor, limits::GREETING_TIME) {
             Ok(line) => Ok(Some(Visit { line, root: self.root })),
             Err(error) => gone(&error, self.root).map_err(Refusal::Unreachable),
         }
@@ -110,7 +111,7 @@ impl Family {
 
 /// A link to a hub.
 pub struct Visit {
-    line: Line,
+    line: BlockingLink,
     root: StepId,
 }
 
@@ -135,6 +136,6 @@ fn gone<T>(error: &std::io::Error, root: StepId) -> Result<Option<T>, String> {
     match error.kind() {
         UnexpectedEof | ConnectionRefused | ConnectionReset | BrokenPipe => Ok(None),
         WouldBlock => Err(format!("the srun of step {root} does not answer: it may be stopped")),
-        _ => Err(format!("cannot talk to the srun of step {root}: {}", sys::describe(error))),
+        _ => Err(format!("cannot talk to the srun of step {root}: {}", os::describe(error))),
     }
 }

@@ -1,9 +1,9 @@
 //! The job or the step that a user names.
 
 use super::Job;
-use crate::link::rendezvous::{Realm, Refusal};
+use crate::net::rendezvous::{Cluster, Refusal};
 use crate::slurm::controller::{self, Error};
-use crate::{slurm, sys};
+use crate::{os, slurm};
 use std::fmt;
 use std::str::FromStr;
 
@@ -79,13 +79,13 @@ impl Target {
 
     /// Loads Slurm, which may end the process with `failure`, and finds the job if this user may act
     /// on it. The hubs check that again, where it counts.
-    pub fn open(&self, failure: u8) -> Result<(Realm, Job), String> {
+    pub fn open(&self, failure: u8) -> Result<(Cluster, Job), String> {
         slurm::load(failure)?;
-        let (realm, job) = (slurm::realm()?, self.resolve()?);
-        if !realm.entitles(sys::uid(), job.record.owner) {
+        let (cluster, job) = (slurm::cluster()?, self.resolve()?);
+        if !cluster.entitles(os::uid(), job.record.owner) {
             return Err(Refusal::Permission.to_string());
         }
-        Ok((realm, job))
+        Ok((cluster, job))
     }
 
     /// The job, which must have started.

@@ -4,9 +4,9 @@
 //! have no hub to ask are polled at the controller.
 
 use super::{Job, families};
-use crate::link::rendezvous::Realm;
-use crate::model::StepId;
-use crate::slurm::controller::{Error, Step};
+use crate::net::rendezvous::Cluster;
+use crate::slurm::StepId;
+use crate::slurm::controller::{Error, StepRecord};
 use crate::wire::control::{Answer, Query};
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,7 +15,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Wait {
-    pub realm: Realm,
+    pub cluster: Cluster,
     pub job: Job,
     /// Only this step and its descendants.
     pub only: Option<StepId>,
@@ -25,7 +25,7 @@ pub struct Wait {
 
 impl Wait {
     /// Returns once they have ended. `progress` is told which steps are left, each time it looks.
-    pub fn run(&self, mut progress: impl FnMut(&[Step])) -> Result<(), String> {
+    pub fn run(&self, mut progress: impl FnMut(&[StepRecord])) -> Result<(), String> {
         // The controller may list a step a little longer than it runs.
         let mut ended = BTreeSet::new();
         let mut hubless = BTreeSet::new();
@@ -49,9 +49,12 @@ impl Wait {
                 let visit = if hubless.contains(&family.root) {
                     None
                 } else {
-                    family.visit(&self.realm).ok().flatten()
+                    family.visit(&self.cluster).ok().flatten()
                 };
-                let query = Query::Wait { step: self.only, except: self.own };
+                let query = Query::Wait {
+                    step: self.only.map(StepId::world),
+                    except: self.own.map(StepId::world),
+                };
                 match visit.and_then(|mut visit| visit.ask(query, None).ok().flatten()) {
                     Some(Answer::Done) if self.only.is_some() => return Ok(()),
                     Some(Answer::Done) => {

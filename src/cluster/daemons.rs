@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const INTERVAL: Duration = Duration::from_millis(20);
 
 pub fn start(options: &Options, software: &Software) -> Result<()> {
-    let key = crate::sys::random_key().or_cannot("make a munge key")?;
+    let key = crate::os::random_key().or_cannot("make a munge key")?;
     mounts::write(format!("{HOME}/munge.key"), 0o400, &key.0)?;
 
     let head = [HEAD.to_owned()];

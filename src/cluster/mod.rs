@@ -21,7 +21,7 @@ mod software;
 pub use options::Options;
 
 use crate::model::Exit;
-use crate::sys;
+use crate::os;
 use rustix::process::{Pid, WaitOptions};
 use software::Software;
 use std::fmt::Display;
@@ -74,7 +74,7 @@ fn init(options: &Options, software: &Software) -> Result<u8> {
     if let Some(seconds) = options.time_limit {
         thread::spawn(move || {
             thread::sleep(Duration::from_secs(seconds.into()));
-            sys::say(&format!("the cluster reached its time limit of {seconds} s"));
+            os::say(&format!("the cluster reached its time limit of {seconds} s"));
             std::process::exit(TIMED_OUT);
         });
     }
@@ -136,7 +136,7 @@ fn set_environment(command: &mut Command, options: &Options, software: &Software
 
 /// Reports a command that could not be run, and returns the status that a shell would.
 fn not_run(options: &Options, error: &io::Error) -> u8 {
-    sys::say(&format!("cannot run {}: {}", options.command[0].display(), sys::describe(error)));
+    os::say(&format!("cannot run {}: {}", options.command[0].display(), os::describe(error)));
     if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
 }
 

@@ -1,7 +1,7 @@
 //! Runs Slurm's commands, each within a deadline.
 
-use crate::sys;
-use crate::sys::process::Process;
+use crate::os;
+use crate::os::process::Process;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -69,6 +69,6 @@ fn run(command: &mut Command, patience: Duration) -> Result<String, String> {
             (false, _) => Err(format!("{name} did not end in {} s\n{text}", patience.as_secs())),
         })
     };
-    let outcome = attempt().map_err(|e| format!("cannot run {name}: {}", sys::describe(&e)))?;
+    let outcome = attempt().map_err(|e| format!("cannot run {name}: {}", os::describe(&e)))?;
     outcome.map_err(|text| text.trim_end().to_owned())
 }

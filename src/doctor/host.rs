@@ -1,7 +1,7 @@
 //! The checks that need no job.
 
 use super::{Finding, Launcher, Problem, failure, warning};
-use crate::link::ports::DEFAULT_RANGE;
+use crate::net::ports::DEFAULT_RANGE;
 use crate::slurm::installation::{self, PLUGIN};
 use crate::slurm::{self, RELEASE};
 use std::path::{Path, PathBuf};
@@ -95,7 +95,7 @@ pub fn settings() -> Finding {
 
 pub fn ports(config: &Config) -> Finding {
     let fix = "check SrunPortRange in slurm.conf";
-    let range = slurm::realm().map_err(|why| failure(why, fix))?.ports;
+    let range = slurm::cluster().map_err(|why| failure(why, fix))?.ports;
     let (first, last, count) = (range.start(), range.end(), range.len() as u32);
     if range == DEFAULT_RANGE && config.get("SrunPortRange").is_none_or(|set| set == "0-0") {
         return Ok(format!("no SrunPortRange: the nodes must reach this host on {first}-{last}"));

@@ -3,8 +3,8 @@
 use super::host::Config;
 use super::{Finding, failure, warning};
 use crate::hooks::{Options, Script};
+use crate::os;
 use crate::slurm::{self, installation::PLUGIN};
-use crate::sys;
 use std::path::{Path, PathBuf};
 
 /// How deep `include` is followed, in case a file includes itself.
@@ -28,7 +28,7 @@ impl Line {
     }
 
     fn search(file: &Path, depth: u32) -> Option<Self> {
-        let text = sys::read_text_file(file).ok()?;
+        let text = os::read_text_file(file).ok()?;
         String::from_utf8_lossy(&text).lines().find_map(|line| {
             let mut words = line.split('#').next()?.split_whitespace();
             let (keyword, path) = (words.next()?, Path::new(words.next()?));

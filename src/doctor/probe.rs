@@ -1,7 +1,7 @@
 //! What the doctor runs as the tasks of a step: a PMI-1 client that needs no MPI.
 
+use crate::os::{self, fd};
 use crate::slurm::RELEASE;
-use crate::sys::{self, fd};
 use crate::wire::link::VERSION;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -19,11 +19,11 @@ pub enum Probe {
 
 pub fn run(probe: Probe) -> Result<(), String> {
     let outcome = match probe {
-        Probe::Version => say(&format!("{} has {}", sys::hostname(), identity())),
+        Probe::Version => say(&format!("{} has {}", os::hostname(), identity())),
         Probe::Spawn => fence_and_spawn(),
         Probe::Pmix => knock_for_pmix(),
     };
-    outcome.map_err(|error| format!("the probe on {}: {}", sys::hostname(), sys::describe(&error)))
+    outcome.map_err(|error| format!("the probe on {}: {}", os::hostname(), os::describe(&error)))
 }
 
 pub(super) fn identity() -> String {

@@ -5,11 +5,11 @@
 //! are the parts that they are made of.
 #![forbid(unsafe_code)]
 
-pub mod agent;
 pub mod dmdx;
-pub mod family;
 pub mod gather;
+pub mod hub;
 pub mod names;
+pub mod node;
 pub mod pending;
 pub mod placement;
 pub mod stopwatch;

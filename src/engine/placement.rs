@@ -7,14 +7,14 @@ use std::collections::{BinaryHeap, HashMap};
 
 /// What one command asks for.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Wish {
+pub struct Demand {
     /// The sizes that will do, ascending.
     pub sizes: Vec<u32>,
     /// Empty for anywhere.
     pub hosts: Vec<HostSlots>,
 }
 
-impl Wish {
+impl Demand {
     /// For a command of a request that has been checked.
     pub fn new(command: &Command, hosts: Vec<HostSlots>) -> Result<Self, String> {
         let most = command.processes as u32;
@@ -82,12 +82,14 @@ impl Slots {
     /// The host of each process of each command. `home` is the parent's host.
     pub fn place(
         &self,
-        wishes: &[Wish],
+        demands: &[Demand],
         home: usize,
         oversubscribe: bool,
     ) -> Result<Vec<Vec<usize>>, String> {
-        let named: Vec<_> =
-            wishes.iter().map(|wish| self.resolve(&wish.hosts, home)).collect::<Result<_, _>>()?;
+        let named: Vec<_> = demands
+            .iter()
+            .map(|demand| self.resolve(&demand.hosts, home))
+            .collect::<Result<_, _>>()?;
         // A step lies within one component of a heterogeneous job.
         let first = named.iter().flatten().next().map_or(home, |&(host, _)| host);
         let component = self.host(first).component;
@@ -103,20 +105,20 @@ impl Slots {
 
         // Commands that name their hosts go first, so that the others cannot take their room.
         // Each gets its least size before any `soft` one grows.
-        let mut order: Vec<_> = (0..wishes.len()).collect();
+        let mut order: Vec<_> = (0..demands.len()).collect();
         order.sort_by_key(|&index| named[index].is_empty());
         let hosts = |index: usize| if named[index].is_empty() { &anywhere } else { &named[index] };
         let mut attempt = Attempt { slots: self, added: HashMap::new(), oversubscribe };
-        let mut placed = vec![Vec::new(); wishes.len()];
+        let mut placed = vec![Vec::new(); demands.len()];
         for &index in &order {
-            let least = wishes[index].sizes[0];
+            let least = demands[index].sizes[0];
             attempt.grow(&mut placed[index], least, hosts(index));
             if placed[index].len() < least as usize {
                 return Err(attempt.no_room(least, placed[index].len()));
             }
         }
-        for &index in order.iter().filter(|&&index| wishes[index].sizes.len() > 1) {
-            let (sizes, placed) = (&wishes[index].sizes, &mut placed[index]);
+        for &index in order.iter().filter(|&&index| demands[index].sizes.len() > 1) {
+            let (sizes, placed) = (&demands[index].sizes, &mut placed[index]);
             attempt.grow(placed, sizes[sizes.len() - 1], hosts(index));
             let fits = sizes[sizes.partition_point(|&size| size as usize <= placed.len()) - 1];
             for host in placed.drain(fits as usize..) {

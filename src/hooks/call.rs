@@ -1,13 +1,13 @@
 //! One call: a fresh Lua state, the script loaded into it, one function run, all within limits.
 
 use super::{Changes, Level, Script, Task, fault, library, spawn, task};
+use crate::hooks::sandbox::{self, Place, Stop};
 use crate::model::{Command, Proc, SpawnRequest};
-use crate::sys::confine::{self, Place, Stop};
 use mlua::{BString, Error, Function, HookTriggers, Lua, Value, VmState};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
-pub(super) type Outbox = confine::Outbox<(Level, String), Ending>;
+pub(super) type Outbox = sandbox::Outbox<(Level, String), Ending>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hook {
@@ -136,11 +136,11 @@ impl Script {
         let script = self.clone();
         let code = move |outbox| {
             // The state closes first: that flushes the script's files and runs its finalizers.
-            let ending = script.run(&crate::sys::lua::state(), call, &outbox);
+            let ending = script.run(&super::state::new(), call, &outbox);
             ending.unwrap_or_else(|error| Ending::Failed(fault::describe(&script, &error)))
         };
         let path = self.path.display();
-        match confine::confine(place, self.limits.time, code, |(level, text)| log(level, &text)) {
+        match sandbox::confine(place, self.limits.time, code, |(level, text)| log(level, &text)) {
             Ok(Ending::Failed(message)) => Err(message),
             Ok(ending) => Ok(ending),
             Err(Stop::Late) => Err(format!(

@@ -121,7 +121,7 @@ fn install_require(lua: &Lua, script: &Script) -> Result<()> {
             let tried = tried.unwrap_or_default();
             return lua.pack_multi(format!("{tried}\n\t(brood cannot load C modules)"));
         };
-        let path = crate::sys::path(&found);
+        let path = crate::os::path(&found);
         let text = source::read(path, trust).map_err(Error::runtime)?;
         let text = text.ok_or_else(|| Error::runtime(format!("{found} has vanished")))?;
         lua.pack_multi((compile(lua, path, &text)?, found))

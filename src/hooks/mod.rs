@@ -3,14 +3,15 @@
 //! The text is read once. Each call loads it into a fresh Lua state, on a thread or in a child
 //! process, and what the script wants changed comes back as plain values. `plugin::spank`
 //! decides when each hook runs and what its result does.
-#![forbid(unsafe_code)]
 
 mod call;
 mod fault;
 mod library;
 mod options;
+pub mod sandbox;
 mod source;
 mod spawn;
+mod state;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -50,7 +51,7 @@ impl Script {
 
     /// The script of a line in plugstack.conf, held to root's rules if `for_root`.
     pub fn configured(options: &Options, for_root: bool) -> Result<Option<Self>, String> {
-        let (cluster, slurm_user) = slurm::cluster().unzip();
+        let (cluster, slurm_user) = slurm::name_and_admin().unzip();
         let trust = if for_root { Trust::Admins(slurm_user.unwrap_or(0)) } else { Trust::Anyone };
         let site = || Site { cluster, codes: slurm::spank::codes() };
         Self::read(options.path(), options.limits, trust, site)

@@ -1,6 +1,6 @@
 //! Reads a Lua file, and for root makes sure that only administrators can have written it.
 
-use crate::sys;
+use crate::os;
 use bytes::Bytes;
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
@@ -25,7 +25,7 @@ pub enum Trust {
 pub fn read(path: &Path, trust: Trust) -> Result<Option<Bytes>, String> {
     let name = path.display();
     let unreadable = |error: io::Error| {
-        let why = format!("cannot read {name}: {}", sys::describe(&error));
+        let why = format!("cannot read {name}: {}", os::describe(&error));
         match error.kind() {
             ErrorKind::PermissionDenied => format!("{why}. Every user must be able to read it"),
             ErrorKind::FileTooLarge => {
@@ -41,7 +41,7 @@ pub fn read(path: &Path, trust: Trust) -> Result<Option<Bytes>, String> {
         Err(error) => return Err(unreadable(error)),
     }
     trust.check(path)?;
-    let mut text = sys::read_file(path, MOST_BYTES).map_err(unreadable)?;
+    let mut text = os::read_file(path, MOST_BYTES).map_err(unreadable)?;
     if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
         return Err(format!("{name} is in UTF-16: save it as UTF-8"));
     }
@@ -61,7 +61,7 @@ impl Trust {
     pub fn check(self, path: &Path) -> Result<(), String> {
         let Self::Admins(admin) = self else { return Ok(()) };
         let refusal = |why: String| format!("root refuses to run {}: {why}", path.display());
-        let failed = |error: io::Error| refusal(sys::describe(&error));
+        let failed = |error: io::Error| refusal(os::describe(&error));
         let parts = |path: &Path| path.iter().rev().map(PathBuf::from).collect::<Vec<_>>();
         let mut ahead = parts(&std::path::absolute(path).map_err(failed)?);
         let (mut here, mut links) = (PathBuf::new(), 0);

@@ -1,7 +1,7 @@
 use super::source::read;
 use super::*;
-use crate::model::{Command, Proc, SpawnRequest, StepId};
-use crate::sys::confine::Place;
+use crate::hooks::sandbox::Place;
+use crate::model::{Command, Proc, SpawnRequest, WorldId};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::Duration;
@@ -54,7 +54,7 @@ fn request() -> SpawnRequest {
 }
 
 fn spawn(body: &str) -> Result<Vec<Command>, String> {
-    let parent = Proc { world: StepId { job: 12, step: 3 }, rank: 5 };
+    let parent = Proc { world: WorldId { job: 12, number: 3 }, rank: 5 };
     let text = format!("function brood_spawn(r) local c = r.commands[1] {body} return 0 end");
     let call = call(Hook::Spawn, Subject::Spawn(request(), parent));
     script(&text).require(call, |_, _| {}).map(|outcome| outcome.commands)

@@ -6,18 +6,18 @@
 //! drop true knocks in a flood of false ones.
 #![forbid(unsafe_code)]
 
-pub mod prepare;
 mod trace;
 mod workers;
 
-use crate::engine::family::{Action, Event, Family, Origin, Verdict};
-use crate::link::rendezvous::Doorman;
-use crate::link::session::Role;
-use crate::link::{Clock, Mailbox, Net, News, watch};
+use crate::engine::hub::{Action, Event, Family, Origin, Verdict};
+use crate::launch::step::plan::Template;
 use crate::model::{Proc, SpawnRequest, Time};
-use crate::slurm::plan::Site;
-use crate::sys::process::Process;
-use crate::sys::{self, fd, own, signal};
+use crate::net::rendezvous::KeyServer;
+use crate::net::session::Role;
+use crate::net::{LinkEvent, Links};
+use crate::os::events::{Clock, Mailbox, watch};
+use crate::os::process::Process;
+use crate::os::{self, fd, own, signal};
 use crate::wire::link::VERSION;
 use crate::wire::local::Report;
 use crossbeam_channel::Receiver;
@@ -34,9 +34,9 @@ use std::time::Duration;
 /// The site's say in every spawn: it may change the request, or refuse it with a reason.
 pub type Policy = Arc<dyn Fn(&mut SpawnRequest, Proc) -> Result<(), String> + Send + Sync>;
 
-const POSTED: Token = Token(Net::FREE_TOKENS);
-const VISITORS: Token = Token(Net::FREE_TOKENS + 1);
-const SIGNALS: Token = Token(Net::FREE_TOKENS + 2);
+const POSTED: Token = Token(Links::FREE_TOKENS);
+const VISITORS: Token = Token(Links::FREE_TOKENS + 1);
+const SIGNALS: Token = Token(Links::FREE_TOKENS + 2);
 
 /// How long the last answers may take to leave.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);
@@ -44,9 +44,9 @@ const FAREWELL_TIME: Duration = Duration::from_secs(2);
 pub struct Setup {
     pub origin: Origin,
     pub listener: TcpListener,
-    pub doorman: Doorman,
+    pub key_server: KeyServer,
     /// How to launch children, or why that is impossible.
-    pub site: Result<Site, String>,
+    pub template: Result<Template, String>,
     pub policy: Option<Policy>,
     /// The C program that launched this step, if one did.
     pub launcher: Option<UnixStream>,
@@ -62,14 +62,14 @@ pub struct Handle {
 struct Hub {
     poll: Poll,
     clock: Clock,
-    net: Net,
+    net: Links,
     family: Family,
-    doorman: Doorman,
+    key_server: KeyServer,
     visitors: Option<UnixListener>,
     signals: UnixStream,
     mailbox: Mailbox<Event>,
     inbox: Receiver<Event>,
-    site: Result<Site, String>,
+    template: Result<Template, String>,
     policy: Option<Policy>,
     launcher: Option<UnixStream>,
     sruns: HashMap<u64, Arc<Process>>,
@@ -78,7 +78,7 @@ struct Hub {
 }
 
 pub fn start(setup: Setup) -> io::Result<Handle> {
-    let Setup { origin, listener, doorman, site, policy, launcher } = setup;
+    let Setup { origin, listener, key_server, template, policy, launcher } = setup;
     let poll = Poll::new()?;
     let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
     let (signals, signal_writer) = UnixStream::pair()?;
@@ -86,20 +86,20 @@ pub fn start(setup: Setup) -> io::Result<Handle> {
     signal_writer.set_nonblocking(true)?;
     watch(poll.registry(), &signals, SIGNALS)?;
     // If a stranger has taken the name, visitors see whose it is and knock at the port instead.
-    let visitors = doorman.listen().ok();
+    let visitors = key_server.listen().ok();
     visitors.as_ref().map(|socket| watch(poll.registry(), socket, VISITORS)).transpose()?;
     let mut hub = Hub {
-        net: Net::new(poll.registry(), listener, origin.key, Role::Visitor)?,
+        net: Links::new(poll.registry(), listener, origin.key, Role::Visitor)?,
         tracer: trace::Tracer::new(&origin.settings.trace)?,
         family: Family::new(origin),
         poll,
         clock: Clock::default(),
-        doorman,
+        key_server,
         visitors,
         signals,
         mailbox: mailbox.clone(),
         inbox,
-        site,
+        template,
         policy,
         launcher,
         sruns: HashMap::new(),
@@ -109,7 +109,7 @@ pub fn start(setup: Setup) -> io::Result<Handle> {
     let serve = move || {
         own::prefer_short_turns();
         hub.serve().unwrap_or_else(|error| {
-            sys::say(&format!("the hub has failed: {error}"));
+            os::say(&format!("the hub has failed: {error}"));
             Verdict::Override(1)
         })
     };
@@ -173,7 +173,7 @@ impl Hub {
 
     fn admit_visitors(&self) {
         while let Some(Ok((visitor, _))) = self.visitors.as_ref().map(UnixListener::accept) {
-            self.doorman.answer_local(visitor);
+            self.key_server.answer_local(visitor);
         }
     }
 
@@ -186,16 +186,16 @@ impl Hub {
         Some(Event::Interrupted(reason, 128 + signal))
     }
 
-    fn interpret(&mut self, news: News) -> Option<Event> {
+    fn interpret(&mut self, news: LinkEvent) -> Option<Event> {
         Some(match news {
-            News::Message(link, address, message) => Event::Message(link, address, message),
-            News::Closed(link, _) => Event::Closed(link),
-            News::OtherVersion(address, theirs) => Event::Refused(format!(
+            LinkEvent::Message(link, address, message) => Event::Message(link, address, message),
+            LinkEvent::Closed(link, _) => Event::Closed(link),
+            LinkEvent::OtherVersion(address, theirs) => Event::Refused(format!(
                 "the node at {address} runs brood {theirs}, and this host {VERSION}: install one \
                  version on all"
             )),
-            News::Knock(link, credential) => {
-                self.net.turn_away(link, self.doorman.answer_knock(&credential).as_deref());
+            LinkEvent::KeyRequest(link, credential) => {
+                self.net.turn_away(link, self.key_server.answer_knock(&credential).as_deref());
                 return None;
             }
         })
@@ -214,7 +214,7 @@ impl Hub {
             Action::Cancel(step) => self.cancel(step),
             Action::Search { known } => self.search(known),
             Action::AskFate => self.ask_fate(),
-            Action::Say(line) => sys::say(&line),
+            Action::Say(line) => os::say(&line),
             Action::Print { text, stdout: true } => _ = fd::write_all(io::stdout(), &text),
             Action::Print { text, stdout: false } => _ = fd::write_all(io::stderr(), &text),
             Action::Trace(note) => self.tracer.write(&note),

@@ -1,7 +1,7 @@
 //! Writes `BROOD_TRACE`: lines on standard error, or a timeline in the Trace Event format.
 
 use crate::model::{Proc, Trace};
-use crate::sys;
+use crate::os;
 use crate::wire::link::{Edge, Note};
 use serde_json::json;
 use std::collections::HashSet;
@@ -27,7 +27,7 @@ impl Tracer {
             Trace::Stderr => Sink::Stderr,
             Trace::File(path) => {
                 let file = File::create(path).map_err(|error| {
-                    let why = sys::describe(&error);
+                    let why = os::describe(&error);
                     io::Error::other(format!("cannot write the trace to {path}: {why}"))
                 })?;
                 let mut file = BufWriter::new(file);
@@ -38,11 +38,11 @@ impl Tracer {
                 Sink::File(file, HashSet::new())
             }
         };
-        Ok(Self { start: sys::micros_since_epoch(), sink })
+        Ok(Self { start: os::micros_since_epoch(), sink })
     }
 
     pub fn write(&mut self, Note { micros, proc, edge, text }: &Note) {
-        let time = micros.unwrap_or_else(sys::micros_since_epoch).saturating_sub(self.start);
+        let time = micros.unwrap_or_else(os::micros_since_epoch).saturating_sub(self.start);
         let (arrow, phase) = match edge {
             Edge::Request => ("> ", "B"),
             Edge::Reply => ("< ", "E"),
@@ -52,11 +52,11 @@ impl Tracer {
             Sink::Off => {}
             Sink::Stderr => {
                 let (seconds, Proc { world, rank }) = (time as f64 / 1e6, proc);
-                sys::say(&format!("trace {seconds:.6} {world} rank {rank} {arrow}{text}"));
+                os::say(&format!("trace {seconds:.6} {world} rank {rank} {arrow}{text}"));
             }
             Sink::File(file, named) => {
                 // Viewers keep the number 0 for the kernel.
-                let (pid, tid) = (u64::from(proc.world.step) + 1, u64::from(proc.rank) + 1);
+                let (pid, tid) = (u64::from(proc.world.number) + 1, u64::from(proc.rank) + 1);
                 let mut put = |phase: &str, name: &str, args| {
                     let event = json!({
                         "ph": phase, "name": name, "ts": time, "pid": pid, "tid": tid, "args": args,

@@ -1,14 +1,15 @@
 //! The hub's work that could block, each on a thread of its own.
 
-use super::{Hub, prepare};
+use super::Hub;
 use crate::client;
-use crate::engine::family::{Event, Launch};
-use crate::link::Mailbox;
-use crate::model::{Exit, Proc, SpawnRequest, StepId, shown};
-use crate::slurm::child::Child;
-use crate::slurm::plan::Plan;
+use crate::engine::hub::{Event, Launch};
+use crate::launch::prepare;
+use crate::launch::step::plan::Plan;
+use crate::launch::step::srun::Child;
+use crate::model::{Exit, Proc, SpawnRequest, WorldId, shown};
+use crate::os::events::Mailbox;
+use crate::os::{self, signal};
 use crate::slurm::{self, controller};
-use crate::sys::{self, signal};
 use crate::wire::link::{Edge, Note};
 use crate::wire::local::{Orders, Role};
 use std::os::unix::ffi::OsStrExt;
@@ -22,7 +23,7 @@ impl Hub {
     ) {
         let (mailbox, crashed) = (self.mailbox.clone(), failed.clone());
         let run = move || {
-            let event = sys::guard(None, || Some(work(&mailbox)));
+            let event = os::guard(None, || Some(work(&mailbox)));
             mailbox.post(event.unwrap_or_else(|| crashed("internal error".into())));
         };
         if let Err(error) = signal::spawn_thread("brood worker", run) {
@@ -32,12 +33,13 @@ impl Hub {
 
     pub(super) fn prepare(&self, spawn: u64, parent: Proc, mut request: SpawnRequest) {
         let policy = self.policy.clone();
-        let inheritance = self.site.as_ref().ok().and_then(|site| site.inheritance.clone());
+        let inheritance =
+            self.template.as_ref().ok().and_then(|template| template.inheritance.clone());
         let prepare = move || {
             policy.map_or(Ok(()), |policy| policy(&mut request, parent))?;
-            let wishes = prepare::wishes(&request, &slurm::expand_hosts)?;
+            let demands = prepare::demands(&request, &slurm::expand_hosts)?;
             inheritance.map_or(Ok(()), |inheritance| inheritance.learn())?;
-            Ok((request, wishes))
+            Ok((request, demands))
         };
         let failed = move |reason| Event::Prepared { spawn, outcome: Err(reason) };
         self.delegate(failed, move |_| Event::Prepared { spawn, outcome: prepare() });
@@ -45,8 +47,8 @@ impl Hub {
 
     pub(super) fn launch(&mut self, spawn: u64, parent: Proc, launch: Launch) {
         let failed = move |complaints| Event::SrunEnded { spawn, exit: Exit::Unknown, complaints };
-        let started = self.site.as_ref().map_err(String::clone).and_then(|site| {
-            let plan = Plan::new(site, &launch).map_err(|error| sys::describe(&error))?;
+        let started = self.template.as_ref().map_err(String::clone).and_then(|template| {
+            let plan = Plan::new(template, &launch).map_err(|error| os::describe(&error))?;
             let words: Vec<_> = plan.argv.iter().map(|word| shown(word.as_bytes())).collect();
             let text = format!("runs {}", words.join(" "));
             self.tracer.write(&Note { micros: None, proc: parent, edge: Edge::Moment, text });
@@ -57,12 +59,15 @@ impl Hub {
             Err(reason) => return self.mailbox.post(failed(reason)),
         };
         self.sruns.insert(spawn, child.process.clone());
-        let role =
-            Role::Join { job: parent.world.job, port: self.doorman.port, key: self.doorman.key };
+        let role = Role::Join {
+            job: parent.world.job,
+            port: self.key_server.port,
+            key: self.key_server.key,
+        };
         self.delegate(failed, move |mailbox| {
             let refusal = match child.created() {
                 Ok(Some((id, layout))) => {
-                    mailbox.post(Event::Created { spawn, step: id.step, layout });
+                    mailbox.post(Event::Created { spawn, step: id.number, layout });
                     child.give(&Orders { environment: launch.environment, role });
                     None
                 }
@@ -74,23 +79,23 @@ impl Hub {
         });
     }
 
-    pub(super) fn cancel(&self, step: StepId) {
+    pub(super) fn cancel(&self, step: WorldId) {
         let cancel = move || {
-            if let Err(why) = controller::cancel(step) {
+            if let Err(why) = controller::cancel(slurm::StepId::of(step)) {
                 log::info!("cannot cancel step {step}: {why}");
             }
         };
         let _ = signal::spawn_thread("brood worker", cancel);
     }
 
-    pub(super) fn search(&self, known: Vec<StepId>) {
-        let (realm, job) = (self.doorman.realm.clone(), self.doorman.root.job);
+    pub(super) fn search(&self, known: Vec<WorldId>) {
+        let (cluster, job) = (self.key_server.cluster.clone(), self.key_server.root.job);
         let search = move || {
             let steps = client::Job::by_id(job).and_then(|job| job.steps()).ok()?;
             let mut others = client::families(&steps);
-            others.retain(|family| !known.contains(&family.root));
+            others.retain(|family| !known.contains(&family.root.world()));
             let find = |family: &client::Family| {
-                family.find(&realm).inspect_err(|why| log::info!("{why}")).ok().flatten()
+                family.find(&cluster).inspect_err(|why| log::info!("{why}")).ok().flatten()
             };
             Some(others.iter().filter_map(find).collect())
         };
@@ -98,7 +103,7 @@ impl Hub {
     }
 
     pub(super) fn ask_fate(&self) {
-        let id = self.doorman.root.job;
+        let id = self.key_server.root.job;
         let fate = move || controller::jobs(id, 0).ok()?.iter().find(|job| job.id == id)?.fate;
         self.delegate(|_| Event::Fate(None), move |_| Event::Fate(fate().map(Into::into)));
     }

@@ -1,6 +1,6 @@
 //! What identifies an operation that several ranks enter together.
 
-use super::{Layout, Proc, StepId};
+use super::{Layout, Proc, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -10,7 +10,7 @@ use std::fmt;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Collective {
     pub kind: Kind,
-    pub members: BTreeMap<StepId, Ranks>,
+    pub members: BTreeMap<WorldId, Ranks>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -71,7 +71,7 @@ impl Ranks {
 
 impl Collective {
     /// Among all ranks of one world.
-    pub fn of_world(kind: Kind, world: StepId) -> Self {
+    pub fn of_world(kind: Kind, world: WorldId) -> Self {
         Self { kind, members: [(world, Ranks::All)].into() }
     }
 
@@ -81,7 +81,7 @@ impl Collective {
     }
 
     /// Whether every rank of `world` takes part. Only then does that world's tree carry it.
-    pub fn spans(&self, world: StepId) -> bool {
+    pub fn spans(&self, world: WorldId) -> bool {
         self.members.get(&world) == Some(&Ranks::All)
     }
 }

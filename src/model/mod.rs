@@ -10,17 +10,18 @@ mod request;
 mod settings;
 mod spawn;
 mod text;
+pub mod variables;
 mod world;
 
 pub use collective::{Collective, Kind, Ranks, Segment};
 pub use hosts::{Expand, HostSlots, parse_hosts};
-pub use ids::{Proc, StepId};
+pub use ids::{Proc, WorldId};
 pub use layout::{Layout, ranges};
 pub use request::{Failure, Group, Lifetime, Name, Protocol, Reply, Request, Value};
 pub use settings::{Settings, Trace};
 pub use spawn::{Command, Program, SpawnRequest, soft_sizes};
 pub use text::{join_pair, shown, split_pair, variable};
-pub use world::{Allocation, Exit, Host, Key, Recipe, World};
+pub use world::{Allocation, Exit, Host, Key, Programs, WorldInfo};
 
 /// A point on a monotonic clock, as the time since that clock began.
 pub type Time = std::time::Duration;

@@ -1,6 +1,6 @@
 //! What a rank may ask and what it is told. PMI-1, PMI-2 and PMIx all decode to these.
 
-use super::{Collective, Proc, Segment, SpawnRequest, StepId};
+use super::{Collective, Proc, Segment, SpawnRequest, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -133,7 +133,7 @@ pub enum Reply {
         size: u32,
         appnum: u32,
         universe: u32,
-        parent: Option<StepId>,
+        parent: Option<WorldId>,
     },
     Value(Bytes),
     Ring(Segment),
@@ -145,7 +145,7 @@ pub enum Reply {
     Names(Vec<Name>),
     /// For each command, how many processes were started and how many were asked for.
     Spawned {
-        world: StepId,
+        world: WorldId,
         started: Vec<(u32, u32)>,
     },
     Failed(Failure),

@@ -1,14 +1,14 @@
 //! Worlds, the allocation that they run in, and how their ranks end.
 
-use super::{Layout, Proc, Program, SpawnRequest, StepId};
+use super::{Layout, Proc, Program, SpawnRequest, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// What any node of the job may need to know of a world.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct World {
-    pub id: StepId,
+pub struct WorldInfo {
+    pub id: WorldId,
     pub layout: Layout,
     /// Opens links to the world's nodes.
     pub key: Key,
@@ -16,7 +16,7 @@ pub struct World {
 
 /// What a spawned world is made of.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recipe {
+pub struct Programs {
     /// Absent when a C program, not a rank, asked for it.
     pub parent: Option<Proc>,
     /// Each program, with how many consecutive ranks run it.
@@ -24,7 +24,7 @@ pub struct Recipe {
     pub preput: Vec<(Bytes, Bytes)>,
 }
 
-impl Recipe {
+impl Programs {
     /// For a request whose commands get `counts` processes.
     pub fn new(request: &SpawnRequest, counts: &[u32], parent: Option<Proc>) -> Self {
         let programs =

@@ -2,7 +2,7 @@
 
 use super::Server;
 use crate::model::{Proc, Time};
-use crate::sys::{process, procfs};
+use crate::os::{process, procfs};
 use crate::wire::link::{Order, Up};
 use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTSTP};
 use std::collections::HashSet;

@@ -3,11 +3,11 @@
 
 use super::Server;
 use super::rank::{EXEC, Rank, token};
-use crate::link::watch;
+use crate::launch::step::plan;
 use crate::model::SpawnRequest;
-use crate::pmix::SERVER_ENVIRONMENT;
-use crate::slurm::plan;
-use crate::sys::{fd, procfs};
+use crate::model::variables::SERVER_ENVIRONMENT;
+use crate::os::events::watch;
+use crate::os::{fd, procfs};
 use crate::wire::link::Up;
 use std::io::{ErrorKind, Read};
 use std::os::unix::net::UnixStream;
@@ -53,7 +53,7 @@ impl Server {
         };
         let welcome = agent.welcome();
         let appnum = welcome.appnum(self.ranks[slot].rank) as usize;
-        let Some((_, program)) = welcome.recipe.as_ref().and_then(|r| r.programs.get(appnum))
+        let Some((_, program)) = welcome.spawned.as_ref().and_then(|r| r.programs.get(appnum))
         else {
             return;
         };

@@ -14,13 +14,14 @@ mod tasks;
 mod trace;
 pub mod trampoline;
 
-use crate::engine::agent::{Action, Agent};
-use crate::link::session::Role;
-use crate::link::{Clock, Net, News, ports, watch};
+use crate::engine::node::{Action, Agent};
 use crate::model::{Proc, Reply, Request, Time};
-use crate::sys::process::Process;
-use crate::sys::signal::SignalFd;
-use crate::sys::{self, fd, own};
+use crate::net::session::Role;
+use crate::net::{LinkEvent, Links, ports};
+use crate::os::events::{Clock, watch};
+use crate::os::process::Process;
+use crate::os::signal::SignalFd;
+use crate::os::{self, fd, own};
 use crate::wire::link::{self, Down, LinkId, Message, Up};
 use crate::wire::local::SERVER_FDS;
 use crate::wire::pmi::Form;
@@ -36,13 +37,13 @@ use std::time::Duration;
 /// How long the last messages may take to leave.
 const FAREWELL_TIME: Duration = Duration::from_secs(5);
 
-const DOOR: Token = Token(Net::FREE_TOKENS);
-const SIGNALS: Token = Token(Net::FREE_TOKENS + 1);
-const UPCALLS: Token = Token(Net::FREE_TOKENS + 2);
-const GATE: Token = Token(Net::FREE_TOKENS + 3);
-const STEPD: Token = Token(Net::FREE_TOKENS + 4);
+const DOOR: Token = Token(Links::FREE_TOKENS);
+const SIGNALS: Token = Token(Links::FREE_TOKENS + 1);
+const UPCALLS: Token = Token(Links::FREE_TOKENS + 2);
+const GATE: Token = Token(Links::FREE_TOKENS + 3);
+const STEPD: Token = Token(Links::FREE_TOKENS + 4);
 /// Each rank has three, from here up.
-const RANKS: usize = Net::FREE_TOKENS + 5;
+const RANKS: usize = Links::FREE_TOKENS + 5;
 
 /// Whom an answer is for.
 struct Ticket {
@@ -52,7 +53,7 @@ struct Ticket {
 
 enum Route {
     Pmi { slot: usize, form: Form },
-    Pmix(crate::pmix::Ticket),
+    Pmix(crate::pmix::Completion),
 }
 
 /// How things stand with the hub.
@@ -70,7 +71,7 @@ struct Server {
     now: Time,
     signals: SignalFd,
     step: tasks::Step,
-    net: Net,
+    net: Links,
     hub: Hub,
     agent: Option<Agent<Ticket>>,
     ranks: Vec<Rank>,
@@ -97,7 +98,7 @@ pub fn run() -> io::Result<()> {
     own::prefer_short_turns();
     let mut server = Server::new(door, will)?;
     // Ranks must not be left waiting for a server that has crashed.
-    let outcome = sys::guard(Err(io::Error::other("the node server panicked")), || server.serve());
+    let outcome = os::guard(Err(io::Error::other("the node server panicked")), || server.serve());
     if outcome.is_err() {
         server.kill_ranks();
     }
@@ -113,10 +114,10 @@ impl Server {
         let parent = rustix::process::getppid();
         let stepd = parent.and_then(|pid| Process::open(pid.as_raw_nonzero().get()).ok());
         let pmix = pmix::Host::new(poll.registry())?;
-        let mut net = Net::new(poll.registry(), ports::listen(0)?, step.ticket.key, Role::Node)?;
+        let mut net = Links::new(poll.registry(), ports::listen(0)?, step.ticket.key, Role::Node)?;
 
         let proc = Proc { world: step.ticket.world, rank: first.rank };
-        let join = Up::Join { proc, port: net.port(), hostname: sys::hostname() };
+        let join = Up::Join { proc, port: net.port(), hostname: os::hostname() };
         net.dial(LinkId::HUB, SocketAddr::new(step.hub, step.ticket.port), &step.ticket.key);
         net.send(LinkId::HUB, &Message::Up(join));
         net.flush();
@@ -201,7 +202,7 @@ impl Server {
             GATE => self.open_gate(),
             STEPD => {
                 self.step.give_up();
-                let (step, host) = (self.step.ticket.world, sys::hostname());
+                let (step, host) = (self.step.ticket.world, os::hostname());
                 self.fail(format!("slurmstepd of step {step} on {host} died"));
                 self.kill_ranks();
             }
@@ -214,14 +215,14 @@ impl Server {
     fn take_news(&mut self) {
         for news in self.net.take_news() {
             match news {
-                News::Message(link, _, message) => self.message(link, message),
-                News::Closed(LinkId::HUB, why) => self.hub_lost(&why),
-                News::Closed(link, _) => {
+                LinkEvent::Message(link, _, message) => self.message(link, message),
+                LinkEvent::Closed(LinkId::HUB, why) => self.hub_lost(&why),
+                LinkEvent::Closed(link, _) => {
                     self.agent.iter_mut().for_each(|agent| agent.link_closed(link))
                 }
-                News::Knock(link, _) => self.net.turn_away(link, None),
+                LinkEvent::KeyRequest(link, _) => self.net.turn_away(link, None),
                 // The hub says why.
-                News::OtherVersion(..) => self.kill_ranks(),
+                LinkEvent::OtherVersion(..) => self.kill_ranks(),
             }
         }
     }
@@ -257,7 +258,7 @@ impl Server {
         let reason = format!(
             "{} cannot reach the srun of step {} at {hub} port {} ({why}): let the nodes connect \
              to srun's host, within SrunPortRange",
-            sys::hostname(),
+            os::hostname(),
             ticket.world,
             ticket.port
         );

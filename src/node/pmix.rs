@@ -1,11 +1,11 @@
 //! The node server's side of PMIx: loading libpmix at the first connection, and its upcalls.
 
 use super::{GATE, Hub, Route, Server, Ticket, UPCALLS};
-use crate::link::Mailbox;
-use crate::model::{Proc, StepId, World};
+use crate::model::{Proc, WorldId, WorldInfo};
+use crate::os::events::Mailbox;
+use crate::os::procfs::Mapped;
 use crate::pmix::gate::Gate;
 use crate::pmix::{self, Setup, Upcall};
-use crate::sys::procfs::Mapped;
 use crate::wire::link::{LinkId, Message};
 use crate::wire::modex;
 use crossbeam_channel::Receiver;
@@ -52,11 +52,11 @@ impl Host {
         }
     }
 
-    pub fn introduce(&self, world: &World) -> Result<(), String> {
+    pub fn introduce(&self, world: &WorldInfo) -> Result<(), String> {
         self.server().map_or(Ok(()), |server| server.introduce(world))
     }
 
-    pub fn forget(&self, world: StepId) {
+    pub fn forget(&self, world: WorldId) {
         self.server().inspect(|server| server.forget(world));
     }
 
@@ -125,7 +125,7 @@ impl Server {
     pub(super) fn take_upcalls(&mut self) {
         while let Ok(upcall) = self.pmix.upcalls.try_recv() {
             match upcall {
-                Upcall::Request { rank, request, ticket } => {
+                Upcall::Request { rank, request, completion: ticket } => {
                     let rank = rank.unwrap_or(self.ranks[0].rank);
                     self.request(Ticket { rank, route: Route::Pmix(ticket) }, request);
                 }

@@ -3,11 +3,11 @@
 use super::launch::Launch;
 use super::tasks::Task;
 use super::{Hub, RANKS, Route, Server, Ticket};
-use crate::engine::agent::Agent;
-use crate::link::{unwatch, watch};
+use crate::engine::node::Agent;
 use crate::model::{Exit, Failure, Proc, Reply, Request, Time, limits};
-use crate::sys::process::Process;
-use crate::sys::{self, fd, procfs};
+use crate::os::events::{unwatch, watch};
+use crate::os::process::Process;
+use crate::os::{self, fd, procfs};
 use crate::wire::link::{Phase, Up};
 use crate::wire::local::TRAMPOLINE;
 use crate::wire::pmi::{Decoder, Form};
@@ -211,7 +211,7 @@ impl Server {
             }
             // MPICH 5 does not wait to be killed, and would go on with the program.
             if let Ok(Request::Abort { .. }) = incoming.request {
-                sys::process::signal(self.ranks[slot].speaker.unwrap_or(0), libc::SIGSTOP);
+                os::process::signal(self.ranks[slot].speaker.unwrap_or(0), libc::SIGSTOP);
             }
             let ticket = Ticket { rank, route: Route::Pmi { slot, form: incoming.form } };
             match incoming.request {
@@ -337,6 +337,6 @@ impl Server {
 
     pub(super) fn name(&self, slot: usize) -> String {
         let proc = Proc { world: self.step.ticket.world, rank: self.ranks[slot].rank };
-        format!("{proc} on {}", sys::hostname())
+        format!("{proc} on {}", os::hostname())
     }
 }

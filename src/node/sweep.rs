@@ -6,8 +6,8 @@
 //! keeps. At its end the server takes the will back and executes it; failing that, slurmstepd runs
 //! `brood sweep` as the user.
 
-use crate::model::StepId;
-use crate::sys::{self, fd};
+use crate::model::WorldId;
+use crate::os::{self, fd};
 use crate::wire;
 use rustix::net::{RecvFlags, SendFlags};
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,7 +22,7 @@ const SEGMENTS: [&str; 5] = ["vader_segment.", "sm_segment.", "osc_sm.", "osc_rd
 const MPICH_SEGMENTS: [&str; 2] = ["mpich_shm_", "mpich_vci_"];
 
 /// The step, and its directory if it has one.
-type Contents = (StepId, Option<Vec<u8>>);
+type Contents = (WorldId, Option<Vec<u8>>);
 
 pub struct Will {
     writer: OwnedFd,
@@ -35,7 +35,7 @@ impl Will {
     }
 
     /// Provides for the step's shared memory.
-    pub fn cover(&self, step: StepId) {
+    pub fn cover(&self, step: WorldId) {
         let _ = self.write(&(step, None));
     }
 
@@ -44,8 +44,8 @@ impl Will {
     }
 
     /// Makes the step's private directory, in the first of the usual places that takes it.
-    pub fn make_directory(&self, step: StepId) -> Result<PathBuf, String> {
-        let random = sys::random_key().map_err(|error| error.to_string())?;
+    pub fn make_directory(&self, step: WorldId) -> Result<PathBuf, String> {
+        let random = os::random_key().map_err(|error| error.to_string())?;
         let suffix: String = random.0[..6].iter().map(|byte| format!("{byte:02x}")).collect();
         let mut failure = String::new();
         for place in [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()] {
@@ -55,12 +55,12 @@ impl Will {
                 .and_then(|()| std::fs::DirBuilder::new().mode(0o700).create(&path));
             match made {
                 Ok(()) => return Ok(path),
-                Err(error) => failure = format!("{}: {}", path.display(), sys::describe(&error)),
+                Err(error) => failure = format!("{}: {}", path.display(), os::describe(&error)),
             }
         }
         Err(format!(
             "cannot make a directory for PMIx on {} ({failure}): set TMPDIR",
-            sys::hostname()
+            os::hostname()
         ))
     }
 
@@ -77,13 +77,13 @@ pub fn execute(socket: impl AsFd) {
         wire::unpack::<Contents>(&buffer[..length]).ok()
     };
     while let Some((step, directory)) = next(RecvFlags::PEEK) {
-        directory.map(|path| std::fs::remove_dir_all(sys::path(&path)));
+        directory.map(|path| std::fs::remove_dir_all(os::path(&path)));
         remove_segments(step);
         next(RecvFlags::empty());
     }
 }
 
-fn remove_segments(step: StepId) {
+fn remove_segments(step: WorldId) {
     let ids = open_mpi_job_ids(step).map(|id| format!("{id:x}"));
     let mpich = MPICH_SEGMENTS.map(|prefix| format!("{prefix}{:x}_", fnv_1a(&step.namespace())));
     for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
@@ -91,14 +91,14 @@ fn remove_segments(step: StepId) {
         let open_mpi = SEGMENTS.iter().any(|prefix| name.starts_with(prefix))
             && name.split('.').any(|part| ids.iter().any(|id| id == part));
         let ours = open_mpi || mpich.iter().any(|prefix| name.starts_with(prefix));
-        if ours && entry.metadata().is_ok_and(|file| file.uid() == sys::uid()) {
+        if ours && entry.metadata().is_ok_and(|file| file.uid() == os::uid()) {
             let _ = std::fs::remove_file(entry.path());
         }
     }
 }
 
 /// What Open MPI 4 and Open MPI 5 make of the step's namespace.
-fn open_mpi_job_ids(step: StepId) -> [u32; 2] {
+fn open_mpi_job_ids(step: WorldId) -> [u32; 2] {
     let namespace = step.namespace();
     let (base, number) = namespace.split_once('@').unwrap_or_default();
     let family = one_at_a_time(base);

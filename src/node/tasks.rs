@@ -3,11 +3,11 @@
 use super::Server;
 use super::rank::Rank;
 use crate::model::Time;
-use crate::sys::process::Process;
-use crate::sys::{self, fd};
+use crate::os::process::Process;
+use crate::os::{self, fd};
 use crate::wire;
 use crate::wire::link::VERSION;
-use crate::wire::local::{Call, Ticket};
+use crate::wire::local::{Call, HubContact};
 use rustix::net::RecvFlags;
 use std::io;
 use std::net::IpAddr;
@@ -20,7 +20,7 @@ const TASK_TIME: Duration = Duration::from_secs(60);
 
 pub struct Step {
     pub door: OwnedFd,
-    pub ticket: Ticket,
+    pub ticket: HubContact,
     pub hub: IpAddr,
     /// How many tasks are to come in all, unless the rest have been given up.
     expected: Option<usize>,
@@ -37,7 +37,7 @@ pub struct Task {
 }
 
 enum Caller {
-    Task(Task, Ticket, IpAddr, u32),
+    Task(Task, HubContact, IpAddr, u32),
     Stepd(Vec<OwnedFd>),
     /// A task that has been told why it cannot be served.
     Refused,
@@ -61,7 +61,9 @@ fn receive(door: &OwnedFd) -> io::Result<Option<Caller>> {
         return Err(io::Error::other("the node server is out of descriptors"));
     };
     Ok(Some(match call {
-        Ok(Call::Task { version, ticket, hub, rank, local_size, pid }) if version == VERSION => {
+        Ok(Call::Task { version, contact: ticket, hub, rank, local_size, pid })
+            if version == VERSION =>
+        {
             let process = Process { pid, fd: pidfd };
             let task = Task { rank, socket: socket.into(), process, stderr: fds.next() };
             Caller::Task(task, ticket, hub, local_size)
@@ -69,7 +71,7 @@ fn receive(door: &OwnedFd) -> io::Result<Option<Caller>> {
         _ => {
             let why = format!(
                 "bin/brood on {} is version {VERSION} and the plugin another: install one version",
-                sys::hostname()
+                os::hostname()
             );
             let _ = fd::send_value(socket, &Err::<u16, _>(why));
             Caller::Refused
@@ -140,7 +142,7 @@ impl Server {
     pub(super) fn release_stepd(&mut self) {
         if self.task_deadline().is_some_and(|time| time <= self.now) {
             self.step.give_up();
-            let (step, host) = (self.step.ticket.world, sys::hostname());
+            let (step, host) = (self.step.ticket.world, os::hostname());
             self.fail(format!("Slurm did not start every task of step {step} on {host}"));
             self.net.flush();
         }

@@ -2,7 +2,7 @@
 
 use super::Server;
 use crate::model::{Proc, Reply, Request, Trace};
-use crate::sys;
+use crate::os;
 use crate::wire::link::{Edge, LinkId, Message, Note, Up};
 use std::fmt::{self, Debug, Write};
 
@@ -36,7 +36,7 @@ impl Server {
             text.0.push_str("...");
         }
         let proc = Proc { world: self.step.ticket.world, rank };
-        let note = Note { micros: Some(sys::micros_since_epoch()), proc, edge, text: text.0 };
+        let note = Note { micros: Some(os::micros_since_epoch()), proc, edge, text: text.0 };
         self.net.send(LinkId::HUB, &Message::Up(Up::Trace(note)));
     }
 }

@@ -2,7 +2,7 @@
 //! becomes it. So the user's text never meets the quoting or the limits of `srun`.
 
 use crate::model::{Program, limits, shown, split_pair};
-use crate::sys::{self, fd, path};
+use crate::os::{self, fd, path};
 use crate::wire::local::TRAMPOLINE;
 use rustix::fs::Access;
 use rustix::net::SendFlags;
@@ -34,7 +34,7 @@ pub fn run() -> io::Result<()> {
 
 /// Returns why it could not.
 fn exec(program: &Program) -> String {
-    let host = sys::hostname();
+    let host = os::hostname();
     let base = path(&program.base);
     match &program.wdir {
         Some(wdir) => {
@@ -42,7 +42,7 @@ fn exec(program: &Program) -> String {
                 return format!(
                     "cannot enter wdir {} on {host}: {}",
                     shown(wdir),
-                    sys::describe(&error)
+                    os::describe(&error)
                 );
             }
         }
@@ -63,7 +63,7 @@ fn exec(program: &Program) -> String {
     command.arg0(path(&program.argv[0])).args(program.argv[1..].iter().map(|word| path(word)));
     command.envs(std::env::current_dir().map(|here| ("PWD", here)));
     command.envs(variables.iter().map(|(name, value)| (path(name), path(value))));
-    format!("cannot run it on {host}: {}", sys::describe(&command.exec()))
+    format!("cannot run it on {host}: {}", os::describe(&command.exec()))
 }
 
 /// Looks in the directories of the `path` key; in `PATH`, for a name without a slash; in the

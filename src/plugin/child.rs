@@ -1,11 +1,11 @@
-//! In a child `srun`: the other end of [`crate::slurm::child`].
+//! In a child `srun`: the other end of [`crate::launch::step::srun`].
 #![forbid(unsafe_code)]
 
+use crate::launch::step::plan;
 use crate::model::{limits, split_pair};
+use crate::os::{self, fd, own, process, signal};
 use crate::slurm::environment::Environment;
-use crate::slurm::plan;
-use crate::slurm::step::Step;
-use crate::sys::{self, fd, own, process, signal};
+use crate::slurm::step::NewStep;
 use crate::wire::link::VERSION;
 use crate::wire::local::{CHILD_VARIABLE, Orders, Report, Role};
 use std::io;
@@ -18,12 +18,12 @@ pub struct Launcher {
 
 /// Reports the step to whoever launched this `srun`, and takes the orders. Absent if a user did.
 pub fn meet_launcher(
-    step: &Step,
+    step: &NewStep,
     environment: &mut Environment,
 ) -> Result<Option<Launcher>, String> {
     let Ok(numbers) = std::env::var(CHILD_VARIABLE) else { return Ok(None) };
     let (socket, orders) = meet(&numbers, step).map_err(|error| {
-        format!("step {} has lost its parent: {}", step.id, sys::describe(&error))
+        format!("step {} has lost its parent: {}", step.id, os::describe(&error))
     })?;
     let heritable = orders.environment.iter().filter(|entry| plan::is_heritable(entry));
     for (name, value) in heritable.filter_map(split_pair).filter(|(name, _)| !name.is_empty()) {
@@ -32,12 +32,15 @@ pub fn meet_launcher(
     Ok(Some(Launcher { socket, role: orders.role }))
 }
 
-fn meet(numbers: &str, step: &Step) -> io::Result<(UnixStream, Orders)> {
+fn meet(numbers: &str, step: &NewStep) -> io::Result<(UnixStream, Orders)> {
     let take = |number: &str| fd::inherited(number.parse().map_err(io::Error::other)?);
     let (control, errors) = numbers.split_once(',').ok_or(io::ErrorKind::InvalidInput)?;
     let (socket, errors) = (UnixStream::from(take(control)?), take(errors)?);
-    let created =
-        Report::Created { version: VERSION.into(), id: step.id, layout: step.layout.clone() };
+    let created = Report::Created {
+        version: VERSION.into(),
+        id: step.id.world(),
+        layout: step.layout.clone(),
+    };
     fd::send_value(&socket, &created)?;
     let orders = fd::receive_value(&socket, limits::LINK_MESSAGE)?;
 

@@ -3,8 +3,8 @@
 //! pipe instead.
 #![forbid(unsafe_code)]
 
-use crate::model::StepId;
-use crate::sys::{fd, procfs, signal};
+use crate::model::WorldId;
+use crate::os::{fd, procfs, signal};
 use rustix::fs::OFlags;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{OwnedFd, RawFd};
@@ -19,7 +19,7 @@ pub struct Relay {
 
 /// Relays standard output and error, and the files of `--output` and `--error`: a child `srun`
 /// inherits no other descriptor, and opens no other for appending.
-pub fn prefix_with(step: StepId) -> Vec<Relay> {
+pub fn prefix_with(step: WorldId) -> Vec<Relay> {
     let open = procfs::descriptors().unwrap_or_default();
     let appends = |number: RawFd| {
         let flags = fd::duplicate(number).ok().and_then(|copy| rustix::fs::fcntl_getfl(copy).ok());

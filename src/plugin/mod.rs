@@ -7,14 +7,15 @@
 mod child;
 mod labels;
 mod multi_prog;
+mod server;
 mod spank;
 pub mod srun;
 pub mod stepd;
 mod task;
 
+use crate::os::{self, guard};
 use crate::slurm::environment::Environment;
 use crate::slurm::{self, ffi};
-use crate::sys::{self, guard};
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 
@@ -52,7 +53,7 @@ pub extern "C" fn fini() -> c_int {
 fn run(hook: impl FnOnce() -> Result<(), String>) -> c_int {
     guard(ERROR, || {
         slurm::log::init();
-        hook().inspect_err(|why| sys::say(why)).map_or(ERROR, |()| SUCCESS)
+        hook().inspect_err(|why| os::say(why)).map_or(ERROR, |()| SUCCESS)
     })
 }
 
@@ -66,7 +67,7 @@ pub unsafe extern "C" fn mpi_p_client_prelaunch(
     // SAFETY: the caller's promise.
     let status = run(|| unsafe {
         let mut environment = Environment::new(env).ok_or("Slurm passed no environment")?;
-        srun::prelaunch(&slurm::step::Step::read(step)?, &mut environment)
+        srun::prelaunch(&slurm::step::NewStep::read(step)?, &mut environment)
     });
     // Any pointer but NULL means success. The state is global, as a step's components share it.
     if status == SUCCESS { NonNull::dangling().as_ptr() } else { null_mut() }

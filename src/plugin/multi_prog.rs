@@ -1,15 +1,15 @@
 //! `MPI_APPNUM` under `srun --multi-prog`: the index of the line that a rank runs.
 #![forbid(unsafe_code)]
 
-use crate::sys::{self, procfs};
+use crate::os::{self, procfs};
 
 /// Slurm does not tell a plugin the file's name. It is the first argument that reads as such a
 /// file for `size` ranks.
 pub fn apps(size: u32) -> Vec<(u32, u32)> {
     let arguments = procfs::entries("self", "cmdline").unwrap_or_default();
-    let paths = arguments.iter().skip(1).map(|word| sys::path(word));
+    let paths = arguments.iter().skip(1).map(|word| os::path(word));
     let mut texts =
-        paths.filter(|path| path.is_file()).filter_map(|path| sys::read_text_file(path).ok());
+        paths.filter(|path| path.is_file()).filter_map(|path| os::read_text_file(path).ok());
     texts.find_map(|text| parse(&String::from_utf8_lossy(&text), size)).unwrap_or_default()
 }
 

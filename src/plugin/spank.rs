@@ -8,9 +8,9 @@ mod step_name;
 mod stepd;
 
 use crate::hooks::{Level, Options, Script};
+use crate::os::{c, guard, own};
 use crate::slurm;
 use crate::slurm::spank::{self, Context, Spank};
-use crate::sys::{c, guard, own};
 use std::ffi::{c_char, c_int};
 use std::io::Write;
 use std::sync::OnceLock;

@@ -3,19 +3,20 @@
 
 use super::child::{self, Launcher};
 use super::{labels, multi_prog};
-use crate::engine::family::{Charter, Origin, Verdict};
+use crate::engine::hub::{Charter, Origin, Verdict};
 use crate::hub::{self, Policy};
-use crate::link::ports;
-use crate::link::rendezvous::Doorman;
-use crate::model::{Proc, Recipe, StepId, shown};
+use crate::launch::step::allocation;
+use crate::launch::step::inheritance::Inheritance;
+use crate::launch::step::plan::Template;
+use crate::model::{Proc, Programs, WorldId, shown, variables};
+use crate::net::ports;
+use crate::net::rendezvous::KeyServer;
+use crate::os::{self, own};
 use crate::slurm::environment::Environment;
-use crate::slurm::inheritance::Inheritance;
 use crate::slurm::options::{self, Options};
-use crate::slurm::plan::Site;
-use crate::slurm::step::Step;
-use crate::slurm::{self, allocation, installation};
-use crate::sys::{self, own};
-use crate::wire::local::{NO_TICKET, Role, TICKET_VARIABLE, Ticket};
+use crate::slurm::step::NewStep;
+use crate::slurm::{self, installation};
+use crate::wire::local::{CONTACT_VARIABLE, HubContact, NO_CONTACT, Role};
 use once_cell::sync::OnceCell;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -35,14 +36,14 @@ struct State {
     /// The first rank of each component that is being launched.
     components: Vec<u32>,
     /// Set by the last to come. Its error has been reported.
-    ticket: Option<Option<Ticket>>,
+    contact: Option<Option<HubContact>>,
     hub: Option<(hub::Handle, Option<Duration>)>,
     labels: Vec<labels::Relay>,
 }
 
 impl State {
     const fn new() -> Self {
-        Self { components: Vec::new(), ticket: None, hub: None, labels: Vec::new() }
+        Self { components: Vec::new(), contact: None, hub: None, labels: Vec::new() }
     }
 }
 
@@ -60,11 +61,11 @@ pub fn set_policy(policy: Policy) {
 pub fn forget_outer_step() {
     HAS_SPANK.store(true, Ordering::Relaxed);
     let namespace = std::env::var_os("PMIX_NAMESPACE").unwrap_or_default();
-    let Some(world) = StepId::from_namespace(namespace.as_bytes()) else { return };
-    let pmix = crate::pmix::client_environment(Proc { world, rank: 0 }, 0, "");
+    let Some(world) = WorldId::from_namespace(namespace.as_bytes()) else { return };
+    let pmix = variables::for_pmix(Proc { world, rank: 0 }, 0, "");
     let pmi = ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
     pmix.iter().map(|&(name, _)| name).chain(pmi).for_each(own::forget_variable);
-    for (name, value) in super::task::MPI_DEFAULTS {
+    for (name, value) in variables::MPI_DEFAULTS {
         if std::env::var_os(name).is_some_and(|set| set == value) {
             own::forget_variable(name);
         }
@@ -73,34 +74,39 @@ pub fn forget_outer_step() {
 
 /// A step that cannot be served is launched all the same, with tasks that exit at once: one that
 /// never reaches its nodes would stay on the controller's books until the job ends.
-pub(super) fn prelaunch(step: &Step, environment: &mut Environment) -> Result<(), String> {
+pub(super) fn prelaunch(step: &NewStep, environment: &mut Environment) -> Result<(), String> {
     let mut state = state();
     state.components.push(step.component.unwrap_or(0));
     let expected = if step.component.is_some() { options::components() } else { 1 };
     if state.components.len() >= expected {
-        let ticket = begin(&mut state, step, environment);
-        state.ticket = Some(ticket.inspect_err(|why| sys::say(why)).ok());
+        let contact = begin(&mut state, step, environment);
+        state.contact = Some(contact.inspect_err(|why| os::say(why)).ok());
         ALL_HERE.notify_all();
     }
-    let waited = ALL_HERE.wait_timeout_while(state, COMPONENT_TIME, |state| state.ticket.is_none());
-    let ticket = waited.unwrap_or_else(PoisonError::into_inner).0.ticket;
-    let ticket = ticket.ok_or("another component of the step did not start")?;
-    environment.set(TICKET_VARIABLE, ticket.map_or(NO_TICKET.into(), Ticket::to_text))
+    let waited =
+        ALL_HERE.wait_timeout_while(state, COMPONENT_TIME, |state| state.contact.is_none());
+    let contact = waited.unwrap_or_else(PoisonError::into_inner).0.contact;
+    let contact = contact.ok_or("another component of the step did not start")?;
+    environment.set(CONTACT_VARIABLE, contact.map_or(NO_CONTACT.into(), HubContact::to_text))
 }
 
-fn begin(state: &mut State, step: &Step, environment: &mut Environment) -> Result<Ticket, String> {
+fn begin(
+    state: &mut State,
+    step: &NewStep,
+    environment: &mut Environment,
+) -> Result<HubContact, String> {
     let options = Options::read();
     let Some(Launcher { socket, role }) = child::meet_launcher(step, environment)? else {
         return lead(state, step, &options, None);
     };
     match role {
-        Role::Lead(recipe) => lead(state, step, &options, Some((recipe, socket))),
+        Role::Lead(spawned) => lead(state, step, &options, Some((spawned, socket))),
         Role::Join { job, port, key } => {
-            let world = StepId { job, ..step.id };
+            let world = WorldId { job, ..step.id.world() };
             if options.get("label").is_some() {
                 state.labels = labels::prefix_with(world);
             }
-            Ok(Ticket { world, port, key, spawned: true })
+            Ok(HubContact { world, port, key, spawned: true })
         }
     }
 }
@@ -108,21 +114,21 @@ fn begin(state: &mut State, step: &Step, environment: &mut Environment) -> Resul
 /// Starts the hub of a new family.
 fn lead(
     state: &mut State,
-    step: &Step,
+    step: &NewStep,
     options: &Options,
-    spawn: Option<(Recipe, UnixStream)>,
-) -> Result<Ticket, String> {
-    let failed = |error: std::io::Error| format!("cannot start: {}", sys::describe(&error));
-    let (settings, realm) = (slurm::settings()?, slurm::realm()?);
-    let key = sys::random_key().map_err(failed)?;
-    let listener = ports::listen_for(step.id, realm.ports.clone()).map_err(failed)?;
+    spawn: Option<(Programs, UnixStream)>,
+) -> Result<HubContact, String> {
+    let failed = |error: std::io::Error| format!("cannot start: {}", os::describe(&error));
+    let (settings, cluster) = (slurm::settings()?, slurm::cluster()?);
+    let key = os::random_key().map_err(failed)?;
+    let listener = ports::listen_for(step.id.world(), cluster.ports.clone()).map_err(failed)?;
     let port = listener.local_addr().map_err(failed)?.port();
-    let (recipe, launcher) = spawn.unzip();
-    let ticket = Ticket { world: step.id, port, key, spawned: recipe.is_some() };
+    let (spawned, launcher) = spawn.unzip();
+    let contact = HubContact { world: step.id.world(), port, key, spawned: spawned.is_some() };
 
     state.components.sort_unstable();
-    let apps = match &recipe {
-        Some(recipe) => recipe.apps(),
+    let apps = match &spawned {
+        Some(spawned) => spawned.apps(),
         None if options.get("multi-prog").is_some() => multi_prog::apps(step.layout.size()),
         None => state.components.iter().copied().zip(0..).collect(),
     };
@@ -132,15 +138,15 @@ fn lead(
     let allocation = allocation::discover(step.id.job, &step.layout, cpus_per_task);
     inheritance.extend_to(&allocation);
     let origin = Origin {
-        id: step.id,
+        id: step.id.world(),
         layout: step.layout.clone(),
-        charter: Charter { program, apps, recipe },
+        charter: Charter { program, apps, spawned },
         allocation,
         settings,
         key,
         orderly: HAS_SPANK.load(Ordering::Relaxed),
     };
-    let site = installation::executable().map(|trampoline| Site {
+    let template = installation::executable().map(|trampoline| Template {
         srun: std::env::current_exe().ok().filter(|_| options::in_srun()).unwrap_or("srun".into()),
         trampoline,
         job: step.id.job,
@@ -149,11 +155,17 @@ fn lead(
         inheritance: Some(inheritance.into()),
         environment: std::env::vars_os().collect(),
     });
-    let doorman = Doorman { realm, root: step.id, key, port };
-    let setup =
-        hub::Setup { origin, listener, doorman, site, policy: POLICY.get().cloned(), launcher };
+    let key_server = KeyServer { cluster, root: step.id.world(), key, port };
+    let setup = hub::Setup {
+        origin,
+        listener,
+        key_server,
+        template,
+        policy: POLICY.get().cloned(),
+        launcher,
+    };
     state.hub = Some((hub::start(setup).map_err(failed)?, options.wait()));
-    Ok(ticket)
+    Ok(contact)
 }
 
 /// The last component to end waits for the family. Gives `srun`'s status, or 0 to leave it alone.

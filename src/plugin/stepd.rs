@@ -2,9 +2,9 @@
 //! influence: it makes three socket pairs, waits on one, and may start a sweep as the user.
 #![forbid(unsafe_code)]
 
+use crate::os::process::Process;
+use crate::os::{self, fd, start};
 use crate::slurm::{self, installation};
-use crate::sys::process::Process;
-use crate::sys::{self, fd, start};
 use crate::wire::{self, local::Call};
 use once_cell::sync::OnceCell;
 use rustix::net::{RecvFlags, SendFlags, sockopt};
@@ -82,7 +82,7 @@ pub(super) fn clean_up() {
         let mut command = Command::new(installation::executable().map_err(io::Error::other)?);
         command.arg("sweep").env_clear().current_dir("/").stdin(will.try_clone()?);
         command.stdout(Stdio::null()).stderr(Stdio::null());
-        if sys::uid() == 0 {
+        if os::uid() == 0 {
             command.uid(sender.uid.as_raw()).gid(sender.gid.as_raw());
         }
         let mut child = start::isolate(&mut command, Vec::new()).spawn()?;

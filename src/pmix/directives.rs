@@ -4,7 +4,7 @@ use super::ffi::*;
 use super::info::{Data, from_proc, name_bytes};
 use super::library::api;
 use crate::model::{Proc, Value, join_pair};
-use crate::sys::c::{array, copy_bytes, copy_text};
+use crate::os::c::{array, copy_bytes, copy_text};
 use bytes::Bytes;
 use std::ffi::CStr;
 use std::time::Duration;

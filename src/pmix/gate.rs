@@ -6,10 +6,10 @@
 //! executable defines `accept`, so when libpmix answers the knock it gets the queued connection;
 //! whatever really connects to that port is closed unread.
 
-use crate::link::{rewatch, unwatch, watch};
 use crate::model::limits;
-use crate::sys;
-use crate::sys::peer::{self, Connection};
+use crate::os;
+use crate::os::events::{rewatch, unwatch, watch};
+use crate::os::peer::{self, Connection};
 use crossbeam_channel::{Receiver, Sender};
 use mio::{Registry, Token};
 use once_cell::sync::Lazy;
@@ -76,7 +76,7 @@ impl Gate {
     pub fn take(&mut self) -> io::Result<Vec<TcpStream>> {
         let (streams, connections): (Vec<_>, Vec<_>) = self.accept_some()?.into_iter().unzip();
         for (stream, owner) in streams.into_iter().zip(peer::tcp_uids(&connections)) {
-            if owner == Some(sys::uid()) {
+            if owner == Some(os::uid()) {
                 watch(&self.registry, &stream, self.token)?;
                 if self.waiting.len() == limits::UNGREETED_PMIX_CLIENTS {
                     self.waiting.pop_front();
@@ -128,7 +128,7 @@ pub(super) fn admit(stream: TcpStream, port: u16) -> io::Result<()> {
 pub(super) fn is_in_force() -> bool {
     // SAFETY: a lookup has no other effect.
     let next = unsafe { libc::dlsym(libc::RTLD_NEXT, c"accept".as_ptr()) };
-    sys::c::symbol(c"accept").is_some_and(|first| first.as_ptr() != next)
+    os::c::symbol(c"accept").is_some_and(|first| first.as_ptr() != next)
 }
 
 /// The executable's `accept`. Rust's own code calls `accept4`, and is not affected.

@@ -2,7 +2,7 @@
 
 use super::ffi::*;
 use super::library::{OwnedValue, api};
-use crate::model::{Proc, StepId, Value};
+use crate::model::{Proc, Value, WorldId};
 use std::any::Any;
 use std::ffi::{CStr, c_char};
 use std::ptr::NonNull;
@@ -28,7 +28,7 @@ pub fn to_proc(proc: Proc) -> pmix_proc_t {
 
 /// Absent if the namespace is not one of brood's.
 pub fn from_proc(proc: &pmix_proc_t) -> Option<Proc> {
-    Some(Proc { world: StepId::from_namespace(&name_bytes(&proc.nspace))?, rank: proc.rank })
+    Some(Proc { world: WorldId::from_namespace(&name_bytes(&proc.nspace))?, rank: proc.rank })
 }
 
 /// An array for libpmix, with all that its values point to.

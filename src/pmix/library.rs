@@ -1,7 +1,7 @@
 //! Finding and loading libpmix.
 
 use super::ffi::*;
-use crate::sys::c;
+use crate::os::c;
 use bytes::Bytes;
 use libloading::Library;
 use once_cell::sync::OnceCell;
@@ -74,7 +74,7 @@ pub struct Api {
 
 static API: OnceCell<Api> = OnceCell::new();
 
-/// The library, which is loaded before any upcall or ticket can exist.
+/// The library, which is loaded before any upcall or completion can exist.
 pub fn api() -> &'static Api {
     API.get().expect("libpmix is loaded")
 }

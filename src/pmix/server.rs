@@ -3,10 +3,11 @@
 use super::ffi::*;
 use super::info::{self, Infos};
 use super::library::{self, Api};
-use super::{SERVER_NAMESPACE, Upcall, gate, ticket, upcalls, world};
-use crate::link::Mailbox;
-use crate::model::{Failure, Proc, StepId, World};
-use crate::sys::{c, guard};
+use super::{Upcall, completion, gate, upcalls, world};
+use crate::model::variables::PMIX_SERVER;
+use crate::model::{Failure, Proc, WorldId, WorldInfo};
+use crate::os::events::Mailbox;
+use crate::os::{c, guard};
 use crate::wire::link::{LinkId, Welcome};
 use std::ffi::{c_char, c_void};
 use std::net::TcpStream;
@@ -26,7 +27,7 @@ pub struct Setup<'a> {
 /// It is never finalized: the process ends with its ranks.
 pub struct Server {
     api: &'static Api,
-    world: StepId,
+    world: WorldId,
     /// Where libpmix itself listens.
     port: u16,
 }
@@ -35,7 +36,7 @@ unsafe extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}
 
 unsafe extern "C" fn release(_: pmix_status_t, lent: *mut c_void) {
     // SAFETY: libpmix passes back, once, what `lend` gave.
-    unsafe { ticket::release(lent) }
+    unsafe { completion::release(lent) }
 }
 
 impl Server {
@@ -58,7 +59,7 @@ impl Server {
 
         let directory = setup.directory.as_os_str().as_bytes();
         let mut infos = Infos::default();
-        infos.text(PMIX_SERVER_NSPACE, SERVER_NAMESPACE).rank(PMIX_SERVER_RANK, 0);
+        infos.text(PMIX_SERVER_NSPACE, PMIX_SERVER).rank(PMIX_SERVER_RANK, 0);
         infos.text(PMIX_SERVER_TMPDIR, directory).text(PMIX_SYSTEM_TMPDIR, directory);
         infos.text(PMIX_HOSTNAME, hostname).u32(PMIX_NODEID, *node);
         let (mut module, mut code) = (upcalls::module(), PMIX_ERR_LOST_CONNECTION);
@@ -88,7 +89,7 @@ impl Server {
     fn register_own(&self, welcome: &Welcome, directory: &[u8]) -> Result<(), String> {
         let local: Vec<_> = welcome.world.layout.ranks_on(welcome.node).collect();
         self.register(self.world, local.len(), world::own(welcome, &local, directory))?;
-        let (uid, gid) = (crate::sys::uid(), rustix::process::getgid().as_raw());
+        let (uid, gid) = (crate::os::uid(), rustix::process::getgid().as_raw());
         for (index, &rank) in local.iter().enumerate() {
             let proc = info::to_proc(Proc { world: self.world, rank });
             // libpmix takes them in order, so only the last need be waited for.
@@ -102,7 +103,7 @@ impl Server {
         Ok(())
     }
 
-    fn register(&self, world: StepId, local: usize, mut infos: Infos) -> Result<(), String> {
+    fn register(&self, world: WorldId, local: usize, mut infos: Infos) -> Result<(), String> {
         let name: pmix_nspace_t = info::name(world.namespace().as_bytes());
         let (items, count) = (infos.items.as_mut_ptr(), infos.items.len());
         // SAFETY: with no callback, libpmix is done with the array when it returns.
@@ -131,11 +132,11 @@ impl Server {
     }
 
     /// Tells libpmix of another world.
-    pub fn introduce(&self, other: &World) -> Result<(), String> {
+    pub fn introduce(&self, other: &WorldInfo) -> Result<(), String> {
         self.register(other.id, 0, world::other(other))
     }
 
-    pub fn forget(&self, world: StepId) {
+    pub fn forget(&self, world: WorldId) {
         let name: pmix_nspace_t = info::name(world.namespace().as_bytes());
         // SAFETY: libpmix copies the name before it returns.
         unsafe { (self.api.deregister_nspace)(name.as_ptr(), Some(ignore), null_mut()) };
@@ -186,7 +187,7 @@ impl Server {
                 items,
                 count,
                 Some(release),
-                ticket::lend(infos),
+                completion::lend(infos),
             )
         };
     }

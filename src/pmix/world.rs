@@ -3,12 +3,12 @@
 
 use super::ffi::*;
 use super::info::Infos;
-use crate::model::World;
+use crate::model::WorldInfo;
 use crate::wire::link::Welcome;
 
 /// What a rank can get of its own world without asking anyone.
 pub fn own(welcome: &Welcome, local: &[u32], directory: &[u8]) -> Infos {
-    let World { id, layout, .. } = &*welcome.world;
+    let WorldInfo { id, layout, .. } = &*welcome.world;
     let list = |ranks: &mut dyn Iterator<Item = u32>| {
         ranks.map(|rank| rank.to_string()).collect::<Vec<_>>().join(",")
     };
@@ -43,7 +43,7 @@ pub fn own(welcome: &Welcome, local: &[u32], directory: &[u8]) -> Infos {
 }
 
 /// Another world gets no node map, or Open MPI would try shared memory with its ranks, and hang.
-pub fn other(world: &World) -> Infos {
+pub fn other(world: &WorldInfo) -> Infos {
     let mut infos = Infos::default();
     infos.u32(PMIX_JOB_SIZE, world.layout.size());
     infos

@@ -2,10 +2,11 @@
 
 use super::ffi;
 use super::library::{function, take};
-use crate::link::ports;
-use crate::link::rendezvous::Realm;
 use crate::model::Settings;
-use crate::sys::{self, c, munge::Munge};
+use crate::net::munge::Munge;
+use crate::net::ports;
+use crate::net::rendezvous::Cluster;
+use crate::os::{self, c};
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
 
@@ -38,11 +39,11 @@ pub fn conf_path(file: &str) -> PathBuf {
 /// The site's `brood.conf`, overridden by this process's `BROOD_*` variables.
 pub fn settings() -> Result<Settings, String> {
     let (mut settings, path) = (Settings::default(), conf_path("brood.conf"));
-    match sys::read_text_file(&path) {
+    match os::read_text_file(&path) {
         Ok(text) => settings.read_file(&text).map_err(|why| format!("{}:{why}", path.display()))?,
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
         Err(error) => {
-            return Err(format!("cannot read {}: {}", path.display(), sys::describe(&error)));
+            return Err(format!("cannot read {}: {}", path.display(), os::describe(&error)));
         }
     }
     settings.read_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))?;
@@ -50,7 +51,7 @@ pub fn settings() -> Result<Settings, String> {
 }
 
 /// What the rendezvous needs of slurm.conf.
-pub fn realm() -> Result<Realm, String> {
+pub fn cluster() -> Result<Cluster, String> {
     let conf = conf().ok_or("Slurm's configuration is not loaded")?;
     // SAFETY: the strings are NULL or valid, and the range is NULL or two numbers.
     let (cluster, auth, range) = unsafe {
@@ -63,7 +64,7 @@ pub fn realm() -> Result<Realm, String> {
     let socket = auth
         .split(',')
         .find_map(|item| item.strip_prefix("socket=").or(item.starts_with('/').then_some(item)));
-    Ok(Realm {
+    Ok(Cluster {
         cluster,
         slurm_user: conf.slurm_user_id,
         ports: range
@@ -74,7 +75,7 @@ pub fn realm() -> Result<Realm, String> {
 }
 
 /// The cluster's name and SlurmUser's uid, if this is one of Slurm's processes.
-pub fn cluster() -> Option<(String, u32)> {
+pub fn name_and_admin() -> Option<(String, u32)> {
     // SAFETY: the name is NULL or a string.
     conf().map(|conf| (unsafe { c::string(conf.cluster_name) }, conf.slurm_user_id))
 }

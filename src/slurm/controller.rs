@@ -2,8 +2,8 @@
 
 use super::library::{function, required};
 use super::{expand_hosts, ffi};
-use crate::model::StepId;
-use crate::sys::c::{array, string};
+use crate::os::c::{array, string};
+use crate::slurm::StepId;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
@@ -23,7 +23,7 @@ impl From<String> for Error {
 
 /// A regular step: not the batch, extern or interactive one, nor one that is still pending.
 #[derive(Clone, Debug)]
-pub struct Step {
+pub struct StepRecord {
     /// In a heterogeneous job, the job of the component.
     pub id: StepId,
     pub name: String,
@@ -36,7 +36,7 @@ pub struct Step {
 }
 
 #[derive(Clone, Debug)]
-pub struct Job {
+pub struct JobRecord {
     pub id: u32,
     /// The first component of a heterogeneous job; else `id`.
     pub leader: u32,
@@ -92,7 +92,7 @@ fn ask<M, T>(
 }
 
 /// The steps of a job, with those of every task of an array that it leads.
-pub fn steps(job: u32) -> Result<Vec<Step>, Error> {
+pub fn steps(job: u32) -> Result<Vec<StepRecord>, Error> {
     // SAFETY: the function is the one that the shim expects.
     let request = |call, out| unsafe { ffi::shim_get_steps(call, job, out) };
     // SAFETY: the array and its strings are as Slurm unpacked them.
@@ -100,7 +100,7 @@ pub fn steps(job: u32) -> Result<Vec<Step>, Error> {
         let steps = array(answer.job_steps, answer.job_step_count).iter();
         let regular =
             steps.filter(|step| i64::from(step.step_id.step_id) <= ffi::SLURM_MAX_NORMAL_STEP_ID);
-        let step = |step: &ffi::job_step_info_t| Step {
+        let step = |step: &ffi::job_step_info_t| StepRecord {
             id: StepId { job: step.step_id.job_id, step: step.step_id.step_id },
             name: string(step.name),
             owner: step.user_id,
@@ -117,14 +117,14 @@ pub fn steps(job: u32) -> Result<Vec<Step>, Error> {
 
 /// The records that an id stands for: a job, the tasks of an array, or the components of a
 /// heterogeneous job. A non-zero `sluid` is used in place of `job`.
-pub fn jobs(job: u32, sluid: u64) -> Result<Vec<Job>, Error> {
+pub fn jobs(job: u32, sluid: u64) -> Result<Vec<JobRecord>, Error> {
     // SAFETY: the function is the one that the shim expects.
     let request = |call, out| unsafe { ffi::shim_load_job(call, job, sluid, false, out) };
     // SAFETY: the array and its strings are as Slurm unpacked them.
     let read = |answer: &ffi::job_info_msg_t| unsafe {
         let record = |info: &ffi::slurm_job_info_t| {
             let (id, state) = (ffi::shim_job_id(info), info.job_state & ffi::JOB_STATE_BASE as u32);
-            Job {
+            JobRecord {
                 id,
                 leader: if info.het_job_id == 0 { id } else { info.het_job_id },
                 owner: info.user_id,

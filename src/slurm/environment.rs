@@ -1,7 +1,7 @@
 //! The environment arrays that Slurm hands to a plugin to change.
 
 use super::library::function;
-use crate::sys::c;
+use crate::os::c;
 use std::ffi::{CStr, CString, c_char, c_int};
 
 pub struct Environment<'a>(&'a mut *mut *mut c_char);

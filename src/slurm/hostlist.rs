@@ -1,7 +1,7 @@
 //! Host ranges, which only Slurm's own code is sure to read as Slurm does.
 
 use super::library::function;
-use crate::sys::c;
+use crate::os::c;
 use std::ffi::{CString, c_char, c_void};
 use std::ptr::NonNull;
 

@@ -1,7 +1,7 @@
 //! How the plugin and the executable find each other, and whether they suit a Slurm.
 #![forbid(unsafe_code)]
 
-use crate::sys;
+use crate::os;
 use std::path::{Path, PathBuf};
 
 pub const PLUGIN: &str = "mpi_brood.so";
@@ -20,9 +20,9 @@ pub fn executable_of(library: &Path) -> Option<PathBuf> {
 
 /// The executable that belongs to this library.
 pub fn executable() -> Result<PathBuf, String> {
-    let library = sys::own::file().ok_or("cannot tell where the library is installed")?;
+    let library = os::own::file().ok_or("cannot tell where the library is installed")?;
     executable_of(&library).ok_or_else(|| {
-        let (library, host) = (library.display(), sys::hostname());
+        let (library, host) = (library.display(), os::hostname());
         format!(
             "there is no bin/brood that belongs to {library} on {host}: install all of brood on \
              every node"

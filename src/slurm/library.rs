@@ -1,7 +1,7 @@
 //! Slurm's functions, from the process that loaded this library or from libslurm.
 
 use super::RELEASE;
-use crate::sys::{self, c};
+use crate::os::{self, c};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use once_cell::sync::OnceCell;
 use std::ffi::{CStr, CString, c_char, c_void};
@@ -57,7 +57,7 @@ pub fn load(failure: u8) -> Result<(), String> {
         // SAFETY: this is slurm_init's type, and NULL asks for the default configuration.
         let init = unsafe { function::<unsafe extern "C" fn(*const c_char)>(c"slurm_init")? };
         // SAFETY: as above.
-        sys::own::exiting_with(failure, || unsafe { init(std::ptr::null()) });
+        os::own::exiting_with(failure, || unsafe { init(std::ptr::null()) });
         Ok(library)
     };
     LIBRARY.get_or_try_init(open).map(drop)

@@ -5,7 +5,7 @@
 
 use super::conf::conf;
 use super::library::{function, take};
-use crate::sys::{c::symbol, guard};
+use crate::os::{c::symbol, guard};
 use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
 use std::ptr::{NonNull, null_mut};

@@ -1,7 +1,7 @@
 //! What Slurm offers a SPANK plugin, looked up at run time.
 
 use super::{ffi, is_at_least};
-use crate::sys::c::{self, copy_texts, symbol};
+use crate::os::c::{self, copy_texts, symbol};
 use bytes::Bytes;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::ptr::{self, NonNull};

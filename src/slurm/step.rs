@@ -1,11 +1,37 @@
-//! The step that `srun` is about to launch.
+//! The id of a step, and the step that `srun` is about to launch.
 
 use super::{expand_hosts, ffi};
-use crate::model::{Layout, StepId};
-use crate::sys::c::{array, string};
+use crate::model::{Layout, WorldId};
+use crate::os::c::{array, string};
 use std::ffi::c_void;
+use std::fmt;
 
-pub struct Step {
+/// A step of a job. The steps of a heterogeneous job go by its first component's id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StepId {
+    pub job: u32,
+    pub step: u32,
+}
+
+impl StepId {
+    /// The world that a step's tasks make up has the step's number.
+    pub fn world(self) -> WorldId {
+        WorldId { job: self.job, number: self.step }
+    }
+
+    /// The reverse of [`StepId::world`].
+    pub fn of(world: WorldId) -> Self {
+        Self { job: world.job, step: world.number }
+    }
+}
+
+impl fmt::Display for StepId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}.{}", self.job, self.step)
+    }
+}
+
+pub struct NewStep {
     pub id: StepId,
     /// Of all components, in a heterogeneous step.
     pub layout: Layout,
@@ -13,7 +39,7 @@ pub struct Step {
     pub component: Option<u32>,
 }
 
-impl Step {
+impl NewStep {
     /// # Safety
     /// `info` must be what Slurm passed to `mpi_p_client_prelaunch`.
     pub unsafe fn read(info: *const c_void) -> Result<Self, String> {

@@ -1,6 +1,6 @@
 //! What the command line asks a hub, and how anyone who is entitled gets a hub's key.
 
-use crate::model::{Key, Protocol, StepId};
+use crate::model::{Key, Protocol, WorldId};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -8,12 +8,12 @@ use std::time::Duration;
 pub enum Query {
     Status,
     /// Acts on a step and its descendants.
-    Control(StepId, Verb),
+    Control(WorldId, Verb),
     /// Answered once `step` and its descendants, or else the whole family, have ended, apart
     /// from `except`.
     Wait {
-        step: Option<StepId>,
-        except: Option<StepId>,
+        step: Option<WorldId>,
+        except: Option<WorldId>,
     },
 }
 
@@ -42,13 +42,13 @@ pub struct Status {
     pub hosts: Vec<(String, u32, u32)>,
     pub spawns: Vec<SpawnStatus>,
     /// Each published name, with its step.
-    pub names: Vec<(String, StepId)>,
+    pub names: Vec<(String, WorldId)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StepStatus {
-    pub id: StepId,
-    pub parent: Option<StepId>,
+    pub id: WorldId,
+    pub parent: Option<WorldId>,
     pub program: String,
     pub ranks: u32,
     pub nodes: Vec<String>,
@@ -76,13 +76,13 @@ pub enum State {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WaitStatus {
     pub what: String,
-    pub missing: Vec<(StepId, Vec<u32>)>,
+    pub missing: Vec<(WorldId, Vec<u32>)>,
     pub age: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SpawnStatus {
-    pub parent: StepId,
+    pub parent: WorldId,
     pub program: String,
     pub processes: u32,
     pub age: Duration,
@@ -91,14 +91,14 @@ pub struct SpawnStatus {
 /// Asks the hub of the family that began with `root` for its key. Over TCP it travels inside a
 /// munge credential that only the job's owner can open.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Knock {
-    pub root: StepId,
+pub struct KeyRequest {
+    pub root: WorldId,
     pub nonce: Key,
 }
 
-/// The answer to a [`Knock`], in a credential that only the asker can open.
+/// The answer to a [`KeyRequest`], in a credential that only the asker can open.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Admission {
+pub struct KeyReply {
     pub nonce: Key,
     /// The family's key and the hub's port; absent if the asker may not act on the job.
     pub entry: Option<(Key, u16)>,

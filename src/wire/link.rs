@@ -2,8 +2,8 @@
 
 use super::control::{Answer, Query};
 use crate::model::{
-    Collective, Exit, Failure, Lifetime, Name, Proc, Protocol, Recipe, Reply, Request, Settings,
-    StepId, World,
+    Collective, Exit, Failure, Lifetime, Name, Proc, Programs, Protocol, Reply, Request, Settings,
+    WorldId, WorldInfo,
 };
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -33,7 +33,7 @@ impl LinkId {
 /// One node server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId {
-    pub world: StepId,
+    pub world: WorldId,
     pub node: u32,
 }
 
@@ -105,7 +105,7 @@ pub enum Up {
     },
     /// From a task, in place of a join: its node has no server, for this reason.
     Unserved {
-        world: StepId,
+        world: WorldId,
         reason: String,
     },
     /// Every rank of the node runs its spawned program.
@@ -142,7 +142,7 @@ pub enum Up {
     Warn(String),
     /// A line for Slurm's log.
     Log(String),
-    Describe(StepId),
+    Describe(WorldId),
     /// Slurm is suspending the step, or has resumed it.
     Frozen(bool),
     Obeyed {
@@ -182,9 +182,9 @@ pub struct Wait {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Down {
     Welcome(Box<Welcome>),
-    Described(StepId, Option<Arc<World>>),
+    Described(WorldId, Option<Arc<WorldInfo>>),
     /// A world that was described has ended.
-    Forget(StepId),
+    Forget(WorldId),
     /// A rank of the world has ended: say when one waits for it.
     Watch,
     /// Stop or restart the clock of deadlines.
@@ -211,12 +211,12 @@ pub enum Order {
 /// The hub's answer to [`Up::Join`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Welcome {
-    pub world: Arc<World>,
+    pub world: Arc<WorldInfo>,
     pub node: u32,
     pub universe: u32,
     /// The first rank and the `MPI_APPNUM` of each run of ranks, ascending.
     pub apps: Arc<[(u32, u32)]>,
-    pub recipe: Option<Arc<Recipe>>,
+    pub spawned: Option<Arc<Programs>>,
     pub settings: Settings,
 }
 
@@ -227,16 +227,16 @@ impl Welcome {
     }
 
     pub fn parent(&self) -> Option<Proc> {
-        self.recipe.as_ref()?.parent
+        self.spawned.as_ref()?.parent
     }
 }
 
 /// Between the hubs of steps that were started apart. A hub is known by its first step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Mesh {
-    Hello(StepId),
-    World(Arc<World>),
-    Ended(StepId),
+    Hello(WorldId),
+    World(Arc<WorldInfo>),
+    Ended(WorldId),
     Publish(Name, Lifetime),
     Withdraw(Name),
     /// Once the pong is back, all that the other hub knew before has arrived. The number names
@@ -246,16 +246,16 @@ pub enum Mesh {
     /// One hub's part of a collective among `hubs`.
     Part {
         what: Collective,
-        hubs: Vec<StepId>,
+        hubs: Vec<WorldId>,
         part: Part,
     },
     Connect {
-        worlds: [StepId; 2],
+        worlds: [WorldId; 2],
         on: bool,
     },
     /// A world that is connected to `world` has failed.
     Fail {
-        world: StepId,
+        world: WorldId,
         reason: String,
         status: u8,
     },

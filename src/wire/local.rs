@@ -1,27 +1,27 @@
 //! Messages between processes of one host, on descriptors that only they hold.
 
-use crate::model::{Key, Layout, Recipe, StepId};
+use crate::model::{Key, Layout, Programs, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt::Write;
 use std::net::IpAddr;
 
-/// The variable that carries a [`Ticket`] from `srun` to the task hook, which removes it.
-pub const TICKET_VARIABLE: &str = "SLURM_BROOD_TICKET";
+/// The variable that carries a [`HubContact`] from `srun` to the task hook, which removes it.
+pub const CONTACT_VARIABLE: &str = "SLURM_BROOD_TICKET";
 
 /// Its value when `srun` has said why the step cannot run.
-pub const NO_TICKET: &str = "none";
+pub const NO_CONTACT: &str = "none";
 
 /// What a node server needs to reach its hub.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ticket {
-    pub world: StepId,
+pub struct HubContact {
+    pub world: WorldId,
     pub port: u16,
     pub key: Key,
     pub spawned: bool,
 }
 
-impl Ticket {
+impl HubContact {
     pub fn to_text(self) -> String {
         let (world, port, spawned) = (self.world, self.port, u8::from(self.spawned));
         self.key.0.iter().fold(format!("{world}:{port}:{spawned}:"), |mut text, byte| {
@@ -32,7 +32,9 @@ impl Ticket {
 
     pub fn from_text(text: &str) -> Option<Self> {
         let mut fields = text.split(':');
-        let (world, port) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        let (job, number) = fields.next()?.split_once('.')?;
+        let world = WorldId { job: job.parse().ok()?, number: number.parse().ok()? };
+        let port = fields.next()?.parse().ok()?;
         let (spawned, digits) = (fields.next()? == "1", fields.next()?);
         let mut key = Key([0; 32]);
         for (index, byte) in key.0.iter_mut().enumerate() {
@@ -51,7 +53,7 @@ pub const SERVER_FDS: [i32; 3] = [3, 4, 5];
 pub enum Call {
     /// From the task hook, with the task's PMI socket, its pidfd and its standard error. The
     /// server answers on the PMI socket with a frame: its PMIx port, or why it cannot serve.
-    Task { version: String, ticket: Ticket, hub: IpAddr, rank: u32, local_size: u32, pid: i32 },
+    Task { version: String, contact: HubContact, hub: IpAddr, rank: u32, local_size: u32, pid: i32 },
     /// From slurmstepd after a task has ended, with a descriptor. The server closes that when it
     /// knows that ranks remain, or else by exiting.
     Reaped,
@@ -69,7 +71,7 @@ pub const CHILD_VARIABLE: &str = "BROOD_CHILD_FDS";
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
     /// The step exists. No task starts before [`Orders`] come back.
-    Created { version: String, id: StepId, layout: Layout },
+    Created { version: String, id: WorldId, layout: Layout },
     /// Only under [`Role::Lead`]: every rank runs its program, or why not.
     Started(Result<(), String>),
 }
@@ -87,5 +89,5 @@ pub enum Role {
     /// The step joins the family whose hub listens here.
     Join { job: u32, port: u16, key: Key },
     /// No hub launched it, so it begins a family of its own.
-    Lead(Recipe),
+    Lead(Programs),
 }

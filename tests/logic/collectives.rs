@@ -17,7 +17,7 @@ fn layouts() -> impl Strategy<Value = Layout> {
     })
 }
 
-fn started(seed: u64, fanout: u32, layout: Layout) -> (Sim, StepId) {
+fn started(seed: u64, fanout: u32, layout: Layout) -> (Sim, WorldId) {
     let mut sim = Sim::shuffled(seed);
     sim.settings.fanout = fanout;
     let world = sim.srun(layout);
@@ -31,7 +31,7 @@ fn get(key: String) -> Request {
 
 fn collect(
     kind: Kind,
-    members: &[(StepId, Ranks)],
+    members: &[(WorldId, Ranks)],
     data: &'static str,
     seconds: Option<u64>,
 ) -> Request {

@@ -3,9 +3,9 @@
 use crate::seeded;
 use bytes::BytesMut;
 use proptest::prelude::*;
-use slurm_brood::link::ports;
-use slurm_brood::link::session::{Error, Role, Session};
-use slurm_brood::model::{Key, StepId};
+use slurm_brood::model::{Key, WorldId};
+use slurm_brood::net::ports;
+use slurm_brood::net::session::{Error, Role, Session};
 use slurm_brood::wire::link::Message;
 
 const KEY: Key = Key([7; 32]);
@@ -72,7 +72,7 @@ fn another_key_a_replay_and_a_flood_all_get_nowhere() {
 fn a_steps_port_sequence_visits_each_port_of_the_range_once() {
     for range in [5000..=5000, 5000..=5015, 60001..=63000] {
         let mut ports: Vec<_> =
-            ports::sequence(StepId { job: 12, step: 3 }, range.clone()).collect();
+            ports::sequence(WorldId { job: 12, number: 3 }, range.clone()).collect();
         ports.sort_unstable();
         assert!(ports.into_iter().eq(range));
     }

@@ -20,8 +20,8 @@ proptest! {
 
     #[test]
     fn a_namespace_names_its_step_and_suits_open_mpi(job: u32, step: u32) {
-        let (id, name) = (StepId { job, step }, StepId { job, step }.namespace());
-        prop_assert_eq!(StepId::from_namespace(name.as_bytes()), Some(id));
+        let (id, name) = (WorldId { job, number: step }, WorldId { job, number: step }.namespace());
+        prop_assert_eq!(WorldId::from_namespace(name.as_bytes()), Some(id));
         prop_assert!((1..32768).contains(&name.split_once('@').unwrap().1.parse::<u32>().unwrap()));
     }
 

@@ -73,7 +73,7 @@ fn a_spawn_in_flight_gets_the_order_once_and_a_later_one_is_held() {
     sim.unstall();
     assert_eq!(sim.answers.pop(), Some(Answer::Done));
     let suspended = sim.orders.iter().filter(|(_, order)| *order == Order::Suspend);
-    let mut worlds: Vec<_> = suspended.map(|(node, _)| node.world.step).collect();
+    let mut worlds: Vec<_> = suspended.map(|(node, _)| node.world.number).collect();
     worlds.sort_unstable();
     assert_eq!(worlds, [0, 0, 1, 2]);
 

@@ -2,7 +2,7 @@
 
 use crate::seeded;
 use proptest::prelude::*;
-use slurm_brood::engine::placement::{Slots, Wish};
+use slurm_brood::engine::placement::{Demand, Slots};
 use slurm_brood::model::*;
 
 /// Hosts n1, n2, ... with these slots and loads.
@@ -20,8 +20,8 @@ fn slots(hosts: &[(u32, u32)]) -> Slots {
     slots
 }
 
-fn wish(sizes: &[u32], hosts: &str) -> Wish {
-    Wish {
+fn demand(sizes: &[u32], hosts: &str) -> Demand {
+    Demand {
         sizes: sizes.into(),
         hosts: parse_hosts(hosts.as_bytes(), &|_| None).unwrap_or_default(),
     }
@@ -35,7 +35,7 @@ proptest! {
         hosts in prop::collection::vec((1_u32..6, 0_u32..8), 1..6), size in 1_u32..40, oversubscribe: bool
     ) {
         let free: u32 = hosts.iter().map(|(slots, load)| slots.saturating_sub(*load)).sum();
-        let placed = slots(&hosts).place(&[wish(&[size], "")], 0, oversubscribe);
+        let placed = slots(&hosts).place(&[demand(&[size], "")], 0, oversubscribe);
         prop_assert_eq!(placed.is_ok(), oversubscribe || size <= free);
         for placed in placed.iter().flatten() {
             prop_assert_eq!(placed.len(), size as usize);
@@ -48,28 +48,28 @@ proptest! {
 
 #[test]
 fn oversubscription_goes_to_the_least_loaded_host_for_its_size() {
-    assert_eq!(slots(&[(2, 4), (8, 8)]).place(&[wish(&[4], "")], 0, true), Ok(vec![vec![1; 4]]));
+    assert_eq!(slots(&[(2, 4), (8, 8)]).place(&[demand(&[4], "")], 0, true), Ok(vec![vec![1; 4]]));
 }
 
 #[test]
 fn counts_in_a_host_list_are_followed_round_and_round() {
     let placed =
-        slots(&[(4, 0), (4, 0)]).place(&[wish(&[5], "N2.example.org:2,localhost")], 0, true);
+        slots(&[(4, 0), (4, 0)]).place(&[demand(&[5], "N2.example.org:2,localhost")], 0, true);
     assert_eq!(placed, Ok(vec![vec![1, 1, 0, 1, 1]]));
 }
 
 #[test]
 fn a_command_that_names_its_host_keeps_that_room() {
-    let placed = slots(&[(2, 0), (2, 0)]).place(&[wish(&[2], ""), wish(&[2], "n1")], 0, false);
+    let placed = slots(&[(2, 0), (2, 0)]).place(&[demand(&[2], ""), demand(&[2], "n1")], 0, false);
     assert_eq!(placed, Ok(vec![vec![1, 1], vec![0, 0]]));
 }
 
 #[test]
 fn a_soft_size_shrinks_only_without_oversubscription_and_leaves_room_for_the_rest() {
-    let wishes = [wish(&[2, 4, 6, 8], ""), wish(&[2], "")];
+    let demands = [demand(&[2, 4, 6, 8], ""), demand(&[2], "")];
     let sizes = |over| {
         slots(&[(4, 1), (4, 0)])
-            .place(&wishes, 0, over)
+            .place(&demands, 0, over)
             .unwrap()
             .iter()
             .map(Vec::len)
@@ -80,10 +80,10 @@ fn a_soft_size_shrinks_only_without_oversubscription_and_leaves_room_for_the_res
 
 #[test]
 fn an_unknown_host_and_an_impossible_size_are_named() {
-    let refusal = |wish| slots(&[(4, 0), (4, 0)]).place(&[wish], 0, true).unwrap_err();
+    let refusal = |demand| slots(&[(4, 0), (4, 0)]).place(&[demand], 0, true).unwrap_err();
     assert!(
-        refusal(wish(&[1], "n9"))
+        refusal(demand(&[1], "n9"))
             .contains("host n9 is not in the job's allocation: name one of n1, n2")
     );
-    assert!(refusal(wish(&[129], "")).contains("only 128 fit"));
+    assert!(refusal(demand(&[129], "")).contains("only 128 fit"));
 }

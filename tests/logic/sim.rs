@@ -4,9 +4,9 @@
 //! in a random order, and without one in lockstep, so that hops can be counted as rounds.
 #![allow(dead_code, reason = "the tests and the scale benchmark each use a part")]
 
-use slurm_brood::engine::agent::{self, Agent};
-use slurm_brood::engine::family::{Action, Charter, Event, Family, Origin, Verdict};
-use slurm_brood::hub::prepare;
+use slurm_brood::engine::hub::{Action, Charter, Event, Family, Origin, Verdict};
+use slurm_brood::engine::node::{self as agent, Agent};
+use slurm_brood::launch::prepare;
 use slurm_brood::model::*;
 use slurm_brood::wire::control::{Answer, Query};
 use slurm_brood::wire::link::{Down, LinkId, Message, NodeId, Order, Up};
@@ -70,9 +70,9 @@ pub struct Sim {
     pub traffic: HashMap<Actor, Traffic>,
     pub rounds: u32,
     random: Option<u64>,
-    hubs: Vec<(StepId, Family)>,
+    hubs: Vec<(WorldId, Family)>,
     nodes: Vec<Node>,
-    steps: BTreeMap<StepId, Step>,
+    steps: BTreeMap<WorldId, Step>,
     stalled: Vec<(usize, Action)>,
     links: BTreeMap<End, End>,
     last_link: u64,
@@ -81,8 +81,8 @@ pub struct Sim {
     hops: u32,
 }
 
-pub fn step(step: u32) -> StepId {
-    StepId { job: JOB, step }
+pub fn step(step: u32) -> WorldId {
+    WorldId { job: JOB, number: step }
 }
 
 pub fn proc(world: u32, rank: u32) -> Proc {
@@ -112,14 +112,14 @@ impl Sim {
     }
 
     /// Starts a step with a hub of its own, in an allocation of four slots a node.
-    pub fn srun(&mut self, layout: Layout) -> StepId {
+    pub fn srun(&mut self, layout: Layout) -> WorldId {
         let id = step(self.steps.len() as u32);
         let host = |name| Host { name, slots: 4, component: None };
         let hosts = hosts(layout.nodes().max(2)).into_iter().map(host).collect();
         let origin = Origin {
             id,
             layout: layout.clone(),
-            charter: Charter { program: "parent".into(), apps: vec![(0, 0)], recipe: None },
+            charter: Charter { program: "parent".into(), apps: vec![(0, 0)], spawned: None },
             allocation: Allocation { hosts, most_per_host: 512 },
             settings: self.settings.clone(),
             key: Key([1; 32]),
@@ -131,11 +131,11 @@ impl Sim {
         id
     }
 
-    pub fn size(&self, world: StepId) -> u32 {
+    pub fn size(&self, world: WorldId) -> u32 {
         self.steps[&world].layout.size()
     }
 
-    pub fn is_running(&self, world: StepId) -> bool {
+    pub fn is_running(&self, world: WorldId) -> bool {
         !self.steps[&world].ended
     }
 
@@ -159,7 +159,7 @@ impl Sim {
     }
 
     /// Has every rank of a world make a request that simply succeeds.
-    pub fn all(&mut self, world: StepId, request: &Request) {
+    pub fn all(&mut self, world: WorldId, request: &Request) {
         let size = self.size(world);
         (0..size).for_each(|rank| self.post(Proc { world, rank }, request.clone()));
         self.settle();
@@ -168,12 +168,12 @@ impl Sim {
         assert_eq!(done.count(), size as usize);
     }
 
-    pub fn init(&mut self, world: StepId) {
+    pub fn init(&mut self, world: WorldId) {
         self.all(world, &Request::Init(Protocol::Pmi1));
     }
 
     /// Spawns a world and initialises it.
-    pub fn spawn(&mut self, parent: Proc, processes: i64) -> StepId {
+    pub fn spawn(&mut self, parent: Proc, processes: i64) -> WorldId {
         let Some(Reply::Spawned { world, .. }) = self.ask(parent, spawn_of("child", processes))
         else {
             panic!("the spawn failed: {:?}", self.said);
@@ -188,7 +188,7 @@ impl Sim {
     }
 
     /// Every rank finalizes and exits.
-    pub fn finish(&mut self, world: StepId, code: u8) {
+    pub fn finish(&mut self, world: WorldId, code: u8) {
         self.all(world, &Request::Finalize);
         (0..self.size(world)).for_each(|rank| self.exit(Proc { world, rank }, Exit::Code(code)));
     }
@@ -200,7 +200,7 @@ impl Sim {
     }
 
     /// As `scancel`: the ranks and the servers die together.
-    pub fn cancel(&mut self, world: StepId) {
+    pub fn cancel(&mut self, world: WorldId) {
         let Step { first_node, ref layout, .. } = self.steps[&world];
         for index in first_node..first_node + layout.nodes() as usize {
             self.nodes[index].live.clear();
@@ -290,7 +290,7 @@ impl Sim {
         step.first_node + step.layout.node_of(proc.rank).expect("a rank of the world") as usize
     }
 
-    fn start_nodes(&mut self, world: StepId, hub: usize, spawn: Option<u64>, layout: Layout) {
+    fn start_nodes(&mut self, world: WorldId, hub: usize, spawn: Option<u64>, layout: Layout) {
         let first_node = self.nodes.len();
         for node in 0..layout.nodes() {
             let (index, live) = (self.nodes.len(), layout.ranks_on(node).collect::<BTreeSet<_>>());
@@ -383,7 +383,7 @@ impl Sim {
         match (message, &mut node.agent) {
             (Message::Down(Down::Welcome(welcome)), _) => {
                 let program =
-                    welcome.recipe.as_ref().map(|recipe| recipe.programs[0].1.argv[0].clone());
+                    welcome.spawned.as_ref().map(|spawned| spawned.programs[0].1.argv[0].clone());
                 node.agent.insert(Agent::new(*welcome)).tick(self.now);
                 let early = std::mem::take(&mut node.early);
                 match program {
@@ -428,7 +428,7 @@ impl Sim {
         }
     }
 
-    fn check_step(&mut self, world: StepId) {
+    fn check_step(&mut self, world: WorldId) {
         let step = self.steps.get_mut(&world).unwrap();
         let nodes = &self.nodes[step.first_node..][..step.layout.nodes() as usize];
         if !step.ended && nodes.iter().rev().all(|node| node.live.is_empty()) {
@@ -471,7 +471,8 @@ impl Sim {
             Action::Send(link, message) => self.send((actor, link), message),
             Action::Dial { link, address, .. } => self.dial((actor, link), address),
             Action::Prepare { spawn, request, .. } => {
-                let outcome = prepare::wishes(&request, &|_| None).map(|wishes| (*request, wishes));
+                let outcome =
+                    prepare::demands(&request, &|_| None).map(|demands| (*request, demands));
                 self.hub_event(hub, Event::Prepared { spawn, outcome });
             }
             Action::Launch { .. } if self.controller_stalls => self.stalled.push((hub, action)),
@@ -486,7 +487,7 @@ impl Sim {
                 );
                 self.launches.push(launch.hosts);
                 self.start_nodes(id, hub, Some(spawn), layout.clone());
-                self.hub_event(hub, Event::Created { spawn, step: id.step, layout });
+                self.hub_event(hub, Event::Created { spawn, step: id.number, layout });
             }
             Action::KillSrun { spawn } => {
                 self.stalled.clear();

@@ -3,7 +3,7 @@
 use crate::seeded;
 use crate::sim::*;
 use proptest::prelude::*;
-use slurm_brood::engine::family::Verdict;
+use slurm_brood::engine::hub::Verdict;
 use slurm_brood::model::*;
 use slurm_brood::wire::control::{Answer, Query, Status};
 

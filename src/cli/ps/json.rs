@@ -1,12 +1,12 @@
 //! `brood ps --json`. Scripts rely on these keys, which `docs/cli.md` lists.
 
 use super::{Listing, Row, state_name};
-use crate::model::StepId;
+use crate::model::WorldId;
 use crate::wire::control::{SpawnStatus, WaitStatus};
 use serde_json::{Value, json};
 
 pub fn render(listing: &Listing, job: u32, rows: &[Row]) -> Value {
-    let name = |(name, step): &(String, StepId)| json!({"name": name, "step": step.to_string()});
+    let name = |(name, step): &(String, WorldId)| json!({"name": name, "step": step.to_string()});
     let (free, total) = listing.slots();
     json!({
         "job": job,
@@ -32,7 +32,7 @@ fn step((_, step): &Row) -> Value {
 }
 
 fn wait(wait: &WaitStatus) -> Value {
-    let missing = |(id, ranks): &(StepId, _)| json!({"step": id.to_string(), "ranks": ranks});
+    let missing = |(id, ranks): &(WorldId, _)| json!({"step": id.to_string(), "ranks": ranks});
     json!({
         "in": wait.what,
         "seconds": wait.age.as_secs_f64(),

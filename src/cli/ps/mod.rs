@@ -4,10 +4,10 @@ mod json;
 mod table;
 
 use crate::client::{self, Target};
-use crate::model::StepId;
+use crate::model::WorldId;
+use crate::os::{self, fd};
 use crate::slurm;
-use crate::slurm::controller::Step;
-use crate::sys::{self, fd};
+use crate::slurm::controller::StepRecord;
 use crate::wire::control::{Answer, Query, State, Status, StepStatus};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -38,17 +38,17 @@ type Row<'a> = (usize, &'a StepStatus);
 
 pub fn run(options: &Options) -> Result<(), String> {
     let target = options.target.clone().map_or_else(Target::from_environment, Ok)?;
-    let (realm, job) = target.open(1)?;
+    let (cluster, job) = target.open(1)?;
     let mut listing = Listing::default();
     for family in client::families(&job.steps().map_err(|why| why.to_string())?) {
-        let visit = family.visit(&realm).map_err(|why| why.to_string());
+        let visit = family.visit(&cluster).map_err(|why| why.to_string());
         let ask = |mut visit: client::Visit| visit.ask(Query::Status, Some(ANSWER_TIME));
-        match visit.and_then(|visit| visit.map_or(Ok(None), ask)).inspect_err(|why| sys::say(why)) {
+        match visit.and_then(|visit| visit.map_or(Ok(None), ask)).inspect_err(|why| os::say(why)) {
             Ok(Some(Answer::Status(status))) => listing.add(status, &family.steps),
             _ => listing.status.steps.extend(family.steps.iter().map(foreign)),
         }
     }
-    let rows = listing.tree(target.step.map(|step| StepId { job: job.leader(), step }));
+    let rows = listing.tree(target.step.map(|step| WorldId { job: job.leader(), number: step }));
     let text = if options.json {
         format!("{:#}\n", json::render(&listing, job.leader(), &rows))
     } else {
@@ -59,9 +59,9 @@ pub fn run(options: &Options) -> Result<(), String> {
     Ok(())
 }
 
-fn foreign(step: &Step) -> StepStatus {
+fn foreign(step: &StepRecord) -> StepStatus {
     StepStatus {
-        id: step.id,
+        id: step.id.world(),
         parent: None,
         program: step.name.clone(),
         ranks: step.tasks,
@@ -86,10 +86,10 @@ fn state_name(state: State) -> &'static str {
 }
 
 impl Listing {
-    fn add(&mut self, mut status: Status, listed: &[Step]) {
+    fn add(&mut self, mut status: Status, listed: &[StepRecord]) {
         // Only Slurm knows the name of a first step that was not given one.
         for step in status.steps.iter_mut().filter(|step| step.parent.is_none()) {
-            if let Some(listed) = listed.iter().find(|listed| listed.id == step.id) {
+            if let Some(listed) = listed.iter().find(|listed| listed.id.world() == step.id) {
                 step.program.clone_from(&listed.name);
             }
         }
@@ -110,7 +110,7 @@ impl Listing {
     }
 
     /// Each step after its parent.
-    fn tree(&self, only: Option<StepId>) -> Vec<Row<'_>> {
+    fn tree(&self, only: Option<WorldId>) -> Vec<Row<'_>> {
         let steps = || self.status.steps.iter().rev();
         let tops =
             steps().filter(|step| only.map_or(step.parent.is_none(), |only| only == step.id));

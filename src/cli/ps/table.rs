@@ -1,7 +1,7 @@
 //! `brood ps` for people.
 
 use super::{Listing, Row, state_name};
-use crate::model::{StepId, ranges};
+use crate::model::{WorldId, ranges};
 use crate::wire::control::{SpawnStatus, WaitStatus};
 use std::time::Duration;
 
@@ -61,7 +61,7 @@ fn notes(listing: &Listing, rows: &[Row]) -> Vec<String> {
     notes
 }
 
-fn wait_note(step: StepId, WaitStatus { what, missing, age }: &WaitStatus) -> String {
+fn wait_note(step: WorldId, WaitStatus { what, missing, age }: &WaitStatus) -> String {
     let missing = missing.iter().map(|(world, ranks)| {
         let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
         let whose = if *world == step { String::new() } else { format!(" of {world}") };

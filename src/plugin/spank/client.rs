@@ -1,11 +1,12 @@
 //! The optional hooks, which run in srun, salloc and sbatch.
 
 use super::{relay, step_name};
+use crate::hooks::sandbox::Place;
 use crate::hooks::{Call, Hook, Script, Subject};
 use crate::model::{Proc, SpawnRequest};
+use crate::os;
 use crate::slurm::options::Options;
 use crate::slurm::spank::{Context, Item, Spank};
-use crate::sys::{self, confine::Place};
 use std::env;
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -82,7 +83,7 @@ fn apply(script: &Script, hook: Hook, id: Option<String>, job: Option<u32>) {
 }
 
 fn call(hook: Hook, subject: Subject, job: Option<u32>) -> Call {
-    Call { hook, subject, place: Place::Child, uid: sys::uid(), job }
+    Call { hook, subject, place: Place::Child, uid: os::uid(), job }
 }
 
 fn defines(hook: Hook) -> bool {
@@ -91,6 +92,6 @@ fn defines(hook: Hook) -> bool {
 
 /// If srun has made a job by now, its shepherd process ends that.
 fn refuse(reason: &str) -> ! {
-    sys::say(reason);
+    os::say(reason);
     std::process::exit(1)
 }

@@ -4,17 +4,19 @@
 //! setup is only remembered, and each task, which inherits that memory, reports it and ends.
 
 use super::{relay, step_name, tell};
+use crate::hooks::sandbox::Place;
 use crate::hooks::{Call, Changes, Hook, Level, Script, Subject, Task};
-use crate::model::{StepId, shown, variable};
+use crate::model::{shown, variable};
+use crate::os::{own::exit_now, path, say};
+use crate::slurm::StepId;
 use crate::slurm::spank::{Item, Spank};
 use crate::slurm::{controller, ffi};
-use crate::sys::{confine::Place, own::exit_now, path, say};
 use bytes::Bytes;
 use std::sync::OnceLock;
 
-static STEP: OnceLock<Step> = OnceLock::new();
+static STEP: OnceLock<ThisStep> = OnceLock::new();
 
-struct Step {
+struct ThisStep {
     name: String,
     job: u32,
     id: u32,
@@ -26,7 +28,7 @@ struct Step {
     failure: Option<String>,
 }
 
-impl Step {
+impl ThisStep {
     fn call(&self, hook: Hook, subject: Subject, place: Place) -> Call {
         Call { hook, subject, place, uid: self.uid, job: Some(self.job) }
     }
@@ -44,7 +46,7 @@ pub fn setup(handle: &Spank, script: &Result<Script, String>) {
     let job_name = step_name::job(job, array.filter(|&(array, _)| array != 0), from_user);
     let launched = i64::from(id) < ffi::SLURM_INTERACTIVE_STEP;
     let leader = job_name.split_once('+').and_then(|(leader, _)| leader.parse().ok());
-    let mut step = Step {
+    let mut step = ThisStep {
         name: step_name::step(&job_name, id),
         job,
         id,
@@ -111,7 +113,7 @@ fn fail(status: u8, message: &str) -> ! {
 fn run_in_task(
     handle: &Spank,
     script: &Script,
-    step: &Step,
+    step: &ThisStep,
     hook: Hook,
     id: u32,
 ) -> Result<(), (u8, String)> {

@@ -2,12 +2,12 @@
 
 use super::{Status, ask, post};
 use crate::model::{Protocol, Request};
+use crate::os::{c::copy_text, guard};
 use crate::pmix::Upcall;
+use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
 use crate::pmix::info;
-use crate::pmix::ticket::Callback;
-use crate::sys::{c::copy_text, guard};
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 

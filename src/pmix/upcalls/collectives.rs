@@ -2,13 +2,13 @@
 
 use super::{ALL_LOCAL, Status, ask};
 use crate::model::{Collective, Failure, Kind, Ranks, Request};
+use crate::os::c::{array, copy_text};
+use crate::os::guard;
+use crate::pmix::completion::{Callback, GroupPart};
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
 use crate::pmix::info::{self, WILDCARD};
 use crate::pmix::library::api;
-use crate::pmix::ticket::{Callback, GroupPart};
-use crate::sys::c::{array, copy_text};
-use crate::sys::guard;
 use crate::wire;
 use bytes::Bytes;
 use std::collections::BTreeMap;

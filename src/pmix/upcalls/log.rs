@@ -2,9 +2,9 @@
 
 use super::ask;
 use crate::model::{Failure, Request};
+use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
-use crate::pmix::ticket::Callback;
 use std::ffi::c_void;
 
 /// Open MPI 5 sends its error messages here and nowhere else.

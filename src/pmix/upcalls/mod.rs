@@ -11,12 +11,12 @@ mod spawn;
 
 pub use client::lost_connection;
 
+use super::completion::{self, Callback, Completion};
 use super::ffi::*;
-use super::ticket::{self, Callback, Ticket};
 use super::{Upcall, info};
-use crate::link::Mailbox;
 use crate::model::{Failure, Request};
-use crate::sys::guard;
+use crate::os::events::Mailbox;
+use crate::os::guard;
 use once_cell::sync::OnceCell;
 use std::ffi::c_void;
 
@@ -67,10 +67,10 @@ unsafe fn ask(
         Ok(request) => {
             // SAFETY: the caller's promise.
             let rank = unsafe { proc.as_ref() }.and_then(info::from_proc).map(|proc| proc.rank);
-            post(Upcall::Request { rank, request, ticket: Ticket { callback, data } });
+            post(Upcall::Request { rank, request, completion: Completion { callback, data } });
             PMIX_SUCCESS
         }
-        Err(failure) => ticket::status(failure),
+        Err(failure) => completion::status(failure),
     })
 }
 

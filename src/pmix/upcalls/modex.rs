@@ -2,10 +2,10 @@
 
 use super::{ALL_LOCAL, Status, ask};
 use crate::model::{Failure, Request};
+use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
 use crate::pmix::info;
-use crate::pmix::ticket::Callback;
 use std::ffi::c_void;
 
 pub unsafe extern "C" fn direct_modex(

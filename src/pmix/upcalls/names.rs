@@ -2,10 +2,10 @@
 
 use super::{Status, ask};
 use crate::model::{Failure, Lifetime, Request};
+use crate::os::c::copy_texts;
+use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
-use crate::pmix::ticket::Callback;
-use crate::sys::c::copy_texts;
 use std::ffi::{c_char, c_void};
 
 pub unsafe extern "C" fn publish(

@@ -2,10 +2,10 @@
 
 use super::{Status, ask};
 use crate::model::{Command, Request, SpawnRequest};
+use crate::os::c::{array, copy_text, copy_texts};
+use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
-use crate::pmix::ticket::Callback;
-use crate::sys::c::{array, copy_text, copy_texts};
 use bytes::Bytes;
 use std::ffi::{CStr, c_void};
 

@@ -1,0 +1,5 @@
+//! Making worlds.
+#![forbid(unsafe_code)]
+
+pub mod prepare;
+pub mod step;

@@ -1,0 +1,133 @@
+//! The command line, environment and files of a child `srun`.
+//!
+//! No text of the user's is in them but the step's name: every rank runs the trampoline, `brood
+//! exec`, which gets its command from the node server. The files have no name in any directory.
+
+use super::inheritance::Inheritance;
+use crate::engine::hub::Launch;
+use crate::os::fd;
+use crate::slurm::StepId;
+use crate::wire::local::CHILD_VARIABLE;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// Slurm refuses a longer multi-prog file.
+const MULTI_PROG_BYTES: usize = 60_000;
+
+/// Marks a child step's command line, which Slurm records, with the step whose hub it belongs to.
+const FAMILY_MARK: &str = "--comment=brood-family:";
+
+/// What all the launches of one parent share.
+#[derive(Clone)]
+pub struct Template {
+    pub srun: PathBuf,
+    /// The `brood` executable, as the nodes see it.
+    pub trampoline: PathBuf,
+    pub job: u32,
+    /// The step whose hub the child joins, if there is one.
+    pub family: Option<u32>,
+    /// More arguments for `srun`.
+    pub options: Vec<OsString>,
+    pub inheritance: Option<Arc<Inheritance>>,
+    /// The launcher's own environment.
+    pub environment: Vec<(OsString, OsString)>,
+}
+
+pub struct Plan {
+    pub argv: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+    /// What is in the multi-prog file; a single command needs none.
+    pub multi_prog: Option<Vec<u8>>,
+    pub(super) files: Vec<File>,
+}
+
+impl Plan {
+    pub fn new(template: &Template, launch: &Launch) -> io::Result<Self> {
+        let mut argv = vec![template.srun.clone().into_os_string()];
+        let mut files = Vec::new();
+        let mut file = |name, contents: &[u8]| {
+            files.push(fd::private_file(name, contents)?);
+            io::Result::Ok(format!("/proc/self/fd/{}", files[files.len() - 1].as_raw_fd()))
+        };
+        // --overlap and --overcommit make the step start at once, however full the job is. The
+        // tasks' environment comes from the plugin, not from this srun's own.
+        let fixed = ["--mpi=brood", "--overlap", "--overcommit", "--export=NONE", "--input=none"];
+        argv.extend(template.family.map(|step| format!("{FAMILY_MARK}{step}").into()));
+        argv.extend(fixed.map(OsString::from));
+        argv.push("--open-mode=append".into());
+        argv.push(format!("--jobid={}", template.job).into());
+        argv.extend(launch.component.map(|index| format!("--het-group={index}").into()));
+        argv.push(format!("--job-name={}", launch.name).into());
+        argv.push(format!("--ntasks={}", launch.counts.iter().sum::<u32>()).into());
+        if !launch.hosts.is_empty() {
+            let hosts = file("brood-hosts", (launch.hosts.join("\n") + "\n").as_bytes())?;
+            argv.extend(["--distribution=arbitrary".into(), format!("--nodelist={hosts}").into()]);
+        }
+        argv.extend(template.options.iter().cloned());
+        argv.extend(template.inheritance.iter().flat_map(|from| from.arguments(&launch.hosts)));
+
+        let multi_prog =
+            (launch.counts.len() > 1).then(|| multi_prog(template, &launch.counts)).transpose()?;
+        match &multi_prog {
+            Some(text) => {
+                argv.extend(["--multi-prog".into(), file("brood-multi-prog", text)?.into()])
+            }
+            None => argv.extend([template.trampoline.clone().into_os_string(), "exec".into()]),
+        }
+        let environment =
+            template.environment.iter().filter(|(name, _)| suits_srun(name.as_bytes()));
+        Ok(Self { argv, environment: environment.cloned().collect(), multi_prog, files })
+    }
+}
+
+/// One line a command, or one for all if that would be too long for Slurm.
+fn multi_prog(template: &Template, counts: &[u32]) -> io::Result<Vec<u8>> {
+    let mut command = Vec::new();
+    for &byte in template.trampoline.as_os_str().as_bytes() {
+        match byte {
+            b'\n' => return Err(io::Error::other("the path of brood holds a newline: move it")),
+            b'/' | b'.' | b'-' | b'_' => {}
+            _ if byte.is_ascii_alphanumeric() => {}
+            _ => command.push(b'\\'),
+        }
+        command.push(byte);
+    }
+    let line = |first: u32, end: u32| {
+        [format!("{first}-{} ", end - 1).as_bytes(), &command, b" exec\n"].concat()
+    };
+    let (mut text, mut next) = (Vec::new(), 0);
+    for count in counts {
+        text.extend(line(next, next + count));
+        next += count;
+    }
+    Ok(if text.len() > MULTI_PROG_BYTES { line(0, next) } else { text })
+}
+
+fn starts_with_any(name: &[u8], prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+}
+
+/// Most of Slurm's variables are options of `srun`, and the parent's would break the child. These
+/// only find the cluster, or fill in output file names.
+fn suits_srun(name: &[u8]) -> bool {
+    let kept = ["SLURM_CONF", "SLURM_JWT", "SLURM_SACK_", "SLURM_WORKING_CLUSTER", "SLURM_ARRAY_"];
+    starts_with_any(name, &kept) || !starts_with_any(name, &["SLURM", "SRUN", CHILD_VARIABLE])
+}
+
+/// Whether a child gets this `NAME=value` of its parent: all but what is true of one step only.
+pub fn is_heritable(entry: &[u8]) -> bool {
+    let of_job =
+        ["SLURM_JOB_", "SLURM_ARRAY_", "SLURM_SUBMIT_", "SLURM_CLUSTER_NAME=", "SLURM_CONF"];
+    starts_with_any(entry, &of_job) || !starts_with_any(entry, &["SLURM", "SRUN", CHILD_VARIABLE])
+}
+
+/// The first step of the family that a step belongs to, if it is one of brood's.
+pub fn family_of(step: StepId, command_line: &str) -> StepId {
+    let mark = command_line.split(' ').find_map(|word| word.strip_prefix(FAMILY_MARK));
+    StepId { step: mark.and_then(|number| number.parse().ok()).unwrap_or(step.step), ..step }
+}

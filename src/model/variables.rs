@@ -1,0 +1,43 @@
+//! The variables that a rank and a node server are given.
+
+use super::Proc;
+
+/// What MPI libraries need, unless the user has said otherwise. MPICH 5 refuses to choose between
+/// PMI and PMIx when it sees the variables of both. Intel MPI would guess the layout from Slurm's
+/// variables, and guesses an uneven one wrongly.
+pub const MPI_DEFAULTS: [(&str, &str); 2] =
+    [("MPIR_CVAR_PMI_VERSION", "1"), ("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping")];
+
+/// The PMIx server's own name, which is in the address that clients are given.
+pub const PMIX_SERVER: &str = "brood-server";
+
+/// The variables that send a rank's libpmix, of any version, to a server that may not be loaded
+/// yet. `hostname` is the node's name in Slurm.
+pub fn for_pmix(proc: Proc, port: u16, hostname: &str) -> Vec<(&'static str, String)> {
+    let uri = format!("{PMIX_SERVER}.0;tcp4://127.0.0.1:{port}");
+    vec![
+        ("PMIX_NAMESPACE", proc.world.namespace()),
+        ("PMIX_RANK", proc.rank.to_string()),
+        ("PMIX_SERVER_URI41", uri.clone()),
+        ("PMIX_SERVER_URI4", uri.clone()),
+        ("PMIX_SERVER_URI3", uri.clone()),
+        ("PMIX_SERVER_URI21", uri.clone()),
+        ("PMIX_SERVER_URI2", uri),
+        ("PMIX_SECURITY_MODE", "native".into()),
+        ("PMIX_GDS_MODULE", "hash".into()),
+        ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC".into()),
+        ("PMIX_HOSTNAME", hostname.into()),
+    ]
+}
+
+/// The variables that the server's libpmix needs. Debian's would offer munge, on which other
+/// builds print warnings; shared-memory stores would leave files and shut containers out; and
+/// discovering the hardware would take most of its start-up, for a topology that it shows no one.
+/// It also allocates for each key and message, which a larger cache in malloc speeds up.
+pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 5] = [
+    c"PMIX_MCA_psec=native",
+    c"PMIX_MCA_gds=hash",
+    c"HWLOC_SYNTHETIC=pu:1",
+    c"HWLOC_PLUGINS_PATH=/nonexistent",
+    c"GLIBC_TUNABLES=glibc.malloc.tcache_count=64:glibc.malloc.top_pad=1000000",
+];

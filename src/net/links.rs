@@ -1,0 +1,297 @@
+//! All the links of one event loop.
+//!
+//! A connection is a stranger until it has proved that it holds the key. Strangers are few, small
+//! and short-lived, so idle or junk connections cost a bounded amount and delay no one.
+
+use super::ports;
+use super::session::{Error, Role, Session};
+use crate::model::{Key, Time, limits};
+use crate::wire::frame;
+use crate::wire::link::{LinkId, Message};
+use bytes::BytesMut;
+use mio::event::Event;
+use mio::net::{TcpListener, TcpStream};
+use mio::{Interest, Registry, Token};
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, ErrorKind, Read};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+/// How soon to accept again after running out of descriptors.
+const RETRY_TIME: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub enum LinkEvent {
+    Message(LinkId, IpAddr, Message),
+    /// With why, unless it was this side's doing. Strangers come and go without news.
+    Closed(LinkId, String),
+    /// One end of a link is a node server, and the other runs another version.
+    OtherVersion(IpAddr, String),
+    /// A stranger asks for the key: answer with [`Links::turn_away`].
+    KeyRequest(LinkId, Vec<u8>),
+}
+
+/// Owns the tokens below [`Links::FREE_TOKENS`].
+pub struct Links {
+    registry: Registry,
+    listener: TcpListener,
+    key: Key,
+    role: Role,
+    links: HashMap<LinkId, Link>,
+    /// The links that are not proven, by when they must be.
+    unproven: BTreeSet<(Time, LinkId)>,
+    /// The links that have something to write.
+    dirty: BTreeSet<LinkId>,
+    last_accepted: LinkId,
+    accept_at: Option<Time>,
+    buffer: Box<[u8]>,
+    now: Time,
+    news: Vec<LinkEvent>,
+}
+
+struct Link {
+    stream: TcpStream,
+    peer: IpAddr,
+    session: Session,
+    input: BytesMut,
+    output: Vec<u8>,
+    written: usize,
+    prove_by: Time,
+}
+
+impl Link {
+    /// Writes what it can, and says whether all is out. A failed write drops its bytes and leaves
+    /// the closing to the reader, so that the peer's last words are still heard.
+    fn write(&mut self) -> bool {
+        self.session.flush(&mut self.output);
+        while self.written < self.output.len() {
+            let rest = &self.output[self.written..];
+            match socket2::SockRef::from(&self.stream).send_with_flags(rest, libc::MSG_NOSIGNAL) {
+                Ok(length) => self.written += length,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
+                Err(_) => break,
+            }
+        }
+        (self.output, self.written) = (Vec::new(), 0);
+        !self.session.has_queued()
+    }
+}
+
+impl Links {
+    const LISTENER: Token = Token(Self::FREE_TOKENS - 1);
+    pub const FREE_TOKENS: usize = 1 << (usize::BITS - 2);
+
+    pub fn new(
+        registry: &Registry,
+        listener: std::net::TcpListener,
+        key: Key,
+        role: Role,
+    ) -> io::Result<Self> {
+        let mut listener = TcpListener::from_std(listener);
+        registry.register(&mut listener, Self::LISTENER, Interest::READABLE)?;
+        Ok(Self {
+            registry: registry.try_clone()?,
+            listener,
+            key,
+            role,
+            links: HashMap::new(),
+            unproven: BTreeSet::new(),
+            dirty: BTreeSet::new(),
+            last_accepted: LinkId(1),
+            accept_at: None,
+            buffer: vec![0; 65536].into(),
+            now: Time::ZERO,
+            news: Vec::new(),
+        })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.listener.local_addr().map_or(0, |address| address.port())
+    }
+
+    /// Sets the time, and drops the links that have not proved themselves by it.
+    pub fn tick(&mut self, now: Time) {
+        self.now = now;
+        while let Some(&(_, id)) = self.unproven.first().filter(|(time, _)| *time <= now) {
+            self.drop_link(id, "it did not answer in time".into());
+        }
+        if self.accept_at.take_if(|time| *time <= now).is_some() {
+            self.accept();
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        let news = (!self.news.is_empty()).then_some(self.now);
+        [self.unproven.first().map(|&(time, _)| time), self.accept_at, news]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    pub fn take_news(&mut self) -> Vec<LinkEvent> {
+        std::mem::take(&mut self.news)
+    }
+
+    /// Handles an event of one of its tokens.
+    pub fn ready(&mut self, event: &Event) {
+        if event.token() == Self::LISTENER {
+            self.accept();
+        } else if event.is_readable() || event.is_error() || event.is_read_closed() {
+            self.read(LinkId(event.token().0 as u64), event.is_read_closed() || event.is_error());
+        }
+    }
+
+    /// Opens a link, on which messages may be sent at once.
+    pub fn dial(&mut self, id: LinkId, address: SocketAddr, key: &Key) {
+        let mut output = Vec::new();
+        let opened = TcpStream::connect(address).and_then(|stream| {
+            let session = Session::dial(key, self.role, &mut output).map_err(io::Error::other)?;
+            self.add(id, stream, address.ip(), session, output)
+        });
+        match opened {
+            Ok(()) => drop(self.dirty.insert(id)),
+            Err(error) => self.news.push(LinkEvent::Closed(id, crate::os::describe(&error))),
+        }
+    }
+
+    /// Queues a message until [`Links::flush`]. One for a link that has closed is dropped.
+    pub fn send(&mut self, id: LinkId, message: &Message) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        if link.session.send(message) {
+            self.dirty.insert(id);
+        } else {
+            let most = limits::LINK_MESSAGE >> 20;
+            self.drop_link(id, format!("a message is over the limit of {most} MiB"));
+        }
+    }
+
+    /// Writes what the sockets take. True if nothing is left.
+    pub fn flush(&mut self) -> bool {
+        self.dirty.retain(|id| self.links.get_mut(id).is_some_and(|link| !link.write()));
+        self.dirty.is_empty()
+    }
+
+    /// Closes a link, without news of it.
+    pub fn close(&mut self, id: LinkId) {
+        if let Some(mut link) = self.links.remove(&id) {
+            link.write();
+            // A forked child may hold the socket a while yet, which would keep it in the poll set.
+            let _ = self.registry.deregister(&mut link.stream);
+            self.unproven.remove(&(link.prove_by, id));
+        }
+    }
+
+    /// Closes the connection of a [`LinkEvent::KeyRequest`], after an answer if there is one.
+    pub fn turn_away(&mut self, id: LinkId, answer: Option<&[u8]>) {
+        if let (Some(link), Some(answer)) = (self.links.get_mut(&id), answer) {
+            frame::put(&mut link.output, answer);
+        }
+        self.close(id);
+    }
+
+    fn add(
+        &mut self,
+        id: LinkId,
+        mut stream: TcpStream,
+        peer: IpAddr,
+        session: Session,
+        output: Vec<u8>,
+    ) -> io::Result<()> {
+        ports::tune(&stream);
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.registry.register(&mut stream, Token(id.0 as usize), interest)?;
+        let (peer, prove_by) = (peer.to_canonical(), self.now + limits::GREETING_TIME);
+        let input = BytesMut::new();
+        self.links.insert(id, Link { stream, peer, session, input, output, written: 0, prove_by });
+        self.unproven.insert((prove_by, id));
+        Ok(())
+    }
+
+    /// Takes a bounded number at a time, so that a flood cannot starve the links.
+    fn accept(&mut self) {
+        for _ in 0..limits::STRANGERS / 8 {
+            match self.listener.accept() {
+                Ok((stream, peer)) => {
+                    if self.unproven.len() >= limits::STRANGERS {
+                        self.evict();
+                    }
+                    let id = self.last_accepted.advance();
+                    if self
+                        .add(id, stream, peer.ip(), Session::accept(self.key), Vec::new())
+                        .is_ok()
+                    {
+                        self.read(id, false);
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(_) if self.evict() => {}
+                Err(_) => return self.accept_at = Some(self.now + RETRY_TIME),
+            }
+        }
+        self.accept_at = Some(self.now);
+    }
+
+    /// Closes the oldest connection that has not even greeted.
+    fn evict(&mut self) -> bool {
+        let mut ids = self.unproven.iter().map(|&(_, id)| id);
+        let mute =
+            ids.find(|id| self.links.get(id).is_some_and(|link| link.session.is_listening()));
+        mute.map(|id| self.close(id)).is_some()
+    }
+
+    /// A short read has emptied the socket, unless its end is known to follow.
+    fn read(&mut self, id: LinkId, to_end: bool) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        let was_proven = link.session.is_proven();
+        let failure = 'reading: loop {
+            let length = match link.stream.read(&mut self.buffer) {
+                Ok(0) => break Some("it closed the connection".to_owned()),
+                Ok(length) => length,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break None,
+                Err(error) => break Some(crate::os::describe(&error)),
+            };
+            link.input.extend_from_slice(&self.buffer[..length]);
+            loop {
+                match link.session.receive(&mut link.input, &mut link.output) {
+                    Ok(Some(message)) => self.news.push(LinkEvent::Message(id, link.peer, message)),
+                    Ok(None) => break,
+                    Err(Error::KeyRequest(credential)) => {
+                        return self.news.push(LinkEvent::KeyRequest(id, credential));
+                    }
+                    Err(error) => {
+                        if let Error::Version { theirs, role } = &error
+                            && [*role, self.role].contains(&Role::Node)
+                        {
+                            self.news.push(LinkEvent::OtherVersion(link.peer, theirs.clone()));
+                        }
+                        break 'reading Some(error.to_string());
+                    }
+                }
+            }
+            if length < self.buffer.len() && !to_end {
+                break None;
+            }
+        };
+        if link.input.is_empty() {
+            link.input = BytesMut::new();
+        }
+        if !link.output.is_empty() {
+            self.dirty.insert(id);
+        }
+        if link.session.is_proven() && !was_proven {
+            self.unproven.remove(&(link.prove_by, id));
+        }
+        if let Some(why) = failure {
+            self.drop_link(id, why);
+        }
+    }
+
+    fn drop_link(&mut self, id: LinkId, why: String) {
+        let dialled = id.0.is_multiple_of(2);
+        if dialled || self.links.get(&id).is_some_and(|link| link.session.is_proven()) {
+            self.news.push(LinkEvent::Closed(id, why));
+        }
+        self.close(id);
+    }
+}

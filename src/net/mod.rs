@@ -1,0 +1,11 @@
+//! Authenticated, encrypted and persistent TCP links, and how to get the key that opens them.
+
+mod blocking;
+mod links;
+pub mod munge;
+pub mod ports;
+pub mod rendezvous;
+pub mod session;
+
+pub use blocking::BlockingLink;
+pub use links::{LinkEvent, Links};

@@ -1,0 +1,80 @@
+//! The kernel's side of things: processes, descriptors, signals and credentials.
+#![allow(unsafe_code)]
+
+pub mod c;
+pub mod events;
+pub mod fd;
+pub mod own;
+pub mod peer;
+pub mod process;
+pub mod procfs;
+pub mod signal;
+pub mod start;
+
+use crate::model::{Key, limits};
+use std::ffi::OsStr;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+/// Runs `body` so that no panic leaves it. Every function that C calls goes through here.
+pub fn guard<T>(fallback: T, body: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(fallback)
+}
+
+/// A new secret.
+pub fn random_key() -> io::Result<Key> {
+    let mut key = Key([0; 32]);
+    // The kernel never cuts a request of up to 256 bytes short.
+    rustix::rand::getrandom(&mut key.0, rustix::rand::GetRandomFlags::empty())?;
+    Ok(key)
+}
+
+/// Wall-clock time, which alone can be compared between hosts.
+pub fn micros_since_epoch() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_micros() as u64)
+}
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Users' bytes as a path, or as any other word for the kernel.
+pub fn path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+pub fn uid() -> u32 {
+    rustix::process::getuid().as_raw()
+}
+
+/// Reads a file of at most `most` bytes, a whole number of MiB. A FIFO without a writer does not
+/// block.
+pub fn read_file(path: &Path, most: u64) -> io::Result<Vec<u8>> {
+    let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let mut text = Vec::new();
+    if file.take(most + 1).read_to_end(&mut text)? as u64 > most {
+        let why = format!("it is over the limit of {} MiB", most >> 20);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+    }
+    Ok(text)
+}
+
+/// Reads a host file or a settings file.
+pub fn read_text_file(path: &Path) -> io::Result<Vec<u8>> {
+    read_file(path, limits::TEXT_FILE)
+}
+
+/// Writes `brood: TEXT` as one line in one write, so that it is not mixed with others' output.
+pub fn say(text: &str) {
+    let _ = fd::write_all(io::stderr(), format!("brood: {text}\n").as_bytes());
+}
+
+/// An error without Rust's `(os error 2)`.
+pub fn describe(error: &io::Error) -> String {
+    let text = error.to_string();
+    text.split(" (os error ").next().unwrap_or_default().to_owned()
+}

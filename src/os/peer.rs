@@ -1,0 +1,115 @@
+//! The kernel's word on who is at the other end of a local socket.
+
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddrV4;
+use std::os::fd::AsFd;
+
+const ESTABLISHED: u8 = 1;
+
+/// The user who made the other end of a Unix socket.
+pub fn unix_uid(socket: impl AsFd) -> io::Result<u32> {
+    use std::os::fd::AsRawFd;
+    // By hand, since the pid is 0 for a peer in another PID namespace, which rustix forbids.
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let mut size = size_of::<libc::ucred>() as libc::socklen_t;
+    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: the kernel writes at most `size` bytes to `peer`.
+    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut size) }
+    {
+        0 => Ok(peer.uid),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// The two ends of a TCP connection within this host.
+#[derive(Clone, Copy)]
+pub struct Connection {
+    pub from: SocketAddrV4,
+    pub to: SocketAddrV4,
+}
+
+/// For connections that this process has accepted: the user who owns the other end of each, if
+/// that end is still open.
+pub fn tcp_uids(connections: &[Connection]) -> Vec<Option<u32>> {
+    let Some(&Connection { from, to }) = connections.first() else { return Vec::new() };
+    // Our own end is sure to be found, unless the kernel lacks its inet_diag module. Reading the
+    // whole table works without that, but is slow, so one reading serves them all.
+    if by_netlink(to, from).is_none() {
+        return by_table(connections);
+    }
+    let owner = |&Connection { from, to }| {
+        let (state, uid) = by_netlink(from, to)?;
+        (state == ESTABLISHED).then_some(uid)
+    };
+    connections.iter().map(owner).collect()
+}
+
+/// The state and the owner of the socket at `from` that would get a packet from `to`.
+fn by_netlink(from: SocketAddrV4, to: SocketAddrV4) -> Option<(u8, u32)> {
+    const SOCK_DIAG_BY_FAMILY: u16 = 20;
+    // struct nlmsghdr, then struct inet_diag_req_v2.
+    let mut request = [0; 72];
+    request[..4].copy_from_slice(&72_u32.to_ne_bytes());
+    request[4..6].copy_from_slice(&SOCK_DIAG_BY_FAMILY.to_ne_bytes());
+    request[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
+    request[16..18].copy_from_slice(&[libc::AF_INET as u8, libc::IPPROTO_TCP as u8]);
+    request[20..24].copy_from_slice(&(1_u32 << ESTABLISHED).to_ne_bytes());
+    request[24..26].copy_from_slice(&from.port().to_be_bytes());
+    request[26..28].copy_from_slice(&to.port().to_be_bytes());
+    request[28..32].copy_from_slice(&from.ip().octets());
+    request[44..48].copy_from_slice(&to.ip().octets());
+    request[64..].fill(0xff); // no cookie
+
+    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+    let socket =
+        net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol).ok()?;
+    net::send(&socket, &request, SendFlags::empty()).ok()?;
+    // struct nlmsghdr, then struct inet_diag_msg. Only the kernel can send to this socket.
+    let mut reply = [0; 512];
+    let (length, _) = net::recv(&socket, &mut reply, RecvFlags::DONTWAIT).ok()?;
+    let found = length >= 88 && reply[4..6] == request[4..6];
+    found.then(|| (reply[17], u32::from_ne_bytes([reply[80], reply[81], reply[82], reply[83]])))
+}
+
+fn by_table(connections: &[Connection]) -> Vec<Option<u32>> {
+    let table = std::fs::read_to_string("/proc/self/net/tcp").unwrap_or_default();
+    let mut owners = HashMap::new();
+    for line in table.lines() {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        if let [_, from, to, state, _, _, _, uid, ..] = fields[..]
+            && state.parse() == Ok(ESTABLISHED)
+        {
+            owners.insert((from, to), uid);
+        }
+    }
+    let hex = |address: SocketAddrV4| {
+        format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port())
+    };
+    let owner = |&Connection { from, to }| owners.get(&(&*hex(from), &*hex(to)))?.parse().ok();
+    connections.iter().map(owner).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::net::{SocketAddr, TcpListener, TcpStream};
+
+    #[test]
+    fn an_open_connection_has_its_owner_and_a_closed_one_has_none() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (Ok(SocketAddr::V4(from)), Ok(SocketAddr::V4(to))) =
+            (client.local_addr(), client.peer_addr())
+        else {
+            panic!("loopback is IPv4");
+        };
+        let (_accepted, connections) = (listener.accept().unwrap(), [Connection { from, to }]);
+        assert_eq!(tcp_uids(&connections), [Some(crate::os::uid())]);
+        assert_eq!(by_table(&connections), [Some(crate::os::uid())]);
+        client.shutdown(std::net::Shutdown::Both).unwrap();
+        assert_eq!(tcp_uids(&connections), [None]);
+        assert_eq!(by_table(&connections), [None]);
+    }
+}
