@@ -2,11 +2,12 @@
 
 use super::arguments::*;
 use super::children::{self, Choices, Prepared};
+use super::driver::{self, Child};
 use super::lock;
 use super::request::brood_spawn_req;
 use super::response::brood_spawn_resp;
 use super::result::*;
-use crate::launch::step::srun::Child;
+use crate::launch::step::plan::Plan;
 use crate::model::shown;
 use crate::wire::spawn::Response;
 use std::ffi::{CString, OsStr, c_char, c_int};
@@ -33,7 +34,7 @@ pub struct brood_spawn_launcher {
 
 impl Drop for brood_spawn_launcher {
     fn drop(&mut self) {
-        children::wait_for(self.take_children(), Deadline::after(0));
+        driver::wait_for(&mut self.take_children(), Deadline::after(0));
     }
 }
 
@@ -54,7 +55,7 @@ pub struct brood_spawn_plan {
     environment: Strings,
     multi_prog: CString,
     /// Holds open the files that the arguments name.
-    _prepared: Prepared,
+    _plan: Plan,
 }
 
 /// An array of C strings that ends with NULL.
@@ -144,13 +145,13 @@ pub unsafe extern "C" fn brood_spawn_plan_new(
     // SAFETY: the header's rules.
     call(|| unsafe {
         let (launcher, plan) = (given(launcher.as_ref(), "launcher")?, output(plan, "plan")?);
-        let prepared = launcher.prepare(given(req.as_ref(), "req")?)?;
-        let variables = prepared.plan.environment.iter();
+        let planned = launcher.prepare(given(req.as_ref(), "req")?)?.plan()?;
+        let variables = planned.environment.iter();
         plan.write(new_handle(brood_spawn_plan {
-            argv: Strings::new(prepared.plan.argv.iter().map(|word| word.as_bytes()))?,
+            argv: Strings::new(planned.argv.iter().map(|word| word.as_bytes()))?,
             environment: Strings::new(variables.map(children::assignment))?,
-            multi_prog: c_string(prepared.plan.multi_prog.clone().unwrap_or_default())?,
-            _prepared: prepared,
+            multi_prog: c_string(planned.multi_prog.clone().unwrap_or_default())?,
+            _plan: planned,
         }));
         Ok(())
     })
@@ -215,9 +216,7 @@ pub unsafe extern "C" fn brood_spawn_launch(
     call(|| unsafe {
         let (launcher, req) = (given(launcher.as_ref(), "launcher")?, given(req.as_ref(), "req")?);
         let (resp, deadline) = (output(resp, "resp")?, Deadline::after(timeout_ms));
-        let prepared = launcher.prepare(req)?;
-        let error_codes = prepared.error_codes();
-        let (child, step) = prepared.launch(deadline)?;
+        let (child, step, error_codes) = launcher.prepare(req)?.launch(deadline)?;
         lock(&launcher.children).push(child);
         let job_id = c_string(step.namespace())?;
         let response = Response { sequence: req.0.sequence, status: BROOD_OK, job_id, error_codes };
@@ -238,13 +237,13 @@ pub unsafe extern "C" fn brood_spawn_wait(
     // SAFETY: the header's rules.
     call(|| unsafe {
         let (launcher, status) = (given(launcher.as_ref(), "launcher")?, output(status, "status")?);
-        let ended = children::wait_for(launcher.take_children(), Deadline::after(timeout_ms));
+        let ended = driver::wait_for(&mut launcher.take_children(), Deadline::after(timeout_ms));
         if ended.terminated > 0 {
             let count = ended.terminated;
             let why = format!("terminated the steps that still ran after {timeout_ms} ms: {count}");
             return Err(Error(BROOD_ERR_TIMEOUT, why));
         }
-        status.write(ended.exits.iter().map(|(exit, _)| exit.status()).max().unwrap_or(0).into());
+        status.write(ended.ends.iter().map(|end| end.exit.status()).max().unwrap_or(0).into());
         Ok(())
     })
 }

@@ -16,6 +16,7 @@ mod launcher;
 mod pending;
 
 mod dmdx;
+mod driver;
 
 mod arguments;
 mod children;

@@ -14,6 +14,12 @@ pub fn parse_step(text: &str) -> Result<Target, String> {
 
 pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
     let (cluster, job) = target.open(1)?;
+    if job.record.suspended {
+        let id = job.leader();
+        return Err(format!(
+            "job {id} is suspended by Slurm: try again once it is resumed, or end it with scancel"
+        ));
+    }
     let step = StepId { job: job.leader(), step: target.step.unwrap_or_default() };
     let mut families = client::families(&job.steps().map_err(|why| why.to_string())?);
     // A step that has ended is not listed, but may have descendants in any family before it.
@@ -21,7 +27,9 @@ pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
     let listed = families.iter().any(lists);
     families.retain(|family| if listed { lists(family) } else { family.root <= step });
     for family in families {
-        let Some(mut visit) = family.visit(&cluster).map_err(|why| why.to_string())? else {
+        let Some(mut visit) =
+            client::Visit::open(&family, &cluster).map_err(|why| why.to_string())?
+        else {
             if listed && job.steps().is_ok_and(|steps| steps.iter().any(|listed| listed.id == step))
             {
                 return Err(format!("step {target} is not running under --mpi=brood: use scancel"));

@@ -1,5 +1,4 @@
 //! The command line of the `brood` executable.
-#![forbid(unsafe_code)]
 
 mod cluster;
 mod control;
@@ -11,9 +10,11 @@ mod wait;
 
 use crate::client::Target;
 use crate::node;
-use crate::os::{self, signal};
+use crate::os::{self, fd, signal};
 use crate::wire::control::Verb;
+use crate::wire::local::SERVER_FDS;
 use clap::{CommandFactory, Parser, Subcommand};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -103,7 +104,7 @@ pub fn main() -> ExitCode {
         Command::Manual { share } => report(manual::run(&Cli::command(), &share)),
         Command::Hooks(options) => report(hooks::run(&options)),
         Command::Cluster(options) => cluster::run(&options),
-        Command::Node => report(node::run()),
+        Command::Node => report(serve_node()),
         Command::Exec => {
             report(node::trampoline::run());
             ExitCode::from(127)
@@ -113,6 +114,14 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
     }
+}
+
+#[allow(unsafe_code)]
+fn serve_node() -> io::Result<()> {
+    // SAFETY: the process has opened nothing yet, so these can only be what it was started with.
+    let [door, list_in, list_out] = SERVER_FDS.map(|number| unsafe { fd::inherited(number) });
+    let refusal = |_| io::Error::other("`brood node` is started by the plugin, not by hand");
+    node::run([door.map_err(refusal)?, list_in.map_err(refusal)?, list_out.map_err(refusal)?])
 }
 
 fn report(outcome: Result<(), impl std::fmt::Display>) -> ExitCode {

@@ -1,4 +1,4 @@
-//! Finding a job's steps through the controller, and their hubs through the rendezvous.
+//! Talking to a job's hubs from outside, as the command line does.
 #![forbid(unsafe_code)]
 
 mod target;
@@ -6,108 +6,18 @@ pub mod wait;
 
 pub use target::Target;
 
-use crate::launch::step::plan;
+pub use crate::launch::step::job::{Family, Job, families};
+
 use crate::model::limits;
 use crate::net::BlockingLink;
-use crate::net::rendezvous::{Cluster, Found, Refusal, Search};
+use crate::net::rendezvous::{Cluster, Refusal};
 use crate::net::session::Role;
 use crate::os;
 use crate::slurm::StepId;
-use crate::slurm::controller::{self, Error, StepRecord};
 use crate::wire::control::{Answer, Query};
 use crate::wire::link::Message;
-use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::net::ToSocketAddrs;
 use std::time::Duration;
-
-/// One job, or one task of an array, or all components of a heterogeneous job.
-#[derive(Clone, Debug)]
-pub struct Job {
-    pub record: controller::JobRecord,
-    components: Vec<u32>,
-}
-
-impl Job {
-    pub fn by_id(id: u32) -> Result<Self, Error> {
-        let mut records = controller::jobs(id, 0)?;
-        if let Some(leader) =
-            records.iter().find(|job| job.id == id).map(|job| job.leader).filter(|&l| l != id)
-        {
-            records = controller::jobs(leader, 0)?;
-        }
-        Self::among(&records, |job| job.id == id).ok_or(Error::UnknownJob)
-    }
-
-    fn among(
-        records: &[controller::JobRecord],
-        wanted: impl Fn(&controller::JobRecord) -> bool,
-    ) -> Option<Self> {
-        let record = records.iter().find(|job| wanted(job))?.clone();
-        let components = records.iter().filter(|job| job.leader == record.leader).map(|job| job.id);
-        Some(Self { components: components.collect(), record })
-    }
-
-    /// The id that its steps go by.
-    pub fn leader(&self) -> u32 {
-        self.record.leader
-    }
-
-    /// Its running steps in order, a heterogeneous one once.
-    pub fn steps(&self) -> Result<Vec<StepRecord>, Error> {
-        let mut steps = BTreeMap::new();
-        for &component in &self.components {
-            for mut step in
-                controller::steps(component)?.into_iter().filter(|step| step.id.job == component)
-            {
-                step.id.job = self.leader();
-                steps.entry(step.id).or_insert(step);
-            }
-        }
-        Ok(steps.into_values().collect())
-    }
-}
-
-/// Steps that would share a hub. Only looking for that tells whether brood launched them.
-pub struct Family {
-    pub root: StepId,
-    pub steps: Vec<StepRecord>,
-}
-
-pub fn families(steps: &[StepRecord]) -> Vec<Family> {
-    let mut families: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for step in steps {
-        families
-            .entry(plan::family_of(step.id, &step.command_line))
-            .or_default()
-            .push(step.clone());
-    }
-    families.into_iter().map(|(root, steps)| Family { root, steps }).collect()
-}
-
-impl Family {
-    pub fn find(&self, cluster: &Cluster) -> Found {
-        let StepRecord { owner, srun_host, .. } = &self.steps[0];
-        Search { cluster, root: self.root.world(), owner: *owner }.find(|| {
-            let addresses = (srun_host.as_str(), 0).to_socket_addrs().map_err(|_| {
-                format!(
-                    "cannot resolve {srun_host}, where the srun of step {} runs: run this there",
-                    self.root
-                )
-            })?;
-            Ok(addresses.map(|address| address.ip()).collect())
-        })
-    }
-
-    /// Absent if it has no hub, or no longer has.
-    pub fn visit(&self, cluster: &Cluster) -> Result<Option<Visit>, Refusal> {
-        let Some((address, key)) = self.find(cluster)? else { return Ok(None) };
-        match BlockingLink::open(address, &key, Role::Visitor, limits::GREETING_TIME) {
-            Ok(line) => Ok(Some(Visit { line, root: self.root })),
-            Err(error) => gone(&error, self.root).map_err(Refusal::Unreachable),
-        }
-    }
-}
 
 /// A link to a hub.
 pub struct Visit {
@@ -116,6 +26,15 @@ pub struct Visit {
 }
 
 impl Visit {
+    /// Absent if the family has no hub, or no longer has.
+    pub fn open(family: &Family, cluster: &Cluster) -> Result<Option<Self>, Refusal> {
+        let Some((address, key)) = family.find(cluster)? else { return Ok(None) };
+        match BlockingLink::open(address, &key, Role::Visitor, limits::GREETING_TIME) {
+            Ok(line) => Ok(Some(Self { line, root: family.root })),
+            Err(error) => gone(&error, family.root).map_err(Refusal::Unreachable),
+        }
+    }
+
     /// Absent if the family ends first.
     pub fn ask(
         &mut self,

@@ -49,7 +49,7 @@ impl Wait {
                 let visit = if hubless.contains(&family.root) {
                     None
                 } else {
-                    family.visit(&self.cluster).ok().flatten()
+                    super::Visit::open(&family, &self.cluster).ok().flatten()
                 };
                 let query = Query::Wait {
                     step: self.only.map(StepId::world),

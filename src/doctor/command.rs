@@ -1,7 +1,7 @@
 //! Runs Slurm's commands, each within a deadline.
 
 use crate::os;
-use crate::os::process::Process;
+use crate::os::process::{self, Change};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -52,12 +52,17 @@ fn run(command: &mut Command, patience: Duration) -> Result<String, String> {
         let mut output: File = tempfile::tempfile()?;
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
         let mut child = command.spawn()?;
-        let process = Process::open(child.id() as i32)?;
-        let in_time = process.ends_within(Some(patience));
+        let (pid, (running, ended)) = (child.id() as i32, crossbeam_channel::bounded::<()>(0));
+        std::thread::Builder::new().spawn(move || {
+            while process::next_change(pid) != Change::Ended {}
+            drop(running);
+        })?;
+        let ends_within = |time| ended.recv_timeout(time).is_err_and(|why| why.is_disconnected());
+        let in_time = ends_within(patience);
         if !in_time {
-            process.signal(libc::SIGTERM);
-            process.ends_within(Some(GRACE));
-            process.signal(libc::SIGKILL);
+            process::signal(pid, libc::SIGTERM);
+            ends_within(GRACE);
+            process::signal(pid, libc::SIGKILL);
         }
         let (status, mut bytes) = (child.wait()?, Vec::new());
         output.rewind()?;

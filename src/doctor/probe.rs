@@ -59,7 +59,7 @@ impl Pmi {
 
 fn fence_and_spawn() -> io::Result<()> {
     let (rank, size): (u32, u32) = (variable("PMI_RANK")?, variable("PMI_SIZE")?);
-    let mut pmi = Pmi(BufReader::new(fd::inherited(variable("PMI_FD")?)?.into()));
+    let mut pmi = Pmi(BufReader::new(fd::duplicate(variable("PMI_FD")?)?.into()));
     pmi.call("cmd=init pmi_version=1 pmi_subversion=1", "cmd")?;
     let store = pmi.call("cmd=get_my_kvsname", "kvsname")?;
     pmi.call(&format!("cmd=put kvsname={store} key=rank{rank} value={rank}"), "cmd")?;

@@ -3,7 +3,7 @@
 //!
 //! A source's parts queue up, so repeats of a collective pair off in order without being numbered.
 
-use crate::model::{Collective, Kind, Segment};
+use crate::model::{Collective, Kind, Segment, WorldId, limits};
 use crate::wire::link::Part;
 use crate::wire::{pack, unpack};
 use std::collections::{BTreeMap, VecDeque};
@@ -93,9 +93,12 @@ pub fn ring_segment(part: &Part) -> Segment {
     unpack(&part.data).unwrap_or_default()
 }
 
-/// The one part that stands for a round further up.
-pub fn join<R>(kind: &Kind, round: &Round<R>) -> Part {
+/// The one part that stands for a round further up. Absent if that would be [`too_large`].
+pub fn join<R>(kind: &Kind, round: &Round<R>) -> Option<Part> {
     let parts = || round.iter().map(|(part, _)| part);
+    if parts().map(|part| part.data.len()).sum::<usize>() > limits::FENCE_DATA {
+        return None;
+    }
     let bounded = parts().all(|part| part.bounded);
     let context = parts().map(|part| part.context).min().unwrap_or(0);
     if *kind == Kind::Ring {
@@ -104,13 +107,21 @@ pub fn join<R>(kind: &Kind, round: &Round<R>) -> Part {
             left: first.left,
             right: next.right,
         });
-        return ring_part(&whole.unwrap_or_default());
+        return Some(ring_part(&whole.unwrap_or_default()));
     }
     let data = match parts().filter(|part| !part.data.is_empty()).collect::<Vec<_>>()[..] {
         [only] => only.data.clone(),
         ref all => all.iter().map(|part| &part.data[..]).collect::<Vec<_>>().concat().into(),
     };
-    Part { data, context, bounded }
+    Some(Part { data, context, bounded })
+}
+
+pub fn too_large(kind: &Kind, world: WorldId) -> String {
+    format!(
+        "the data of a {kind} in step {world} is over the limit of {} MiB: put less, or use more \
+         fences",
+        limits::FENCE_DATA >> 20
+    )
 }
 
 /// The result of a collective, from the part that stands for all of it. A ring's ends meet.

@@ -1,17 +1,18 @@
-//! All the logic: events and the time go in, actions come out. Nothing here has a socket, a thread
-//! or a clock, so a whole cluster can run in one test.
+//! Every decision and every deadline. Events and the time go in, and actions come out. Nothing here
+//! has a socket, a thread or a clock, so a whole cluster can run in one test.
 //!
-//! [`agent::Agent`] decides for a node server and [`family::Family`] for a hub. The other modules
-//! are the parts that they are made of.
+//! [`hub::Hub`] decides for a family of worlds, and [`node::Node`] for one node of one world. The
+//! other modules are what they are built from.
 #![forbid(unsafe_code)]
 
 pub mod dmdx;
 pub mod gather;
 pub mod hub;
+pub mod launch;
 pub mod names;
 pub mod node;
 pub mod pending;
 pub mod placement;
-pub mod stopwatch;
 pub mod store;
+pub mod timers;
 pub mod tree;

@@ -1,9 +1,11 @@
 //! Where spawned processes go: free slots first, then the least loaded nodes. It never waits for
 //! room, since the parent that holds the room may be waiting for its children.
 
-use crate::model::{Allocation, Command, Host, HostSlots, shown, soft_sizes};
+use super::launch::Launch;
+use crate::model::{Allocation, Command, Host, HostSlots, Proc, Programs, SpawnRequest};
+use crate::model::{shown, soft_sizes};
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::{BinaryHeap, HashMap, HashSet};
 
 /// What one command asks for.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +30,19 @@ pub struct Slots {
     allocation: Allocation,
     load: Vec<u32>,
     by_name: HashMap<String, usize>,
+    /// The hosts that the job no longer has. They keep their indices.
+    left: HashSet<usize>,
+    /// False while the hosts are only those of the first world.
+    known: bool,
+}
+
+/// Where a spawn goes.
+#[derive(Debug, PartialEq)]
+pub struct Placement {
+    /// The processes of each command.
+    pub counts: Vec<u32>,
+    /// The host of each rank; empty to let the launcher choose.
+    pub hosts: Vec<usize>,
 }
 
 /// One spawn while it is being placed.
@@ -44,20 +59,68 @@ impl Slots {
             by_name: names.zip(0..).collect(),
             load: vec![0; allocation.hosts.len()],
             allocation,
+            left: HashSet::new(),
+            known: true,
         }
     }
 
+    /// For a job whose hosts could not be read. No spawn is placed until [`Slots::follow`].
+    pub fn guessed(allocation: Allocation) -> Self {
+        Self { known: false, ..Self::new(allocation) }
+    }
+
+    /// For a launch from outside any family, where the job's hosts and their load are unknown. The
+    /// hosts that it names stand for them. If it names none, the launcher chooses.
+    pub fn of_named(demands: &[Demand]) -> Self {
+        let (mut hosts, mut seen) = (Vec::new(), HashSet::new());
+        for HostSlots { name, .. } in demands.iter().flat_map(|demand| &demand.hosts) {
+            if seen.insert(name.to_ascii_lowercase()) {
+                hosts.push(Host { name: name.clone(), slots: 1, component: None });
+            }
+        }
+        Self::new(Allocation { hosts, most_per_host: u32::MAX })
+    }
+
+    pub fn are_known(&self) -> bool {
+        self.known
+    }
+
+    /// Takes the hosts that the job has now.
+    pub fn follow(&mut self, hosts: Vec<Host>) {
+        self.left = (0..self.load.len()).collect();
+        for host in hosts {
+            let index = self.find(&host.name).unwrap_or(self.load.len());
+            self.left.remove(&index);
+            if index == self.load.len() {
+                self.alias(index, &host.name);
+                self.load.push(0);
+                self.allocation.hosts.push(host);
+            } else if !self.known {
+                self.allocation.hosts[index] = host;
+            }
+        }
+        self.known = true;
+    }
+
+    pub fn has_left(&self, host: usize) -> bool {
+        self.left.contains(&host)
+    }
+
     pub fn total(&self) -> u32 {
-        self.allocation.hosts.iter().map(|host| host.slots).sum()
+        self.iter().map(|(host, _)| host.slots).sum()
     }
 
     pub fn host(&self, index: usize) -> &Host {
         &self.allocation.hosts[index]
     }
 
-    /// Each host with its load.
+    /// Each host that the job still has, with its load.
     pub fn iter(&self) -> impl Iterator<Item = (&Host, u32)> {
-        self.allocation.hosts.iter().zip(self.load.iter().copied())
+        self.present().map(|index| (self.host(index), self.load[index]))
+    }
+
+    fn present(&self) -> impl Iterator<Item = usize> {
+        (0..self.load.len()).filter(|&index| !self.has_left(index))
     }
 
     /// Finds a host by Slurm's name for it or by its own, with or without a domain.
@@ -79,13 +142,39 @@ impl Slots {
         self.load[host] -= count;
     }
 
-    /// The host of each process of each command. `home` is the parent's host.
+    /// Takes a slot for each process that has been placed, and gives their hosts.
+    pub fn hold(&mut self, placement: &Placement) -> Vec<usize> {
+        placement.hosts.iter().for_each(|&host| self.take(host, 1));
+        placement.hosts.clone()
+    }
+
+    pub fn give_back_each(&mut self, hosts: &[usize]) {
+        hosts.iter().for_each(|&host| self.give_back(host, 1));
+    }
+
+    /// What the launcher needs to start a request that has been placed.
+    pub fn launch(&self, request: &SpawnRequest, at: &Placement, parent: Option<Proc>) -> Launch {
+        Launch {
+            name: request.name(),
+            counts: at.counts.clone(),
+            hosts: at.hosts.iter().map(|&host| self.host(host).name.clone()).collect(),
+            component: at.hosts.first().and_then(|&host| self.host(host).component),
+            environment: request.environment.clone(),
+            programs: Programs::new(request, &at.counts, parent),
+        }
+    }
+
+    /// `home` is the parent's host.
     pub fn place(
         &self,
         demands: &[Demand],
         home: usize,
         oversubscribe: bool,
-    ) -> Result<Vec<Vec<usize>>, String> {
+    ) -> Result<Placement, String> {
+        if self.load.is_empty() {
+            let largest = demands.iter().filter_map(|demand| demand.sizes.last().copied());
+            return Ok(Placement { counts: largest.collect(), hosts: Vec::new() });
+        }
         let named: Vec<_> = demands
             .iter()
             .map(|demand| self.resolve(&demand.hosts, home))
@@ -101,7 +190,7 @@ impl Slots {
                  spawn on each apart"
             ));
         }
-        let anywhere: Vec<_> = (0..self.load.len()).filter(inside).map(|h| (h, None)).collect();
+        let anywhere: Vec<_> = self.present().filter(inside).map(|h| (h, None)).collect();
 
         // Commands that name their hosts go first, so that the others cannot take their room.
         // Each gets its least size before any `soft` one grows.
@@ -130,13 +219,15 @@ impl Slots {
                 placed.sort_unstable();
             }
         }
-        Ok(placed)
+        let counts = placed.iter().map(|hosts| hosts.len() as u32).collect();
+        Ok(Placement { counts, hosts: placed.concat() })
     }
 
     fn resolve(&self, hosts: &[HostSlots], home: usize) -> Result<Vec<Candidate>, String> {
         let resolve = |HostSlots { name, count }: &HostSlots| {
             let local = name.eq_ignore_ascii_case("localhost").then_some(home);
-            self.find(name).or(local).map(|host| (host, *count)).ok_or_else(|| {
+            let found = self.find(name).or(local).filter(|&host| !self.has_left(host));
+            found.map(|host| (host, *count)).ok_or_else(|| {
                 let mut known: Vec<_> = self.iter().take(9).map(|(h, _)| h.name.as_str()).collect();
                 known.iter_mut().skip(8).for_each(|name| *name = "...");
                 let (name, known) = (shown(name.as_bytes()), known.join(", "));
@@ -173,7 +264,7 @@ impl Attempt<'_> {
     /// Adds processes until there are `size`, or no more fit.
     fn grow(&mut self, placed: &mut Vec<usize>, size: u32, hosts: &[Candidate]) {
         let size = size as usize;
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         // Counts, or a host named twice, spell the layout out: it is followed, round and round.
         if hosts.iter().any(|&(host, count)| count.is_some() || !seen.insert(host)) {
             let turn =

@@ -140,7 +140,12 @@ impl Script {
             ending.unwrap_or_else(|error| Ending::Failed(fault::describe(&script, &error)))
         };
         let path = self.path.display();
-        match sandbox::confine(place, self.limits.time, code, |(level, text)| log(level, &text)) {
+        let on_note = |(level, text): (Level, String)| log(level, &text);
+        #[allow(unsafe_code)]
+        // SAFETY: `code` runs a Lua state of its own, whose functions reach this process only
+        // through the outbox and through libc.
+        let ending = unsafe { sandbox::confine(place, self.limits.time, code, on_note) };
+        match ending {
             Ok(Ending::Failed(message)) => Err(message),
             Ok(ending) => Ok(ending),
             Err(Stop::Late) => Err(format!(

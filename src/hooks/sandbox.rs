@@ -105,9 +105,12 @@ impl<N: Serialize, R: Serialize> Outbox<N, R> {
 }
 
 /// Runs `code` for at most `limit`, and hands its notes to `on_note` as they come. At the limit,
-/// the processes that it started are killed. In a child, `code` must take no lock that another
-/// thread of the caller may hold, such as Rust's for the environment or the standard streams.
-pub fn confine<N, R>(
+/// the processes that it started are killed.
+///
+/// # Safety
+/// Unless its place is a thread, `code` runs in a forked child. It must then take no lock that
+/// another thread may hold, such as Rust's for the environment or the standard streams.
+pub unsafe fn confine<N, R>(
     place: Place,
     limit: Duration,
     code: impl FnOnce(Arc<Outbox<N, R>>) -> R + Send + 'static,

@@ -1,38 +1,35 @@
 //! The hub: a thread in the `srun` of a family's first step.
 //!
-//! Its loop carries messages between the links and the [`Family`], which decides what they mean.
-//! Whatever could block, such as the controller, a file or a child `srun`, gets a thread that
-//! posts the outcome back. Only munged is called from the loop: a queue before it would have to
-//! drop true knocks in a flood of false ones.
+//! Its loop carries messages between the links, the launcher and the [`Hub`], which decides what
+//! they mean. Nothing in the loop blocks.
 #![forbid(unsafe_code)]
 
+mod output;
 mod trace;
-mod workers;
+mod visitors;
 
-use crate::engine::hub::{Action, Event, Family, Origin, Verdict};
-use crate::launch::step::plan::Template;
-use crate::model::{Proc, SpawnRequest, Time};
+use crate::engine::hub::spawns::Descriptors;
+use crate::engine::hub::{self as engine, Action, Event, FinalStatus, Hub, Summary};
+use crate::launch::{Launcher, Reporter};
+use crate::model::Time;
 use crate::net::rendezvous::KeyServer;
 use crate::net::session::Role;
-use crate::net::{LinkEvent, Links};
+use crate::net::{LinkEvent, Links, strangers};
 use crate::os::events::{Clock, Mailbox, watch};
-use crate::os::process::Process;
-use crate::os::{self, fd, own, signal};
+use crate::os::{self, fd, own, procfs, signal};
 use crate::wire::link::VERSION;
-use crate::wire::local::Report;
+use crate::wire::local::ChildReport;
 use crossbeam_channel::Receiver;
 use mio::{Events, Poll, Token};
-use std::collections::HashMap;
+use output::Output;
 use std::io::{self, Read};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
-
-/// The site's say in every spawn: it may change the request, or refuse it with a reason.
-pub type Policy = Arc<dyn Fn(&mut SpawnRequest, Proc) -> Result<(), String> + Send + Sync>;
+use visitors::Visitors;
 
 const POSTED: Token = Token(Links::FREE_TOKENS);
 const VISITORS: Token = Token(Links::FREE_TOKENS + 1);
@@ -41,77 +38,83 @@ const SIGNALS: Token = Token(Links::FREE_TOKENS + 2);
 /// How long the last answers may take to leave.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);
 
+/// Descriptors for the hub itself, `srun`'s messages, one launch, and visitors.
+const RESERVED_DESCRIPTORS: u64 = 32;
+
+const FAILED: Summary = Summary { status: FinalStatus::Override(1), unless_killed: None };
+
 pub struct Setup {
-    pub origin: Origin,
+    pub engine: engine::Setup,
     pub listener: TcpListener,
     pub key_server: KeyServer,
-    /// How to launch children, or why that is impossible.
-    pub template: Result<Template, String>,
-    pub policy: Option<Policy>,
     /// The C program that launched this step, if one did.
-    pub launcher: Option<UnixStream>,
+    pub caller: Option<UnixStream>,
 }
 
 /// `srun`'s hold on its hub.
 pub struct Handle {
     mailbox: Mailbox<Event>,
     signals: UnixStream,
-    thread: JoinHandle<Verdict>,
+    thread: JoinHandle<(Summary, Output)>,
 }
 
-struct Hub {
+struct Driver {
+    hub: Hub,
     poll: Poll,
     clock: Clock,
     net: Links,
-    family: Family,
-    key_server: KeyServer,
-    visitors: Option<UnixListener>,
-    signals: UnixStream,
-    mailbox: Mailbox<Event>,
+    launcher: Box<dyn Launcher + Send>,
     inbox: Receiver<Event>,
-    template: Result<Template, String>,
-    policy: Option<Policy>,
-    launcher: Option<UnixStream>,
-    sruns: HashMap<u64, Arc<Process>>,
-    tracer: trace::Tracer,
-    verdict: Option<(Verdict, Time)>,
+    visitors: Visitors,
+    signals: UnixStream,
+    output: Output,
+    caller: Option<UnixStream>,
+    /// Once nothing is left to do: the outcome, and when to leave at the latest.
+    finish: Option<(Summary, Time)>,
 }
 
-pub fn start(setup: Setup) -> io::Result<Handle> {
-    let Setup { origin, listener, key_server, template, policy, launcher } = setup;
+/// Raises the limit on open files, and says how many are left for spawned worlds. `srun` and the
+/// hub each have a connection to every node of the first one.
+pub fn spare_descriptors(nodes: u32) -> Descriptors {
+    let limit = own::allow_all_descriptors();
+    let open = procfs::descriptors().map_or(0, |open| open.len());
+    let others = open + strangers::allowance();
+    let taken = others as u64 + 2 * u64::from(nodes) + RESERVED_DESCRIPTORS;
+    Descriptors { limit, spare: limit.saturating_sub(taken) }
+}
+
+pub fn start<L: Launcher + Send + 'static>(
+    setup: Setup,
+    make_launcher: impl FnOnce(Reporter) -> L,
+) -> io::Result<Handle> {
+    let Setup { engine, listener, key_server, caller } = setup;
     let poll = Poll::new()?;
     let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
     let (signals, signal_writer) = UnixStream::pair()?;
     signals.set_nonblocking(true)?;
     signal_writer.set_nonblocking(true)?;
     watch(poll.registry(), &signals, SIGNALS)?;
-    // If a stranger has taken the name, visitors see whose it is and knock at the port instead.
-    let visitors = key_server.listen().ok();
-    visitors.as_ref().map(|socket| watch(poll.registry(), socket, VISITORS)).transpose()?;
-    let mut hub = Hub {
-        net: Links::new(poll.registry(), listener, origin.key, Role::Visitor)?,
-        tracer: trace::Tracer::new(&origin.settings.trace)?,
-        family: Family::new(origin),
+    let reports = mailbox.clone();
+    let mut driver = Driver {
+        net: Links::new(poll.registry(), listener, engine.key, Role::Visitor)?,
+        launcher: Box::new(make_launcher(Arc::new(move |r| reports.post(Event::Launcher(r))))),
+        visitors: Visitors::new(key_server, (poll.registry(), VISITORS), &mailbox)?,
+        output: Output::new(&engine.settings.trace)?,
+        hub: Hub::new(engine),
         poll,
         clock: Clock::default(),
-        key_server,
-        visitors,
-        signals,
-        mailbox: mailbox.clone(),
         inbox,
-        template,
-        policy,
-        launcher,
-        sruns: HashMap::new(),
-        verdict: None,
+        signals,
+        caller,
+        finish: None,
     };
     // If the hub fails, its links close, and the node servers end the ranks that need it.
     let serve = move || {
         own::prefer_short_turns();
-        hub.serve().unwrap_or_else(|error| {
-            os::say(&format!("the hub has failed: {error}"));
-            Verdict::Override(1)
-        })
+        let outcome = os::guard(Err(io::Error::other("it panicked")), || driver.serve());
+        let Driver { mut output, .. } = { driver };
+        let failed = |error: &io::Error| output.say(format!("the hub has failed: {error}"));
+        (outcome.inspect_err(failed).unwrap_or(FAILED), output)
     };
     Ok(Handle {
         mailbox,
@@ -123,61 +126,52 @@ pub fn start(setup: Setup) -> io::Result<Handle> {
 impl Handle {
     /// Says that the first step has ended, and waits for its descendants: `wait` at most, or until
     /// `srun` is told to end. It would ignore that, having no step of its own left to end.
-    pub fn finish(self, wait: Option<Duration>) -> Verdict {
+    pub fn finish(self, wait: Option<Duration>) -> Summary {
         let ending = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGALRM];
-        let _diversion = signal::Diversion::new(&ending, self.signals.as_fd());
+        let diversion = signal::Diversion::new(&ending, self.signals.as_fd());
         self.mailbox.post(Event::RootEnded { wait });
-        self.thread.join().unwrap_or(Verdict::Override(1))
+        let Ok((summary, output)) = self.thread.join() else { return FAILED };
+        drop(diversion);
+        // As `srun` does with the ranks' output, this waits for as long as there is a reader.
+        output.drain(Duration::MAX);
+        summary
     }
 }
 
-impl Hub {
-    fn serve(&mut self) -> io::Result<Verdict> {
+impl Driver {
+    fn serve(&mut self) -> io::Result<Summary> {
         let mut ready = Events::with_capacity(1024);
         loop {
-            let farewell = self.verdict.map(|(_, time)| time);
-            let deadline = [self.family.next_deadline(), self.net.next_deadline(), farewell];
-            self.clock.wait(&mut self.poll, &mut ready, deadline.into_iter().flatten().min())?;
-            let now = self.clock.now();
+            let farewell = self.finish.as_ref().map(|&(_, time)| time);
+            let deadlines = [self.hub.next_deadline(), self.net.next_deadline(), farewell];
+            let deadline = deadlines.into_iter().flatten().min();
+            let now = self.clock.wait(&mut self.poll, &mut ready, deadline)?;
             self.net.tick(now);
             let mut events = Vec::new();
             for event in &ready {
                 match event.token() {
                     POSTED => {}
-                    VISITORS => self.admit_visitors(),
+                    VISITORS => self.visitors.admit(self.poll.registry()),
                     SIGNALS => events.extend(self.take_signal()),
                     _ => self.net.ready(event),
                 }
             }
-            // After the sockets are read and before their news is handled: a child's step is
-            // posted before its tasks start, and so is known by the time that its nodes join.
+            self.visitors.send_answers(&mut self.net);
             events.extend(self.inbox.try_iter());
-            for event in &events {
-                if let Event::SrunEnded { spawn, .. } = event {
-                    self.sruns.remove(spawn);
-                }
-            }
             let news = self.net.take_news();
             events.extend(news.into_iter().filter_map(|news| self.interpret(news)));
-            self.family.advance(now, events);
-            while let Some(action) = self.family.next_action() {
+            self.hub.advance(now, events);
+            while let Some(action) = self.hub.next_action() {
                 self.act(action, now);
             }
             let flushed = self.net.flush();
-            self.tracer.flush();
-            if let Some((verdict, _)) = self.verdict.filter(|&(_, time)| flushed || time <= now) {
-                return Ok(verdict);
+            if let Some((summary, _)) = self.finish.take_if(|(_, time)| flushed || *time <= now) {
+                return Ok(summary);
             }
         }
     }
 
-    fn admit_visitors(&self) {
-        while let Some(Ok((visitor, _))) = self.visitors.as_ref().map(UnixListener::accept) {
-            self.key_server.answer_local(visitor);
-        }
-    }
-
-    /// SIGALRM is the timer of `srun --wait`, which the family has its own of.
+    /// SIGALRM is the timer of `srun --wait`, which the hub has its own of.
     fn take_signal(&mut self) -> Option<Event> {
         let mut signals = Vec::new();
         let _ = self.signals.read_to_end(&mut signals);
@@ -189,13 +183,13 @@ impl Hub {
     fn interpret(&mut self, news: LinkEvent) -> Option<Event> {
         Some(match news {
             LinkEvent::Message(link, address, message) => Event::Message(link, address, message),
-            LinkEvent::Closed(link, _) => Event::Closed(link),
+            LinkEvent::Closed(link, end) => Event::Closed(link, end),
             LinkEvent::OtherVersion(address, theirs) => Event::Refused(format!(
                 "the node at {address} runs brood {theirs}, and this host {VERSION}: install one \
                  version on all"
             )),
             LinkEvent::KeyRequest(link, credential) => {
-                self.net.turn_away(link, self.key_server.answer_knock(&credential).as_deref());
+                self.visitors.knocked(&mut self.net, link, credential);
                 return None;
             }
         })
@@ -206,26 +200,23 @@ impl Hub {
             Action::Send(link, message) => self.net.send(link, &message),
             Action::Dial { link, address, key } => self.net.dial(link, address, &key),
             Action::Close(link) => self.net.close(link),
-            Action::Prepare { spawn, parent, request } => self.prepare(spawn, parent, *request),
-            Action::Launch { spawn, parent, launch } => self.launch(spawn, parent, launch),
-            Action::KillSrun { spawn } => {
-                _ = self.sruns.get(&spawn).inspect(|srun| srun.signal(libc::SIGKILL))
-            }
-            Action::Cancel(step) => self.cancel(step),
-            Action::Search { known } => self.search(known),
-            Action::AskFate => self.ask_fate(),
-            Action::Say(line) => os::say(&line),
-            Action::Print { text, stdout: true } => _ = fd::write_all(io::stdout(), &text),
-            Action::Print { text, stdout: false } => _ = fd::write_all(io::stderr(), &text),
-            Action::Trace(note) => self.tracer.write(&note),
+            Action::Launcher(command) => self.launcher.obey(command),
+            Action::Say(line) => self.output.say(line),
+            Action::Print { text, stdout } => self.output.print(text, stdout),
+            Action::Log(line) => self.output.log(line),
+            Action::Trace(note) => self.output.trace(note),
             Action::Started(outcome) => {
-                if let Some(launcher) = self.launcher.take() {
-                    let _ = fd::send_value(launcher, &Report::Started(outcome));
+                if let Some(caller) = self.caller.take() {
+                    let _ = fd::send_value(caller, &ChildReport::Started(outcome));
                 }
             }
-            Action::Finish(verdict) => self.verdict = Some((verdict, now + FAREWELL_TIME)),
+            Action::Finish(summary) => self.finish = Some((summary, now + FAREWELL_TIME)),
             // srun's shepherd process then gives the job back, if that is srun's own.
-            Action::Abandon(status) => own::exit_now(status),
+            Action::Abandon(status) => {
+                self.net.flush();
+                self.output.drain(FAREWELL_TIME);
+                own::exit_now(status)
+            }
         }
     }
 }

@@ -8,6 +8,8 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 
+const REMEMBERED_TRACKS: usize = 1 << 16;
+
 pub struct Tracer {
     start: u64,
     sink: Sink,
@@ -63,6 +65,10 @@ impl Tracer {
                     });
                     let _ = write!(file, ",\n{event}");
                 };
+                // Naming a track again does no harm.
+                if named.len() > REMEMBERED_TRACKS {
+                    named.clear();
+                }
                 if named.insert(*proc) {
                     put("M", "process_name", json!({"name": format!("step {}", proc.world)}));
                     put("M", "thread_name", json!({"name": format!("rank {}", proc.rank)}));
@@ -70,13 +76,8 @@ impl Tracer {
                 let name = text.split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
                 let key = if *edge == Edge::Reply { "reply" } else { "detail" };
                 put(phase, name, json!({key: text}));
+                let _ = file.flush();
             }
-        }
-    }
-
-    pub fn flush(&mut self) {
-        if let Sink::File(file, _) = &mut self.sink {
-            let _ = file.flush();
         }
     }
 }

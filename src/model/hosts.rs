@@ -1,5 +1,6 @@
 //! Host lists and host files, as MPICH, Open MPI and Slurm users write them.
 
+use super::limits;
 use super::text::{lines, shown};
 
 /// One host of a list, with the number of processes that it takes in a turn, if that was given.
@@ -62,6 +63,10 @@ fn parse_line(line: &str, expand: Expand, hosts: &mut Vec<HostSlots>) -> Result<
             Some((range, digits)) => (range, count(digits)?),
             None => (word, None),
         };
+        // Counted first, so that a short list cannot take all memory.
+        if hosts.len().saturating_add(names_in(range)) > limits::HOST_LIST {
+            return Err(format!("it is over the limit of {} hosts", limits::HOST_LIST));
+        }
         let names = match range.contains(['[', ']']) {
             true => expand(range).ok_or_else(|| bad("is not a host range such as n[1-4]"))?,
             false => vec![range.to_owned()],
@@ -70,4 +75,18 @@ fn parse_line(line: &str, expand: Expand, hosts: &mut Vec<HostSlots>) -> Result<
         hosts.extend(names.into_iter().map(|name| HostSlots { name, count }));
     }
     Ok(())
+}
+
+/// How many names a range such as `r[1-2]n[1-4,7]` stands for, if it is well formed.
+fn names_in(range: &str) -> usize {
+    let span = |text: &str| {
+        let (first, last) = text.split_once('-')?;
+        Some(last.trim().parse::<usize>().ok()?.saturating_sub(first.trim().parse().ok()?))
+    };
+    let lists = range.split('[').skip(1).filter_map(|rest| rest.split(']').next());
+    let size = |list: &str| {
+        let sizes = list.split(',').map(|part| span(part).unwrap_or(0).saturating_add(1));
+        sizes.fold(0, usize::saturating_add)
+    };
+    lists.map(size).fold(1, usize::saturating_mul)
 }

@@ -106,6 +106,17 @@ impl Layout {
         })
     }
 
+    /// How many ranks each node has.
+    pub fn ranks_per_node(&self) -> Vec<u32> {
+        let mut counts = vec![0; self.nodes() as usize];
+        for block in &self.blocks {
+            for node in block.first_node..block.first_node + block.nodes {
+                counts[node as usize] += block.each;
+            }
+        }
+        counts
+    }
+
     /// The ranks of a node, ascending.
     pub fn ranks_on(&self, node: u32) -> impl Iterator<Item = u32> {
         self.blocks

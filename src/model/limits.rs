@@ -14,14 +14,48 @@ pub const PMI_MAXES: (usize, usize, usize) = (256, 64, 1024);
 /// limit to 994 less the other two.
 pub const PROCESS_MAPPING: usize = 994 - PMI_MAXES.0 - PMI_MAXES.1 - 1;
 
-/// One message on a link, and so all the data of one fence: 1 KiB for each of a million ranks.
-pub const LINK_MESSAGE: usize = 1 << 30;
+/// All the data of one fence: 1 KiB for each of a million ranks.
+pub const FENCE_DATA: usize = 1 << 30;
+
+/// One message on a link: a fence's data, and the list of its members.
+pub const LINK_MESSAGE: usize = FENCE_DATA + (64 << 20);
+
+/// Requests that wait for an answer on one node. A rank has one for each of its threads.
+pub const WAITING_REQUESTS: usize = 1 << 16;
+
+/// The published names of one job, each counted with 256 bytes more than its key and value.
+pub const NAMES: usize = 256 << 20;
+
+/// Spawns that one hub prepares at once, and that it launches at once. The others wait their turn.
+pub const SPAWNS_AT_ONCE: usize = 64;
+
+/// The descriptors that a spawned world takes in its hub, beside one for each of its nodes.
+pub const DESCRIPTORS_PER_WORLD: u64 = 2;
+
+/// Names in one list of hosts, once its ranges are expanded: several times the largest machine.
+pub const HOST_LIST: usize = 500_000;
+
+/// Text that waits for a standard stream or a trace file that is not taking it.
+pub const OUTPUT_BACKLOG: usize = 16 << 20;
+
+/// How many different complaints are remembered, so as not to be repeated.
+pub const REMEMBERED_COMPLAINTS: usize = 256;
+
+/// Requests for a hub's key that wait for munged. More are told to try again.
+pub const WAITING_KEY_REQUESTS: usize = 64;
 
 /// What a peer may send before it has proved who it is.
 pub const GREETING: usize = 2048;
 
 /// Connections that have not yet proved who they are. The oldest makes room for a new one.
 pub const STRANGERS: usize = 512;
+
+/// Connections that have greeted with the key, and have yet to show that this was no replay.
+pub const GREETED_STRANGERS: usize = 1 << 16;
+
+/// How long another host may leave what is sent to it unacknowledged. A stopped process is no
+/// such case, as its kernel still answers.
+pub const SILENCE: Duration = Duration::from_secs(60);
 
 /// Connections that a loop takes from one listener before it turns to its other work.
 pub const ACCEPTS_PER_TURN: usize = 64;

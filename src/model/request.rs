@@ -173,6 +173,8 @@ pub enum Failure {
     NotSpawned,
     #[error("not supported")]
     Unsupported,
+    #[error("over a limit")]
+    OverLimit,
 }
 
 impl Value {

@@ -78,6 +78,8 @@ pub struct Host {
 pub enum Exit {
     Code(u8),
     Signal(u8),
+    /// By the kernel's SIGKILL, when its step had used up its memory.
+    OutOfMemory,
     /// Before Linux 6.15, only a process's parent can be sure to learn it.
     Unknown,
 }
@@ -95,7 +97,17 @@ impl Exit {
         match self {
             Self::Code(code) => code,
             Self::Signal(signal) => 128 | signal,
+            Self::OutOfMemory => 128 | libc::SIGKILL as u8,
             Self::Unknown => 0,
+        }
+    }
+
+    /// The signal that ended it.
+    pub fn signal(self) -> Option<i32> {
+        match self {
+            Self::Signal(signal) => Some(signal.into()),
+            Self::OutOfMemory => Some(libc::SIGKILL),
+            Self::Code(_) | Self::Unknown => None,
         }
     }
 }
@@ -105,6 +117,7 @@ impl fmt::Display for Exit {
         match self {
             Self::Code(code) => write!(f, "exited with status {code}"),
             Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+            Self::OutOfMemory => f.write_str("ran out of memory, and the kernel killed it"),
             Self::Unknown => f.write_str("ended"),
         }
     }

@@ -5,14 +5,16 @@
 
 use super::ports;
 use super::session::{Error, Role, Session};
+use super::strangers::Strangers;
 use crate::model::{Key, Time, limits};
+use crate::os::{self, tcp};
 use crate::wire::frame;
-use crate::wire::link::{LinkId, Message};
+use crate::wire::link::{LinkEnd, LinkId, Message};
 use bytes::BytesMut;
 use mio::event::Event;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -20,11 +22,17 @@ use std::time::Duration;
 /// How soon to accept again after running out of descriptors.
 const RETRY_TIME: Duration = Duration::from_millis(100);
 
+/// How soon after a write to see whether the other host has acknowledged it.
+const CHECK_TIME: Duration = Duration::from_secs(15);
+
+/// A link counts as stalled after this much silence.
+const STALL_TIME: Duration = Duration::from_secs(3);
+
 #[derive(Debug)]
 pub enum LinkEvent {
     Message(LinkId, IpAddr, Message),
-    /// With why, unless it was this side's doing. Strangers come and go without news.
-    Closed(LinkId, String),
+    /// Strangers come and go without news, and so do the links that this side closes.
+    Closed(LinkId, LinkEnd),
     /// One end of a link is a node server, and the other runs another version.
     OtherVersion(IpAddr, String),
     /// A stranger asks for the key: answer with [`Links::turn_away`].
@@ -38,8 +46,12 @@ pub struct Links {
     key: Key,
     role: Role,
     links: HashMap<LinkId, Link>,
-    /// The links that are not proven, by when they must be.
-    unproven: BTreeSet<(Time, LinkId)>,
+    strangers: Strangers,
+    /// The links that were dialled and are not yet answered, oldest first, with their deadlines.
+    dialling: BTreeMap<LinkId, Time>,
+    /// The links whose last write may not have been acknowledged, and when to look.
+    written: BTreeSet<LinkId>,
+    check_at: Option<Time>,
     /// The links that have something to write.
     dirty: BTreeSet<LinkId>,
     last_accepted: LinkId,
@@ -56,7 +68,8 @@ struct Link {
     input: BytesMut,
     output: Vec<u8>,
     written: usize,
-    prove_by: Time,
+    /// Whether it has asked for the key, after which it is not read.
+    knocked: bool,
 }
 
 impl Link {
@@ -95,7 +108,10 @@ impl Links {
             key,
             role,
             links: HashMap::new(),
-            unproven: BTreeSet::new(),
+            strangers: Strangers::default(),
+            dialling: BTreeMap::new(),
+            written: BTreeSet::new(),
+            check_at: None,
             dirty: BTreeSet::new(),
             last_accepted: LinkId(1),
             accept_at: None,
@@ -109,11 +125,20 @@ impl Links {
         self.listener.local_addr().map_or(0, |address| address.port())
     }
 
-    /// Sets the time, and drops the links that have not proved themselves by it.
+    /// Sets the time, and drops the links that are overdue by it.
     pub fn tick(&mut self, now: Time) {
         self.now = now;
-        while let Some(&(_, id)) = self.unproven.first().filter(|(time, _)| *time <= now) {
-            self.drop_link(id, "it did not answer in time".into());
+        self.dismiss_strangers();
+        while let Some(entry) = self.dialling.first_entry().filter(|entry| *entry.get() <= now) {
+            let (id, _) = entry.remove_entry();
+            // A node's hub or peer that has taken the connection is only stopped, and will answer.
+            let taken = self.links.get(&id).is_some_and(|link| link.stream.peer_addr().is_ok());
+            if !taken || self.role != Role::Node {
+                self.drop_link(id, LinkEnd::Unanswered);
+            }
+        }
+        if self.check_at.take_if(|time| *time <= now).is_some() {
+            self.drop_silent_links();
         }
         if self.accept_at.take_if(|time| *time <= now).is_some() {
             self.accept();
@@ -122,10 +147,16 @@ impl Links {
 
     pub fn next_deadline(&self) -> Option<Time> {
         let news = (!self.news.is_empty()).then_some(self.now);
-        [self.unproven.first().map(|&(time, _)| time), self.accept_at, news]
-            .into_iter()
-            .flatten()
-            .min()
+        let dial = self.dialling.values().next().copied();
+        let deadlines = [self.strangers.next_deadline(), dial, self.check_at, self.accept_at, news];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// The links whose other host has acknowledged nothing for a while, and for how long.
+    pub fn stalled(&self) -> Vec<(LinkId, IpAddr, Duration)> {
+        let links = self.written.iter().filter_map(|id| self.links.get_key_value(id));
+        let silence = |(&id, link): (_, &Link)| Some((id, link.peer, tcp::silence(&link.stream)?));
+        links.filter_map(silence).filter(|&(.., time)| time >= STALL_TIME).collect()
     }
 
     pub fn take_news(&mut self) -> Vec<LinkEvent> {
@@ -149,8 +180,13 @@ impl Links {
             self.add(id, stream, address.ip(), session, output)
         });
         match opened {
-            Ok(()) => drop(self.dirty.insert(id)),
-            Err(error) => self.news.push(LinkEvent::Closed(id, crate::os::describe(&error))),
+            Ok(()) => {
+                self.dirty.insert(id);
+                self.dialling.insert(id, self.now + limits::GREETING_TIME);
+            }
+            Err(error) => {
+                self.news.push(LinkEvent::Closed(id, LinkEnd::Unreachable(os::describe(&error))));
+            }
         }
     }
 
@@ -161,12 +197,19 @@ impl Links {
             self.dirty.insert(id);
         } else {
             let most = limits::LINK_MESSAGE >> 20;
-            self.drop_link(id, format!("a message is over the limit of {most} MiB"));
+            self.drop_link(
+                id,
+                LinkEnd::Closed(format!("a message is over the limit of {most} MiB")),
+            );
         }
     }
 
     /// Writes what the sockets take. True if nothing is left.
     pub fn flush(&mut self) -> bool {
+        if !self.dirty.is_empty() {
+            self.written.extend(self.dirty.iter().filter(|id| self.links.contains_key(id)));
+            self.check_at.get_or_insert(self.now + CHECK_TIME);
+        }
         self.dirty.retain(|id| self.links.get_mut(id).is_some_and(|link| !link.write()));
         self.dirty.is_empty()
     }
@@ -177,7 +220,9 @@ impl Links {
             link.write();
             // A forked child may hold the socket a while yet, which would keep it in the poll set.
             let _ = self.registry.deregister(&mut link.stream);
-            self.unproven.remove(&(link.prove_by, id));
+            self.strangers.remove(id);
+            self.dialling.remove(&id);
+            self.written.remove(&id);
         }
     }
 
@@ -200,56 +245,65 @@ impl Links {
         ports::tune(&stream);
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.registry.register(&mut stream, Token(id.0 as usize), interest)?;
-        let (peer, prove_by) = (peer.to_canonical(), self.now + limits::GREETING_TIME);
-        let input = BytesMut::new();
-        self.links.insert(id, Link { stream, peer, session, input, output, written: 0, prove_by });
-        self.unproven.insert((prove_by, id));
+        let (peer, input) = (peer.to_canonical(), BytesMut::new());
+        let link = Link { stream, peer, session, input, output, written: 0, knocked: false };
+        self.links.insert(id, link);
         Ok(())
     }
 
     /// Takes a bounded number at a time, so that a flood cannot starve the links.
     fn accept(&mut self) {
-        for _ in 0..limits::STRANGERS / 8 {
+        for _ in 0..limits::ACCEPTS_PER_TURN {
             match self.listener.accept() {
                 Ok((stream, peer)) => {
-                    if self.unproven.len() >= limits::STRANGERS {
-                        self.evict();
-                    }
-                    let id = self.last_accepted.advance();
-                    if self
-                        .add(id, stream, peer.ip(), Session::accept(self.key), Vec::new())
-                        .is_ok()
-                    {
+                    let (id, session) = (self.last_accepted.advance(), Session::accept(self.key));
+                    if self.add(id, stream, peer.ip(), session, Vec::new()).is_ok() {
+                        self.strangers.add(id, self.now);
                         self.read(id, false);
+                        self.dismiss_strangers();
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(_) if self.evict() => {}
-                Err(_) => return self.accept_at = Some(self.now + RETRY_TIME),
+                Err(_) => match self.strangers.least_wanted() {
+                    Some(id) => self.close(id),
+                    None => return self.accept_at = Some(self.now + RETRY_TIME),
+                },
             }
         }
         self.accept_at = Some(self.now);
     }
 
-    /// Closes the oldest connection that has not even greeted.
-    fn evict(&mut self) -> bool {
-        let mut ids = self.unproven.iter().map(|&(_, id)| id);
-        let mute =
-            ids.find(|id| self.links.get(id).is_some_and(|link| link.session.is_listening()));
-        mute.map(|id| self.close(id)).is_some()
+    fn dismiss_strangers(&mut self) {
+        while let Some(id) = self.strangers.unwanted(self.now) {
+            self.close(id);
+        }
+    }
+
+    /// The kernel's own probes cover only a connection that has nothing to send.
+    fn drop_silent_links(&mut self) {
+        for id in std::mem::take(&mut self.written) {
+            let Some(link) = self.links.get(&id) else { continue };
+            match tcp::silence(&link.stream) {
+                None => {}
+                Some(time) if time < limits::SILENCE => _ = self.written.insert(id),
+                Some(_) if link.session.is_proven() => self.drop_link(id, LinkEnd::Silent),
+                Some(_) => self.drop_link(id, LinkEnd::Unanswered),
+            }
+        }
+        self.check_at = (!self.written.is_empty()).then_some(self.now + CHECK_TIME);
     }
 
     /// A short read has emptied the socket, unless its end is known to follow.
     fn read(&mut self, id: LinkId, to_end: bool) {
-        let Some(link) = self.links.get_mut(&id) else { return };
+        let Some(link) = self.links.get_mut(&id).filter(|link| !link.knocked) else { return };
         let was_proven = link.session.is_proven();
         let failure = 'reading: loop {
             let length = match link.stream.read(&mut self.buffer) {
-                Ok(0) => break Some("it closed the connection".to_owned()),
+                Ok(0) => break Some(LinkEnd::Closed("it closed the connection".into())),
                 Ok(length) => length,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break None,
-                Err(error) => break Some(crate::os::describe(&error)),
+                Err(error) => break Some(end_of(&error, link.session.is_proven())),
             };
             link.input.extend_from_slice(&self.buffer[..length]);
             loop {
@@ -257,6 +311,8 @@ impl Links {
                     Ok(Some(message)) => self.news.push(LinkEvent::Message(id, link.peer, message)),
                     Ok(None) => break,
                     Err(Error::KeyRequest(credential)) => {
+                        link.knocked = true;
+                        self.strangers.remove(id);
                         return self.news.push(LinkEvent::KeyRequest(id, credential));
                     }
                     Err(error) => {
@@ -265,7 +321,7 @@ impl Links {
                         {
                             self.news.push(LinkEvent::OtherVersion(link.peer, theirs.clone()));
                         }
-                        break 'reading Some(error.to_string());
+                        break 'reading Some(LinkEnd::Closed(error.to_string()));
                     }
                 }
             }
@@ -280,18 +336,31 @@ impl Links {
             self.dirty.insert(id);
         }
         if link.session.is_proven() && !was_proven {
-            self.unproven.remove(&(link.prove_by, id));
+            self.strangers.remove(id);
+            self.dialling.remove(&id);
+        } else if !link.session.is_listening() {
+            self.strangers.note_greeting(id);
         }
         if let Some(why) = failure {
             self.drop_link(id, why);
         }
     }
 
-    fn drop_link(&mut self, id: LinkId, why: String) {
+    fn drop_link(&mut self, id: LinkId, why: LinkEnd) {
         let dialled = id.0.is_multiple_of(2);
         if dialled || self.links.get(&id).is_some_and(|link| link.session.is_proven()) {
             self.news.push(LinkEvent::Closed(id, why));
         }
         self.close(id);
+    }
+}
+
+fn end_of(error: &io::Error, proven: bool) -> LinkEnd {
+    match error.kind() {
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => LinkEnd::Closed(os::describe(error)),
+        // An open connection reports no other error until its tries have run out.
+        _ if proven => LinkEnd::Silent,
+        ErrorKind::TimedOut => LinkEnd::Unanswered,
+        _ => LinkEnd::Unreachable(os::describe(error)),
     }
 }

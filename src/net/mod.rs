@@ -6,6 +6,7 @@ pub mod munge;
 pub mod ports;
 pub mod rendezvous;
 pub mod session;
+pub mod strangers;
 
 pub use blocking::BlockingLink;
 pub use links::{LinkEvent, Links};

@@ -3,13 +3,12 @@
 //! Slurm's record of a step names the host of its `srun` and no port. So a hub takes the first
 //! free port of a sequence that follows from its step's id, and a seeker tries the same sequence.
 
-use crate::model::WorldId;
+use crate::model::{WorldId, limits};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 /// Without `SrunPortRange`: Linux's default ephemeral ports, which `srun` then uses too.
 pub const DEFAULT_RANGE: RangeInclusive<u16> = 32768..=60999;
@@ -53,11 +52,11 @@ pub fn listen_for(step: WorldId, range: RangeInclusive<u16>) -> io::Result<TcpLi
     })
 }
 
-/// No delay for small messages, and a peer whose host has died is noticed within two minutes.
+/// No delay for small messages, and an idle connection to a host that has died ends after
+/// [`limits::SILENCE`].
 pub fn tune(stream: &impl AsFd) {
     let socket = SockRef::from(stream);
-    let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
+    let probes = TcpKeepalive::new().with_time(limits::SILENCE / 2);
     let _ = socket.set_tcp_nodelay(true);
-    let _ =
-        socket.set_tcp_keepalive(&probes.with_interval(Duration::from_secs(10)).with_retries(6));
+    let _ = socket.set_tcp_keepalive(&probes.with_interval(limits::SILENCE / 6).with_retries(3));
 }

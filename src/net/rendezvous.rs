@@ -17,7 +17,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How long a hub may take to answer.
 const ANSWER_TIME: Duration = Duration::from_secs(3);
@@ -28,6 +28,12 @@ const CLOSED_PORTS: usize = 16;
 
 /// And after this many that stay silent, as behind a firewall.
 const SILENT_PORTS: usize = 2;
+
+/// A hub's answer to a knock when too many others wait for munged.
+pub const BUSY: &[u8] = b"";
+
+/// How long a seeker waits before it knocks again at a busy hub.
+const BUSY_PAUSE: Duration = Duration::from_millis(20);
 
 /// What both sides know of the cluster.
 #[derive(Clone)]
@@ -133,7 +139,7 @@ impl Search<'_> {
     fn silent(&self, place: &str) -> Refusal {
         let root = self.root;
         Refusal::Unreachable(format!(
-            "the srun of step {root} on {place} does not answer: it may be stopped, or behind a firewall"
+            "the srun of step {root} on {place} does not answer: it may be stopped"
         ))
     }
 
@@ -152,10 +158,7 @@ impl Search<'_> {
     fn ask_at(&self, address: IpAddr) -> Found {
         let (mut closed, mut silent) = (0, 0);
         for port in ports::sequence(self.root, self.cluster.ports.clone()) {
-            let answer = match TcpStream::connect_timeout(&(address, port).into(), ANSWER_TIME) {
-                Ok(stream) => self.knock(stream).map_err(Refusal::Unreachable)?,
-                Err(error) => Err(error),
-            };
+            let answer = self.knock_until_heard((address, port).into())?;
             match answer.map_err(|error| error.kind()) {
                 Ok(reply) => return entry(address, &reply),
                 Err(ErrorKind::ConnectionRefused) => closed += 1,
@@ -171,6 +174,22 @@ impl Search<'_> {
         if silent == 0 { Ok(None) } else { Err(self.silent(&address.to_string())) }
     }
 
+    /// The outer error ends the search.
+    fn knock_until_heard(&self, address: SocketAddr) -> Result<io::Result<KeyReply>, Refusal> {
+        let deadline = Instant::now() + limits::GREETING_TIME;
+        loop {
+            let answer = match TcpStream::connect_timeout(&address, ANSWER_TIME) {
+                Ok(stream) => self.knock(stream).map_err(Refusal::Unreachable)?,
+                Err(error) => Err(error),
+            };
+            let busy = answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::ResourceBusy);
+            if !busy || Instant::now() >= deadline {
+                return Ok(answer);
+            }
+            std::thread::sleep(BUSY_PAUSE);
+        }
+    }
+
     /// The outer error is this host's own.
     fn knock(&self, mut stream: TcpStream) -> Result<io::Result<KeyReply>, String> {
         let nonce = os::random_key().map_err(|error| error.to_string())?;
@@ -184,7 +203,11 @@ impl Search<'_> {
             stream.write_all(&message)?;
             // Whatever else listens here then sees the end at once, instead of waiting for more.
             stream.shutdown(std::net::Shutdown::Write)?;
-            let answer = self.cluster.munge.open(&fd::receive_frame(&stream, limits::GREETING)?);
+            let answer = fd::receive_frame(&stream, limits::GREETING)?;
+            if answer == BUSY {
+                return Err(ErrorKind::ResourceBusy.into());
+            }
+            let answer = self.cluster.munge.open(&answer);
             let (_, payload) =
                 answer.ok().filter(|&(uid, _)| uid == self.owner).ok_or(ErrorKind::InvalidData)?;
             let reply: KeyReply = wire::unpack(&payload)?;

@@ -3,25 +3,50 @@
 
 use super::Server;
 use super::rank::{EXEC, Rank, token};
+use crate::engine::node::Event;
 use crate::launch::step::plan;
-use crate::model::SpawnRequest;
 use crate::model::variables::SERVER_ENVIRONMENT;
-use crate::os::events::watch;
-use crate::os::{fd, procfs};
-use crate::wire::link::Up;
-use std::io::{ErrorKind, Read};
+use crate::model::{Program, SpawnRequest};
+use crate::os::procfs;
+use crate::wire::frame;
+use bytes::{Buf, Bytes};
+use mio::Interest;
+use mio::unix::SourceFd;
+use rustix::net::SendFlags;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
-/// How long a trampoline may take to read its command.
-const TRAMPOLINE_TIME: Duration = Duration::from_secs(10);
+/// The socket of a task that waits for its program. The task closes it by exec, or first writes
+/// why it cannot.
+pub struct Trampoline {
+    socket: UnixStream,
+    /// What is left to send, once the program is known.
+    unsent: Option<Bytes>,
+    complaint: Vec<u8>,
+}
 
-pub enum Launch {
-    Awaited,
-    /// The trampoline has its command. It closes this by exec, or first writes why it cannot.
-    Execing(UnixStream, Vec<u8>),
-    Done,
-    Failed,
+impl Trampoline {
+    pub fn new(socket: UnixStream) -> Self {
+        Self { socket, unsent: None, complaint: Vec::new() }
+    }
+
+    /// Sends and reads what it can, and gives the outcome once there is one.
+    fn advance(&mut self) -> Option<Result<(), String>> {
+        let unsent = self.unsent.as_mut()?;
+        while !unsent.is_empty() {
+            match rustix::net::send(&self.socket, unsent, SendFlags::NOSIGNAL) {
+                Ok(length) => unsent.advance(length),
+                // If the task has died, its end says more.
+                Err(_) => return None,
+            }
+        }
+        match self.socket.read_to_end(&mut self.complaint) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+            _ if self.complaint.is_empty() => Some(Ok(())),
+            _ => Some(Err(String::from_utf8_lossy(&self.complaint).into_owned())),
+        }
+    }
 }
 
 impl Rank {
@@ -46,48 +71,24 @@ impl Rank {
 }
 
 impl Server {
-    /// Gives a trampoline its command.
-    pub(super) fn launch(&mut self, slot: usize, socket: UnixStream) {
-        let (Some(agent), Launch::Awaited) = (&self.agent, &self.ranks[slot].launch) else {
-            return;
-        };
-        let welcome = agent.welcome();
-        let appnum = welcome.appnum(self.ranks[slot].rank) as usize;
-        let Some((_, program)) = welcome.spawned.as_ref().and_then(|r| r.programs.get(appnum))
-        else {
-            return;
-        };
-        let sent = socket.set_write_timeout(Some(TRAMPOLINE_TIME)).and_then(|()| {
-            fd::send_value(&socket, program)?;
-            socket.set_nonblocking(true)?;
-            watch(self.poll.registry(), &socket, token(slot, EXEC))
-        });
-        match sent {
-            Ok(()) => self.ranks[slot].launch = Launch::Execing(socket, Vec::new()),
-            Err(error) => {
-                self.launch_failed(slot, format!("{} took no command: {error}", self.name(slot)))
-            }
-        }
+    pub(super) fn give_program(&mut self, slot: usize, program: &Program) -> io::Result<()> {
+        let Some(trampoline) = &mut self.ranks[slot].trampoline else { return Ok(()) };
+        let mut message = Vec::new();
+        frame::put_value(&mut message, program, u32::MAX as usize);
+        trampoline.unsent = Some(message.into());
+        trampoline.socket.set_nonblocking(true)?;
+        let source = &mut SourceFd(&trampoline.socket.as_raw_fd());
+        let both = Interest::READABLE | Interest::WRITABLE;
+        self.poll.registry().register(source, token(slot, EXEC), both)?;
+        self.read_launch(slot);
+        Ok(())
     }
 
     pub(super) fn read_launch(&mut self, slot: usize) {
-        let Launch::Execing(socket, text) = &mut self.ranks[slot].launch else { return };
-        if socket.read_to_end(text).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-            return;
+        let rank = &mut self.ranks[slot];
+        if let Some(outcome) = rank.trampoline.as_mut().and_then(Trampoline::advance) {
+            rank.trampoline = None;
+            self.node.handle(Event::Execed(rank.rank, outcome));
         }
-        if !text.is_empty() {
-            let reason = String::from_utf8_lossy(text).into_owned();
-            return self.launch_failed(slot, reason);
-        }
-        self.ranks[slot].launch = Launch::Done;
-        let all_here = self.step.is_complete(self.ranks.len());
-        if all_here && self.ranks.iter().all(|rank| matches!(rank.launch, Launch::Done)) {
-            self.tell(Up::Started);
-        }
-    }
-
-    pub(super) fn launch_failed(&mut self, slot: usize, reason: String) {
-        self.ranks[slot].launch = Launch::Failed;
-        self.tell(Up::NotStarted(reason));
     }
 }

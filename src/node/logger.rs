@@ -1,15 +1,18 @@
-//! A node server has no standard error, so what it logs goes to the hub, and from there to the log
-//! of `srun`, where `srun -v` shows it.
+//! A node server has no standard error. What it logs goes to the hub, and from there to the log of
+//! `srun`, where `srun -v` shows it. A panic on any of its threads fails the step.
 
-use super::Server;
-use crate::wire::link::Up;
-use crossbeam_channel::{Receiver, Sender};
+use crate::os::events::Mailbox;
 use log::{LevelFilter, Log, Metadata, Record};
 
 /// More lines than this in one turn of the loop are dropped.
 const BACKLOG: usize = 64;
 
-struct Logger(Sender<String>);
+pub enum Entry {
+    Line(String),
+    Panic(String),
+}
+
+struct Logger(Mailbox<Entry>);
 
 impl Log for Logger {
     fn enabled(&self, _: &Metadata) -> bool {
@@ -17,24 +20,19 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record) {
-        let _ = self.0.try_send(record.args().to_string());
+        if self.0.waiting() < BACKLOG {
+            self.0.post(Entry::Line(record.args().to_string()));
+        }
     }
 
     fn flush(&self) {}
 }
 
-pub fn install() -> Receiver<String> {
-    let (sender, receiver) = crossbeam_channel::bounded(BACKLOG);
-    if log::set_logger(Box::leak(Box::new(Logger(sender)))).is_ok() {
+pub fn install(mailbox: Mailbox<Entry>) {
+    if log::set_logger(Box::leak(Box::new(Logger(mailbox.clone())))).is_ok() {
         log::set_max_level(LevelFilter::Info);
     }
-    receiver
-}
-
-impl Server {
-    pub(super) fn forward_log(&mut self) {
-        while let Ok(line) = self.log.try_recv() {
-            self.tell(Up::Log(line));
-        }
-    }
+    std::panic::set_hook(Box::new(move |panic| {
+        mailbox.post(Entry::Panic(format!("it {}", panic.to_string().replace('\n', " "))));
+    }));
 }

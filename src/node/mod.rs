@@ -1,52 +1,52 @@
 //! The node server, `brood node`: one for each node and step, running as the job's user.
 //!
-//! One loop carries bytes between the ranks, libpmix, the links and the [`Agent`], which decides
+//! One loop carries bytes between the ranks, libpmix, the links and the [`Node`], which decides
 //! what they mean. It ends when its last rank has.
 #![forbid(unsafe_code)]
 
-mod control;
+mod actions;
+mod door;
 mod launch;
 mod logger;
 mod pmix;
+mod processes;
 mod rank;
 pub mod sweep;
-mod tasks;
-mod trace;
 pub mod trampoline;
 
-use crate::engine::node::{Action, Agent};
-use crate::model::{Proc, Reply, Request, Time};
+use crate::engine::node::{Asker, Event, Node, Setup};
+use crate::model::{Reply, Request, Time, WorldId};
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, ports};
-use crate::os::events::{Clock, watch};
-use crate::os::process::Process;
+use crate::os::events::{Clock, Mailbox, watch};
 use crate::os::signal::SignalFd;
-use crate::os::{self, fd, own};
-use crate::wire::link::{self, Down, LinkId, Message, Up};
-use crate::wire::local::SERVER_FDS;
+use crate::os::{self, own};
+use crate::wire::link::{Down, LinkId, Message, Up};
+use crate::wire::local::TaskCall;
 use crate::wire::pmi::Form;
-use mio::event::Event;
+use crossbeam_channel::Receiver;
+use door::{Door, Task};
 use mio::{Events, Poll, Token};
 use rank::Rank;
+use std::collections::BTreeSet;
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
+use sweep::CleanupList;
 
 /// How long the last messages may take to leave.
 const FAREWELL_TIME: Duration = Duration::from_secs(5);
 
 const DOOR: Token = Token(Links::FREE_TOKENS);
 const SIGNALS: Token = Token(Links::FREE_TOKENS + 1);
-const UPCALLS: Token = Token(Links::FREE_TOKENS + 2);
+const POSTED: Token = Token(Links::FREE_TOKENS + 2);
 const GATE: Token = Token(Links::FREE_TOKENS + 3);
-const STEPD: Token = Token(Links::FREE_TOKENS + 4);
 /// Each rank has three, from here up.
-const RANKS: usize = Links::FREE_TOKENS + 5;
+const RANKS: usize = Links::FREE_TOKENS + 4;
 
 /// Whom an answer is for.
-struct Ticket {
+struct Caller {
     rank: u32,
     route: Route,
 }
@@ -56,282 +56,280 @@ enum Route {
     Pmix(crate::pmix::Completion),
 }
 
-/// How things stand with the hub.
-enum Hub {
-    /// Not yet welcomed. What other nodes send meanwhile waits here.
-    Awaited(Vec<(LinkId, Message)>),
-    Present,
-    /// Unreachable or gone, for this reason. Ranks that need no server run on.
-    Absent(String),
+impl Asker for Caller {
+    fn rank(&self) -> u32 {
+        self.rank
+    }
 }
 
 struct Server {
+    node: Node<Caller>,
+    world: WorldId,
     poll: Poll,
     clock: Clock,
     now: Time,
+    leave_by: Option<Time>,
     signals: SignalFd,
-    step: tasks::Step,
     net: Links,
-    hub: Hub,
-    agent: Option<Agent<Ticket>>,
+    log: Receiver<logger::Entry>,
+
+    /// slurmstepd's pid, whether it tells of the tasks that it reaps, and whether it may go on.
+    stepd: i32,
+    orderly: bool,
+    stepd_may_go: bool,
+
+    /// In the order that they came. A rank's index here is its slot.
     ranks: Vec<Rank>,
-    /// The ranks that have answers to write.
+    /// The slots that have more to read, and those that have answers to write.
+    unread: BTreeSet<usize>,
     unwritten: Vec<usize>,
-    farewells: Vec<Ticket>,
+    farewells: Vec<Caller>,
     /// The sockets of ranks that broke the protocol, until they are killed.
-    rejected: Vec<UnixStream>,
+    ignored: Vec<UnixStream>,
+    has_killed: bool,
     /// Whether PMI-1 clients are offered group barriers.
     groups: Option<bool>,
     pmix: pmix::Host,
-    will: sweep::Will,
-    log: crossbeam_channel::Receiver<String>,
-    control: control::Control,
-    _stepd: Option<Process>,
+    cleanup: CleanupList,
 }
 
-/// Serves the step whose descriptors this process was started with.
-pub fn run() -> io::Result<()> {
-    let [door, will_in, will_out] = SERVER_FDS.map(fd::inherited);
-    let refusal = |_| io::Error::other("`brood node` is started by the plugin, not by hand");
-    let (door, will) = (door.map_err(refusal)?, sweep::Will::new(will_in?, will_out?));
+/// Serves a step, given the descriptors of [`crate::wire::local::SERVER_FDS`].
+pub fn run([door, list_in, list_out]: [OwnedFd; 3]) -> io::Result<()> {
     own::spread_out();
     own::prefer_short_turns();
-    let mut server = Server::new(door, will)?;
-    // Ranks must not be left waiting for a server that has crashed.
-    let outcome = os::guard(Err(io::Error::other("the node server panicked")), || server.serve());
-    if outcome.is_err() {
-        server.kill_ranks();
+    let mut door = Door::new(door);
+    let (first, earlier) = door.first_task()?;
+    let mut server = match Server::new(&first.call, CleanupList::new(list_in, list_out)) {
+        Ok(server) => server,
+        Err(error) => {
+            let reason = describe_failure(first.call.contact.world, &explain(&error));
+            door::refuse(&first.socket, &reason);
+            door.turn_away(first.call.local_size.saturating_sub(1), &reason);
+            return Err(error);
+        }
+    };
+    let callers = [door::Caller::Task(first)].into_iter().chain(earlier).collect();
+    let outcome =
+        os::guard(Err(io::Error::other("it panicked")), || server.serve(&mut door, callers));
+    if let Err(error) = &outcome {
+        server.collapse(error);
     }
-    server.will.execute();
+    server.cleanup.execute();
+    door.take_leave();
     outcome
 }
 
+fn describe_failure(world: WorldId, why: &str) -> String {
+    format!("the node server of step {world} on {} has failed: {why}", os::hostname())
+}
+
+fn explain(error: &io::Error) -> String {
+    if error.raw_os_error() == Some(libc::EMFILE) {
+        return "it is out of descriptors, and needs up to four for each rank: raise the node's \
+                hard limit (`ulimit -Hn`)"
+            .into();
+    }
+    os::describe(error)
+}
+
 impl Server {
-    fn new(door: OwnedFd, will: sweep::Will) -> io::Result<Self> {
+    fn new(first: &TaskCall, cleanup: CleanupList) -> io::Result<Self> {
         let poll = Poll::new()?;
-        let (step, first) = tasks::Step::open(door)?;
+        let (mailbox, log) = Mailbox::new(poll.registry(), POSTED)?;
         let signals = SignalFd::new(&[libc::SIGTSTP, libc::SIGCONT])?;
-        let parent = rustix::process::getppid();
-        let stepd = parent.and_then(|pid| Process::open(pid.as_raw_nonzero().get()).ok());
-        let pmix = pmix::Host::new(poll.registry())?;
-        let mut net = Links::new(poll.registry(), ports::listen(0)?, step.ticket.key, Role::Node)?;
-
-        let proc = Proc { world: step.ticket.world, rank: first.rank };
-        let join = Up::Join { proc, port: net.port(), hostname: os::hostname() };
-        net.dial(LinkId::HUB, SocketAddr::new(step.hub, step.ticket.port), &step.ticket.key);
-        net.send(LinkId::HUB, &Message::Up(join));
-        net.flush();
-
-        watch(poll.registry(), &step.door, DOOR)?;
         watch(poll.registry(), &signals, SIGNALS)?;
-        stepd.as_ref().map(|stepd| watch(poll.registry(), &stepd.fd, STEPD)).transpose()?;
-        let mut server = Self {
+        let net = Links::new(poll.registry(), ports::listen(0)?, first.contact.key, Role::Node)?;
+        let pmix = pmix::Host::new(poll.registry(), &mailbox)?;
+        logger::install(mailbox);
+        let reserved = std::env::var("SLURM_STEP_RESV_PORTS").ok();
+        let attributes = reserved.map(|ports| ("mpi_reserved_ports".into(), ports.into()));
+        let node = Node::new(Setup {
+            contact: first.contact,
+            hub: first.hub,
+            hostname: os::hostname(),
+            port: net.port(),
+            rank: first.rank,
+            tasks: first.local_size,
+            orderly: first.orderly,
+            attributes: attributes.into_iter().collect(),
+        });
+        Ok(Self {
+            node,
+            world: first.contact.world,
             poll,
             clock: Clock::default(),
             now: Time::ZERO,
+            leave_by: None,
             signals,
-            step,
             net,
-            hub: Hub::Awaited(Vec::new()),
-            agent: None,
+            log,
+            stepd: rustix::process::Pid::as_raw(rustix::process::getppid()),
+            orderly: first.orderly,
+            stepd_may_go: false,
             ranks: Vec::new(),
+            unread: BTreeSet::new(),
             unwritten: Vec::new(),
             farewells: Vec::new(),
-            rejected: Vec::new(),
+            ignored: Vec::new(),
+            has_killed: false,
             groups: None,
             pmix,
-            will,
-            log: logger::install(),
-            control: control::Control::default(),
-            _stepd: stepd,
-        };
-        server.add_task(first)?;
-        Ok(server)
+            cleanup,
+        })
     }
 
-    fn serve(&mut self) -> io::Result<()> {
+    fn serve(&mut self, door: &mut Door, callers: Vec<door::Caller>) -> io::Result<()> {
+        watch(self.poll.registry(), &*door, DOOR)?;
+        callers.into_iter().try_for_each(|caller| self.receive(caller))?;
         let mut events = Events::with_capacity(1024);
-        let mut leave_by = None;
-        loop {
-            let deadline = self.next_deadline().into_iter().chain(leave_by).min();
-            self.clock.wait(&mut self.poll, &mut events, deadline)?;
-            self.now = self.clock.now();
+        while !self.send_all(door) {
+            let busy = (!self.unread.is_empty()).then_some(self.now);
+            let deadlines =
+                [self.node.next_deadline(), self.net.next_deadline(), self.leave_by, busy];
+            let deadline = deadlines.into_iter().flatten().min();
+            self.now = self.clock.wait(&mut self.poll, &mut events, deadline)?;
             self.net.tick(self.now);
-            self.agent.iter_mut().for_each(|agent| agent.tick(self.now));
-            for event in &events {
-                self.ready(event)?;
-                self.act();
+            self.node.set_time(self.now);
+            for slot in std::mem::take(&mut self.unread) {
+                self.read_rank(slot, true);
             }
+            events.iter().try_for_each(|event| self.ready(event, door))?;
             self.take_news();
             self.take_upcalls();
-            self.advance_ranks();
-            self.advance_control();
-            self.forward_log();
-            self.act();
-            if leave_by.is_none() && self.is_through() {
-                self.agent.iter_mut().for_each(Agent::shut_down);
-                self.tell(Up::Done);
-                leave_by = Some(self.now + FAREWELL_TIME);
+            self.take_log();
+            self.node.expire();
+        }
+        Ok(())
+    }
+
+    /// Ends a turn of the loop, and says whether it was the last.
+    fn send_all(&mut self, door: &mut Door) -> bool {
+        self.act();
+        let flushed = self.net.flush();
+        if flushed {
+            for caller in std::mem::take(&mut self.farewells) {
+                self.answer(caller, Reply::Done);
             }
-            let flushed = self.net.flush();
-            if flushed {
-                for ticket in std::mem::take(&mut self.farewells) {
-                    self.answer(ticket, Reply::Done);
+        }
+        self.write_answers();
+        if std::mem::take(&mut self.stepd_may_go) && self.leave_by.is_none() {
+            door.release_stepd();
+        }
+        self.leave_by.is_some_and(|time| flushed || time <= self.now)
+    }
+
+    fn ready(&mut self, event: &mio::event::Event, door: &mut Door) -> io::Result<()> {
+        match event.token() {
+            DOOR => self.answer_door(door)?,
+            SIGNALS => {
+                while let Some(signal) = self.signals.take() {
+                    self.handle(Event::Frozen(signal == libc::SIGTSTP));
                 }
             }
-            self.write_answers();
-            if leave_by.is_some_and(|time| flushed || time <= self.now) {
-                return Ok(());
-            }
-            self.release_stepd();
-        }
-    }
-
-    fn next_deadline(&self) -> Option<Time> {
-        let agent = self.agent.as_ref().and_then(Agent::next_deadline);
-        let deadlines =
-            [self.net.next_deadline(), self.control.next_deadline(), self.task_deadline()];
-        deadlines.into_iter().chain([agent, self.next_rank_deadline()]).flatten().min()
-    }
-
-    fn ready(&mut self, event: &Event) -> io::Result<()> {
-        match event.token() {
-            DOOR => self.answer_door()?,
-            SIGNALS => self.take_signals(),
-            UPCALLS => {}
-            GATE => self.open_gate(),
-            STEPD => {
-                self.step.give_up();
-                let (step, host) = (self.step.ticket.world, os::hostname());
-                self.fail(format!("slurmstepd of step {step} on {host} died"));
-                self.kill_ranks();
-            }
+            POSTED => {}
+            GATE => self.open_gate()?,
             Token(token @ RANKS..) => self.rank_ready(token - RANKS, event),
             _ => self.net.ready(event),
         }
         Ok(())
     }
 
+    fn answer_door(&mut self, door: &mut Door) -> io::Result<()> {
+        while let Some(caller) = door.next()? {
+            let last = matches!(caller, door::Caller::Nobody);
+            self.receive(caller)?;
+            if last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, caller: door::Caller) -> io::Result<()> {
+        match caller {
+            door::Caller::Task(task) => self.add_task(task)?,
+            door::Caller::Reaped { pid, exit } => self.task_reaped(pid, exit),
+            door::Caller::Nobody => {
+                // Without the SPANK hooks, slurmstepd does not wait for the server.
+                if !self.orderly {
+                    (0..self.ranks.len()).for_each(|slot| self.probe(slot));
+                }
+                self.handle(Event::StepdDied);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_task(&mut self, task: Task) -> io::Result<()> {
+        let rank = task.call.rank;
+        self.ranks.push(Rank::new(task, self.ranks.len(), self.poll.registry())?);
+        self.handle(Event::Task(rank));
+        Ok(())
+    }
+
     fn take_news(&mut self) {
         for news in self.net.take_news() {
             match news {
-                LinkEvent::Message(link, _, message) => self.message(link, message),
-                LinkEvent::Closed(LinkId::HUB, why) => self.hub_lost(&why),
-                LinkEvent::Closed(link, _) => {
-                    self.agent.iter_mut().for_each(|agent| agent.link_closed(link))
+                LinkEvent::Message(link, _, message) => {
+                    if let Message::Down(Down::Welcome(_)) = message {
+                        self.ranks.iter_mut().for_each(Rank::forget_stderr);
+                    }
+                    self.handle(Event::Message(link, message));
                 }
+                LinkEvent::Closed(link, end) => self.handle(Event::Closed(link, end)),
                 LinkEvent::KeyRequest(link, _) => self.net.turn_away(link, None),
                 // The hub says why.
-                LinkEvent::OtherVersion(..) => self.kill_ranks(),
-            }
-        }
-    }
-
-    fn message(&mut self, link: LinkId, message: Message) {
-        match (message, &mut self.agent, &mut self.hub) {
-            (Message::Down(Down::Kill { lost }), ..) => self.kill(lost),
-            (Message::Down(Down::Order { sequence, order }), ..) => self.obey(sequence, order),
-            (Message::Down(Down::Welcome(welcome)), None, Hub::Awaited(early)) => {
-                let early = std::mem::take(early);
-                let agent = self.agent.insert(Agent::new(*welcome));
-                agent.tick(self.now);
-                if let Ok(ports) = std::env::var("SLURM_STEP_RESV_PORTS") {
-                    agent.set_job_attribute("mpi_reserved_ports".into(), ports.into());
+                LinkEvent::OtherVersion(..) => {
+                    let kill = Message::Down(Down::Kill { lost: None });
+                    self.handle(Event::Message(LinkId::HUB, kill));
                 }
-                self.hub = Hub::Present;
-                self.ranks.iter_mut().for_each(Rank::forget_stderr);
-                early.into_iter().for_each(|(link, message)| self.message(link, message));
-                self.resume_ranks();
             }
-            (Message::Located(node, place), Some(agent), _) => {
-                let place = place.map(|place| link::as_seen_from(self.step.hub, place));
-                agent.message(link, Message::Located(node, place));
-            }
-            (message, Some(agent), _) => agent.message(link, message),
-            (message, None, Hub::Awaited(early)) => early.push((link, message)),
-            (_, None, _) => {}
         }
     }
 
-    fn hub_lost(&mut self, why: &str) {
-        let (hub, ticket) = (self.step.hub, self.step.ticket);
-        let reason = format!(
-            "{} cannot reach the srun of step {} at {hub} port {} ({why}): let the nodes connect \
-             to srun's host, within SrunPortRange",
-            os::hostname(),
-            ticket.world,
-            ticket.port
-        );
-        self.hub = Hub::Absent(reason);
-        if ticket.spawned || self.pmix.is_loaded() || self.ranks.iter().any(Rank::has_spoken) {
-            self.refuse_ranks();
-        }
-        self.resume_ranks();
-    }
-
-    /// A rank needs the hub, and there is none.
-    fn refuse_ranks(&mut self) {
-        if let (Hub::Absent(reason), false) = (&self.hub, self.control.is_killing()) {
-            self.ranks.iter().any(|rank| rank.complain(reason));
-            self.kill_ranks();
+    fn take_log(&mut self) {
+        while let Ok(entry) = self.log.try_recv() {
+            self.handle(match entry {
+                logger::Entry::Line(line) => Event::Log(line),
+                logger::Entry::Panic(why) => Event::Failed(describe_failure(self.world, &why)),
+            });
         }
     }
 
     /// Passes a rank's request on, with what only this host knows.
-    fn request(&mut self, ticket: Ticket, mut request: Request) {
-        self.trace_request(ticket.rank, &request);
+    fn request(&mut self, caller: Caller, mut request: Request) {
         if let Request::Spawn(spawn) = &mut request
-            && let Some(rank) = self.ranks.iter().find(|rank| rank.rank == ticket.rank)
+            && let Some(slot) = self.slot(caller.rank)
         {
-            rank.add_context(spawn);
+            self.ranks[slot].add_context(spawn);
         }
-        match (&mut self.agent, &self.hub) {
-            (Some(agent), Hub::Present) => agent.request(ticket.rank, request, ticket),
-            _ => self.refuse_ranks(),
-        }
+        self.handle(Event::Request(caller, request));
     }
 
-    fn act(&mut self) {
-        while let Some(action) = self.agent.as_mut().and_then(Agent::next_action) {
-            match action {
-                Action::Reply(ticket, reply) => self.answer(ticket, reply),
-                Action::Farewell(ticket) => self.farewells.push(ticket),
-                Action::Send(link, message) => self.net.send(link, &message),
-                Action::Dial { link, address, key } => self.net.dial(link, address, &key),
-                Action::Provide { link, sequence, rank } => self.pmix.provide(link, sequence, rank),
-                Action::Introduce(world) => {
-                    if let Err(reason) = self.pmix.introduce(&world) {
-                        self.fail(reason);
-                    }
-                }
-                Action::Forget(world) => self.pmix.forget(world),
-            }
-        }
-    }
-
-    fn answer(&mut self, ticket: Ticket, reply: Reply) {
-        self.trace_reply(ticket.rank, &reply);
-        match ticket.route {
-            Route::Pmi { slot, form } => self.queue_answer(slot, &form, &reply),
-            Route::Pmix(ticket) => {
-                // Other nodes first: libpmix's thread may take the CPU for its share of a fence.
-                self.net.flush();
-                ticket.answer(reply);
-            }
-        }
-    }
-
-    fn tell(&mut self, news: Up) {
+    fn handle(&mut self, event: Event<Caller>) {
+        self.node.handle(event);
         self.act();
-        self.net.send(LinkId::HUB, &Message::Up(news));
     }
 
-    fn fail(&mut self, reason: String) {
-        self.tell(Up::Fail(reason));
+    fn slot(&self, rank: u32) -> Option<usize> {
+        self.ranks.iter().position(|state| state.rank == rank)
     }
 
-    fn is_through(&self) -> bool {
-        let settled = !matches!(self.hub, Hub::Awaited(_)) || self.control.is_killing();
-        settled && self.step.is_complete(self.ranks.len()) && self.ranks.iter().all(Rank::has_ended)
+    /// Says why the loop has ended, and does not leave the ranks waiting for it.
+    fn collapse(&mut self, error: &io::Error) {
+        let panic = self.log.try_iter().find_map(|entry| match entry {
+            logger::Entry::Panic(why) => Some(why),
+            logger::Entry::Line(_) => None,
+        });
+        let reason = describe_failure(self.world, &panic.unwrap_or_else(|| explain(error)));
+        // Killing needs descriptors, whose lack may be what has gone wrong.
+        self.ranks.iter_mut().skip(1).for_each(Rank::forget_stderr);
+        if self.node.welcome().is_some() {
+            self.net.send(LinkId::HUB, &Message::Up(Up::Fail(reason)));
+            self.net.flush();
+        } else {
+            self.ranks.iter().any(|rank| rank.complain(&reason));
+        }
+        processes::kill(&self.ranks);
     }
 }

@@ -1,29 +1,28 @@
 //! One local rank: its process and its PMI socket.
 
-use super::launch::Launch;
-use super::tasks::Task;
-use super::{Hub, RANKS, Route, Server, Ticket};
-use crate::engine::node::Agent;
-use crate::model::{Exit, Failure, Proc, Reply, Request, Time, limits};
+use super::door::Task;
+use super::launch::Trampoline;
+use super::{Caller, RANKS, Route, Server};
+use crate::engine::node::Event;
+use crate::model::{Reply, Request, limits};
 use crate::os::events::{unwatch, watch};
 use crate::os::process::Process;
 use crate::os::{self, fd, procfs};
-use crate::wire::link::{Phase, Up};
 use crate::wire::local::TRAMPOLINE;
 use crate::wire::pmi::{Decoder, Form};
 use bytes::BytesMut;
-use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use rustix::event::PollFlags;
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-/// How long a process may outlive its connection before it counts as gone. Usually it is exiting,
-/// and its status explains more.
-const HANG_UP_TIME: Duration = Duration::from_secs(1);
+/// How many reads a rank gets before the loop turns to its other work. That is more than its
+/// socket holds, so one turn takes in all the last words of a rank that has ended.
+const READS_PER_TURN: usize = 256;
 
 /// Answers that a rank may leave unread.
 const BACKLOG: usize = 16 * limits::PMI_MESSAGE;
@@ -45,16 +44,10 @@ pub struct Rank {
     output: Vec<u8>,
     /// Whether the loop is woken when the socket takes more.
     congested: bool,
-    pub launch: Launch,
-    exit: Option<Exit>,
-    /// What is wrong unless something happens by then, on the clock of deadlines.
-    overdue: Option<(Time, Overdue)>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Overdue {
-    Message,
-    Exit,
+    /// Whether the engine knows it to be inside a message.
+    mid_message: bool,
+    pub trampoline: Option<Trampoline>,
+    pub ended: bool,
 }
 
 pub fn token(slot: usize, part: usize) -> Token {
@@ -62,16 +55,15 @@ pub fn token(slot: usize, part: usize) -> Token {
 }
 
 impl Rank {
-    /// Watches a task, and then lets it run.
-    pub fn new(task: Task, slot: usize, registry: &Registry, pmix_port: u16) -> io::Result<Self> {
-        let Task { rank, socket, process, stderr } = task;
+    pub fn new(task: Task, slot: usize, registry: &Registry) -> io::Result<Self> {
+        let Task { call, socket, stderr } = task;
+        let process = Process::open(call.pid);
         sockopt::set_socket_passcred(&socket, true)?;
-        let _ = fd::send_value(&socket, &Ok::<_, String>(pmix_port));
         socket.set_nonblocking(true)?;
         watch(registry, &socket, token(slot, SOCKET))?;
-        watch(registry, &process.fd, token(slot, PROCESS))?;
+        process.pidfd().map(|fd| watch(registry, fd, token(slot, PROCESS))).transpose()?;
         Ok(Self {
-            rank,
+            rank: call.rank,
             process,
             socket: Some(socket),
             stderr,
@@ -80,18 +72,22 @@ impl Rank {
             input: BytesMut::new(),
             output: Vec::new(),
             congested: false,
-            launch: Launch::Awaited,
-            exit: None,
-            overdue: None,
+            mid_message: false,
+            trampoline: None,
+            ended: false,
         })
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.exit.is_some()
+    /// Lets the task go on to its program.
+    pub fn release(&self, pmix_port: u16) {
+        let answer = Ok::<_, String>(pmix_port);
+        self.socket.as_ref().map(|socket| fd::send_value(socket, &answer));
     }
 
-    pub fn has_spoken(&self) -> bool {
-        self.speaker.is_some()
+    /// Stops reading the rank, and gives its socket.
+    pub fn ignore(&mut self, registry: &Registry) -> Option<UnixStream> {
+        (self.input, self.output, self.decoder) = Default::default();
+        self.socket.take().inspect(|socket| unwatch(registry, socket))
     }
 
     /// While the server holds it, `srun` cannot see the end of the rank's output.
@@ -102,9 +98,10 @@ impl Rank {
     /// Tells the user through the rank's own standard error, if that is at hand.
     pub fn complain(&self, reason: &str) -> bool {
         let line = format!("brood: {reason}\n");
-        self.stderr
-            .as_ref()
-            .is_some_and(|stderr| rustix::io::write(stderr, line.as_bytes()).is_ok())
+        let has_room =
+            |fd: &&OwnedFd| fd::wait(fd, PollFlags::OUT, Some(Duration::ZERO)).unwrap_or(false);
+        let stderr = self.stderr.as_ref().filter(has_room);
+        stderr.is_some_and(|stderr| rustix::io::write(stderr, line.as_bytes()).is_ok())
     }
 
     /// Reads once. Until the rank has spoken, what comes with the bytes matters too.
@@ -132,59 +129,33 @@ impl Rank {
 }
 
 impl Server {
-    pub(super) fn rank_ready(&mut self, index: usize, event: &Event) {
+    pub(super) fn rank_ready(&mut self, index: usize, event: &mio::event::Event) {
         let slot = index / 3;
         match index % 3 {
             SOCKET => {
                 self.unwritten.extend(event.is_writable().then_some(slot));
                 self.read_rank(slot, event.is_read_closed());
             }
-            PROCESS if !self.ranks[slot].has_ended() => {
-                let rank = &mut self.ranks[slot];
-                (rank.exit, rank.stderr) = (Some(rank.process.exit()), None);
-                self.report_exit(slot);
-            }
-            EXEC => self.read_launch(slot),
-            _ => {}
+            PROCESS => self.task_died(slot),
+            _ => self.read_launch(slot),
         }
-    }
-
-    /// Catches up with what the ranks did while the hub was awaited.
-    pub(super) fn resume_ranks(&mut self) {
-        for slot in 0..self.ranks.len() {
-            self.read_rank(slot, true);
-            self.report_exit(slot);
-        }
-        self.open_gate();
-    }
-
-    /// A rank's last words count before its end.
-    fn report_exit(&mut self, slot: usize) {
-        let Some(exit) = self.ranks[slot].exit.filter(|_| self.agent.is_some()) else { return };
-        self.read_rank(slot, true);
-        self.read_launch(slot);
-        self.take_upcalls();
-        if self.step.ticket.spawned && matches!(self.ranks[slot].launch, Launch::Awaited) {
-            let reason = format!("{} {exit} before it could run the program", self.name(slot));
-            self.launch_failed(slot, reason);
-        }
-        self.close_rank(slot);
-        let rank = &mut self.ranks[slot];
-        rank.overdue = None;
-        self.agent.iter_mut().for_each(|agent| agent.gone(rank.rank, exit));
     }
 
     /// A short read has emptied the socket, unless its end is known to follow.
-    fn read_rank(&mut self, slot: usize, to_end: bool) {
+    pub(super) fn read_rank(&mut self, slot: usize, to_end: bool) {
         let mut buffer = [0; 4096];
-        while !matches!(self.hub, Hub::Awaited(_)) {
-            let plain = self.ranks[slot].has_spoken();
-            match self.ranks[slot].receive(&mut buffer) {
+        for _ in 0..READS_PER_TURN {
+            let rank = &mut self.ranks[slot];
+            let plain = rank.speaker.is_some();
+            match rank.receive(&mut buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Ok((0, _)) | Err(_) => return self.close_rank(slot),
-                Ok((_, Some(socket))) => self.launch(slot, socket.into()),
+                Ok((_, Some(socket))) => {
+                    rank.trampoline = Some(Trampoline::new(socket.into()));
+                    self.handle(Event::Trampoline(self.ranks[slot].rank));
+                }
                 Ok((length, None)) => {
-                    self.ranks[slot].input.extend_from_slice(&buffer[..length]);
+                    rank.input.extend_from_slice(&buffer[..length]);
                     self.decode(slot);
                     if plain && !to_end && length < buffer.len() {
                         return;
@@ -192,16 +163,18 @@ impl Server {
                 }
             }
         }
+        self.unread.insert(slot);
     }
 
     fn decode(&mut self, slot: usize) {
+        let rank = self.ranks[slot].rank;
         loop {
             let state = &mut self.ranks[slot];
-            let (rank, mut incoming) = match state.decoder.next(&mut state.input) {
-                Ok(Some(incoming)) => (state.rank, incoming),
+            let mut incoming = match state.decoder.next(&mut state.input) {
+                Ok(Some(incoming)) => incoming,
                 Ok(None) => break,
                 Err(why) => {
-                    return self.reject(slot, &format!("sent a malformed PMI message: {why}"));
+                    return self.reject(slot, format!("sent a malformed PMI message: {why}"));
                 }
             };
             if let Ok(Request::Init(_)) = incoming.request
@@ -213,91 +186,49 @@ impl Server {
             if let Ok(Request::Abort { .. }) = incoming.request {
                 os::process::signal(self.ranks[slot].speaker.unwrap_or(0), libc::SIGSTOP);
             }
-            let ticket = Ticket { rank, route: Route::Pmi { slot, form: incoming.form } };
+            let caller = Caller { rank, route: Route::Pmi { slot, form: incoming.form } };
             match incoming.request {
-                Ok(request) => self.request(ticket, request),
-                Err(command) => {
-                    let text =
-                        format!("{} sent the unknown PMI command `{command}`", self.name(slot));
-                    self.tell(Up::Warn(text));
-                    self.answer(ticket, Reply::Failed(Failure::Unsupported));
-                }
+                Ok(request) => self.request(caller, request),
+                Err(command) => self.handle(Event::UnknownCommand(caller, command.to_string())),
             }
-            // Answers must leave in the order of the requests.
-            self.act();
         }
-        let (now, rank) = (self.active_time(), &mut self.ranks[slot]);
-        let unfinished = rank.decoder.unfinished(&rank.input);
-        rank.overdue = unfinished.then_some((now + limits::MESSAGE_TIME, Overdue::Message));
+        let state = &mut self.ranks[slot];
+        let mid_message = state.decoder.unfinished(&state.input);
+        if std::mem::replace(&mut state.mid_message, mid_message) || mid_message {
+            self.handle(Event::Progress { rank, mid_message });
+        }
     }
 
     /// Prepares for the node's first PMI client, and says whether to offer group barriers. All ranks
     /// must agree on those, so the first decides.
     fn greet(&mut self, slot: usize) -> bool {
         *self.groups.get_or_insert_with(|| {
-            self.will.cover(self.step.ticket.world);
+            self.cleanup.cover(self.world);
             self.ranks[slot].takes_group_barriers()
         })
     }
 
-    /// Fails the step. The socket stays open and unread: closing it would crash some clients first.
-    fn reject(&mut self, slot: usize, offence: &str) {
+    pub(super) fn ignore_rank(&mut self, slot: usize) {
+        self.ignored.extend(self.ranks[slot].ignore(self.poll.registry()));
+    }
+
+    fn reject(&mut self, slot: usize, offence: String) {
+        self.ignore_rank(slot);
+        self.node.handle(Event::Offence(self.ranks[slot].rank, offence));
+    }
+
+    pub(super) fn close_rank(&mut self, slot: usize) {
         let rank = &mut self.ranks[slot];
-        (rank.input, rank.output) = Default::default();
-        (rank.decoder, rank.overdue) = (Decoder::default(), None);
-        if let Some(socket) = rank.socket.take() {
-            unwatch(self.poll.registry(), &socket);
-            self.rejected.push(socket);
+        if rank.decoder.unfinished(&rank.input) {
+            return self.reject(slot, "closed its socket after a truncated PMI message".into());
         }
-        let reason = format!("{} {offence}", self.name(slot));
-        self.fail(reason);
-        self.refuse_ranks();
-    }
-
-    fn close_rank(&mut self, slot: usize) {
-        let rank = &mut self.ranks[slot];
-        if rank.decoder.unfinished(&rank.input) && !self.control.is_killing() {
-            return self.reject(slot, "closed its socket after a truncated PMI message");
-        }
-        if rank.socket.take().is_some() && rank.has_spoken() {
-            self.hung_up(slot);
-        }
-    }
-
-    /// A rank's connection has closed, while its task may live on.
-    pub(super) fn hung_up(&mut self, slot: usize) {
-        let (now, rank) = (self.active_time(), &mut self.ranks[slot]);
-        rank.overdue = Some((now + HANG_UP_TIME, Overdue::Exit)).filter(|_| !rank.has_ended());
-    }
-
-    fn active_time(&self) -> Time {
-        self.agent.as_ref().map_or(self.now, Agent::active_time)
-    }
-
-    pub(super) fn next_rank_deadline(&self) -> Option<Time> {
-        let earliest = self.ranks.iter().filter_map(|rank| Some(rank.overdue?.0)).min()?;
-        let running = self.agent.as_ref().is_none_or(|agent| !agent.is_paused());
-        running.then(|| self.now + earliest.saturating_sub(self.active_time()))
-    }
-
-    pub(super) fn advance_ranks(&mut self) {
-        let now = self.active_time();
-        for slot in 0..self.ranks.len() {
-            let rank = &mut self.ranks[slot];
-            match (rank.overdue.take_if(|(time, _)| *time <= now), &mut self.agent) {
-                (Some((_, Overdue::Message)), _) => {
-                    let seconds = limits::MESSAGE_TIME.as_secs();
-                    self.reject(
-                        slot,
-                        &format!("sent a truncated PMI message, and no more for {seconds} s"),
-                    );
-                }
-                (Some((_, Overdue::Exit)), Some(agent))
-                    if agent.phase(rank.rank) == Some(Phase::Active) =>
-                {
-                    agent.gone(rank.rank, Exit::Unknown);
-                }
-                _ => {}
+        // Without a pidfd, this may be the only sign of a task's end.
+        if rank.socket.take().is_some()
+            && (rank.speaker.is_some() || rank.process.pidfd().is_none())
+        {
+            self.node.handle(Event::HungUp(rank.rank));
+            if !rank.ended && rank.process.pidfd().is_none() && rank.process.has_ended() {
+                self.task_died(slot);
             }
         }
     }
@@ -305,7 +236,7 @@ impl Server {
     pub(super) fn queue_answer(&mut self, slot: usize, form: &Form, reply: &Reply) {
         let rank = &mut self.ranks[slot];
         if rank.output.len() > BACKLOG {
-            return self.reject(slot, "sends PMI requests without reading the answers");
+            return self.reject(slot, "sends PMI requests without reading the answers".into());
         }
         if rank.socket.is_some() {
             self.unwritten.extend(rank.output.is_empty().then_some(slot));
@@ -333,10 +264,5 @@ impl Server {
                 let _ = self.poll.registry().reregister(source, token(slot, SOCKET), interest);
             }
         }
-    }
-
-    pub(super) fn name(&self, slot: usize) -> String {
-        let proc = Proc { world: self.step.ticket.world, rank: self.ranks[slot].rank };
-        format!("{proc} on {}", os::hostname())
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! Open MPI leaves it to the launcher to remove its session directory, and both it and MPICH 5
 //! leave shared memory behind when they are killed. But Slurm may kill the node server with the
-//! ranks. So before any such file can exist, the server leaves a will on a socket that slurmstepd
-//! keeps. At its end the server takes the will back and executes it; failing that, slurmstepd runs
+//! ranks. So before any such file can exist, the server lists it on a socket that slurmstepd keeps.
+//! At its end the server takes the list back and removes the files; failing that, slurmstepd runs
 //! `brood sweep` as the user.
 
 use crate::model::WorldId;
@@ -24,12 +24,12 @@ const MPICH_SEGMENTS: [&str; 2] = ["mpich_shm_", "mpich_vci_"];
 /// The step, and its directory if it has one.
 type Contents = (WorldId, Option<Vec<u8>>);
 
-pub struct Will {
+pub struct CleanupList {
     writer: OwnedFd,
     reader: OwnedFd,
 }
 
-impl Will {
+impl CleanupList {
     pub fn new(writer: OwnedFd, reader: OwnedFd) -> Self {
         Self { writer, reader }
     }
@@ -69,7 +69,7 @@ impl Will {
     }
 }
 
-/// Executes each will that waits on a socket. One is taken off only once it is done.
+/// Removes what is listed on a socket. An entry is taken off only once it is done.
 pub fn execute(socket: impl AsFd) {
     let mut buffer = [0; 8192];
     let mut next = |flags| {

@@ -19,16 +19,20 @@ pub fn run() -> io::Result<()> {
     let number = std::env::var("PMI_FD").ok().and_then(|number| number.parse().ok());
     let number = number
         .ok_or_else(|| io::Error::other("`brood exec` is started by a spawn, not by hand"))?;
-    let lost = |error: io::Error| {
-        io::Error::other(format!(
-            "cannot reach the node server on PMI_FD, which a wrapper must keep open: {error}"
-        ))
-    };
     let (mut socket, theirs) = UnixStream::pair()?;
-    let pmi = fd::duplicate(number).map_err(lost)?;
-    fd::send_with(pmi, &[TRAMPOLINE], &[theirs.as_fd()], SendFlags::empty()).map_err(lost)?;
+    let asked = fd::duplicate(number)
+        .and_then(|pmi| fd::send_with(pmi, &[TRAMPOLINE], &[theirs.as_fd()], SendFlags::empty()));
     drop(theirs);
-    let program = fd::receive_value(&socket, limits::SPAWN_BYTES).map_err(lost)?;
+    let program = match asked.and_then(|()| fd::receive_value(&socket, limits::SPAWN_BYTES)) {
+        Ok(program) => program,
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK)) => {
+            return Err(io::Error::other(
+                "cannot reach the node server on PMI_FD, which a wrapper must keep open",
+            ));
+        }
+        // The server has died, which the hub sees and says.
+        Err(_) => return Ok(()),
+    };
     socket.write_all(exec(&program).as_bytes())
 }
 

@@ -33,6 +33,16 @@ impl<T> Mailbox<T> {
         Ok((Self(sender, Waker::new(registry, token)?.into()), receiver))
     }
 
+    /// A mailbox for other things, which wakes the same loop.
+    pub fn another<U>(&self) -> (Mailbox<U>, Receiver<U>) {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        (Mailbox(sender, self.1.clone()), receiver)
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn post(&self, item: T) {
         let _ = self.0.send(item);
         let _ = self.1.wake();
@@ -47,22 +57,21 @@ impl<T> Clone for Mailbox<T> {
 
 /// A monotonic clock that leaves out the time this process was stopped.
 pub struct Clock {
-    start: Instant,
-    stopped: Duration,
+    reading: Time,
+    read_at: Instant,
 }
 
 impl Default for Clock {
     fn default() -> Self {
-        Self { start: Instant::now(), stopped: Duration::ZERO }
+        Self { reading: Time::ZERO, read_at: Instant::now() }
     }
 }
 
 impl Clock {
-    pub fn now(&self) -> Time {
-        self.start.elapsed().saturating_sub(self.stopped)
-    }
+    /// A turn of a loop that takes longer than this was stopped on its way.
+    const LONGEST_TURN: Duration = Duration::from_secs(1);
 
-    /// Waits for events, or until `deadline`.
+    /// Waits for events, or until `deadline`, and gives the time.
     ///
     /// With all signals blocked, `epoll_wait` is interrupted only when the process has been
     /// stopped or frozen. It is not known for how long, so none of that wait counts.
@@ -71,14 +80,22 @@ impl Clock {
         poll: &mut Poll,
         events: &mut Events,
         deadline: Option<Time>,
-    ) -> io::Result<()> {
-        let before = self.now();
-        match poll.poll(events, deadline.map(|deadline| deadline.saturating_sub(before))) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {
-                self.stopped += self.now() - before;
-                Ok(())
-            }
-            outcome => outcome,
+    ) -> io::Result<Time> {
+        let turn = self.lap();
+        self.reading += turn.min(Self::LONGEST_TURN);
+        let timeout = deadline.map(|deadline| deadline.saturating_sub(self.reading));
+        let outcome = poll.poll(events, timeout);
+        let waited = self.lap();
+        match outcome {
+            Ok(()) => self.reading += timeout.map_or(waited, |timeout| waited.min(timeout)),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
         }
+        Ok(self.reading)
+    }
+
+    fn lap(&mut self) -> Duration {
+        let now = Instant::now();
+        now - std::mem::replace(&mut self.read_at, now)
     }
 }

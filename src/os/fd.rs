@@ -69,13 +69,15 @@ pub fn receive_with(
 }
 
 /// Takes over a descriptor that this process was started with, and keeps it from its children.
-/// The caller must be the only code in the process that knows the number.
-pub fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
+///
+/// # Safety
+/// Nothing else in the process may own that number, if it is open.
+pub unsafe fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: fcntl on any number is harmless, and fails unless it is open.
     if unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } < 0 {
         return Err(io::Error::last_os_error());
     }
-    // SAFETY: it is open, and was handed to this process for this caller.
+    // SAFETY: it is open, and the caller's promise makes it ours.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 

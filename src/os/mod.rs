@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod c;
+pub mod cgroup;
 pub mod events;
 pub mod fd;
 pub mod own;
@@ -10,6 +11,8 @@ pub mod process;
 pub mod procfs;
 pub mod signal;
 pub mod start;
+pub mod tcp;
+pub mod worker;
 
 use crate::model::{Key, limits};
 use std::ffi::OsStr;

@@ -5,14 +5,24 @@ use std::os::fd::{IntoRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(i32, *mut libc::c_void), data: *mut libc::c_void) -> i32;
+}
+
 /// Sheds the limits that were meant for one task: its CPU binding and its few descriptors.
 pub fn spread_out() {
     let mut every = rustix::thread::CpuSet::new();
     (0..rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| every.set(cpu));
     // The kernel keeps the mask within the step's cgroup.
     let _ = rustix::thread::sched_setaffinity(None, &every);
+    allow_all_descriptors();
+}
+
+/// Raises the limit on open files as far as it goes, and gives it.
+pub fn allow_all_descriptors() -> u64 {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// Asks that this thread be run soon after it wakes, and briefly, with no greater share of the
@@ -39,9 +49,6 @@ pub fn exit_now(status: u8) -> ! {
 
 /// Makes the process exit with `status` if it would otherwise exit with 0.
 pub fn exit_at_least_with(status: u8) {
-    unsafe extern "C" {
-        fn on_exit(handler: extern "C" fn(i32, *mut libc::c_void), data: *mut libc::c_void) -> i32;
-    }
     extern "C" fn handler(own: i32, status: *mut libc::c_void) {
         if own == 0 {
             // SAFETY: NULL asks for every stream to be flushed.
@@ -51,6 +58,19 @@ pub fn exit_at_least_with(status: u8) {
     }
     // SAFETY: the handler reads its argument as a number only, and the library is never unmapped.
     unsafe { on_exit(handler, std::ptr::without_provenance_mut(status.into())) };
+}
+
+/// Says a line when the process exits, unless that is with `status`.
+pub fn say_at_exit_unless(status: u8, line: String) {
+    extern "C" fn handler(own: i32, last_words: *mut libc::c_void) {
+        // SAFETY: this is the box made below, and the handler runs once.
+        let (status, line) = *unsafe { Box::<(u8, String)>::from_raw(last_words.cast()) };
+        if own != i32::from(status) {
+            super::say(&line);
+        }
+    }
+    // SAFETY: the library is never unmapped.
+    unsafe { on_exit(handler, Box::into_raw(Box::new((status, line))).cast()) };
 }
 
 /// Runs `body`, and makes the status `status` should a library call `exit` in it.
@@ -69,8 +89,11 @@ pub fn exiting_with<T>(status: u8, body: impl FnOnce() -> T) -> T {
     value
 }
 
-/// Removes a variable from the environment. No other thread may be using that.
-pub fn forget_variable(name: &str) {
+/// Removes a variable from the environment.
+///
+/// # Safety
+/// No other thread may be using the environment.
+pub unsafe fn forget_variable(name: &str) {
     // SAFETY: the caller's promise, above.
     unsafe { std::env::remove_var(name) };
 }

@@ -1,41 +1,70 @@
 //! Following and signalling other processes.
 
-use super::{fd, procfs};
+use super::procfs;
 use crate::model::Exit;
-use rustix::process::{Pid, PidfdFlags};
-use std::io;
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::time::Duration;
 
 /// A handle on a process that no later process can be mistaken for.
 pub struct Process {
     pub pid: i32,
-    pub fd: OwnedFd,
+    identity: Identity,
+}
+
+enum Identity {
+    Pidfd(OwnedFd),
+    /// Before Linux 5.3: when it started, unless it had already gone.
+    Started(Option<u64>),
 }
 
 impl Process {
-    pub fn open(pid: i32) -> io::Result<Self> {
-        let id = Pid::from_raw(pid.max(0)).ok_or(io::ErrorKind::NotFound)?;
-        Ok(Self { pid, fd: rustix::process::pidfd_open(id, PidfdFlags::empty())? })
+    pub fn open(pid: i32) -> Self {
+        let open = |id| rustix::process::pidfd_open(id, PidfdFlags::empty()).ok();
+        let identity = match Pid::from_raw(pid.max(0)).and_then(open) {
+            Some(fd) => Identity::Pidfd(fd),
+            None => Identity::Started(procfs::stat(pid).map(|stat| stat.started)),
+        };
+        Self { pid, identity }
+    }
+
+    /// Becomes readable when the process has ended, on kernels that have such a thing.
+    pub fn pidfd(&self) -> Option<&OwnedFd> {
+        if let Identity::Pidfd(fd) = &self.identity { Some(fd) } else { None }
     }
 
     /// Does nothing to a process that has ended.
-    pub fn signal(&self, signal: i32) {
-        // SAFETY: the call takes a descriptor, a number, no siginfo and no flags.
-        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.fd.as_raw_fd(), signal, 0, 0) };
+    pub fn signal(&self, number: i32) {
+        match &self.identity {
+            // SAFETY: the call takes a descriptor, a number, no siginfo and no flags.
+            Identity::Pidfd(fd) => unsafe {
+                libc::syscall(libc::SYS_pidfd_send_signal, fd.as_raw_fd(), number, 0, 0);
+            },
+            Identity::Started(_) if self.has_ended() => {}
+            Identity::Started(_) => signal(self.pid, number),
+        }
     }
 
-    /// Waits for its end, without reaping it.
-    pub fn ends_within(&self, time: Option<Duration>) -> bool {
-        fd::readable(&self.fd, time).unwrap_or(false)
+    pub fn has_ended(&self) -> bool {
+        match &self.identity {
+            Identity::Pidfd(fd) => {
+                super::fd::readable(fd, Some(std::time::Duration::ZERO)).unwrap_or(false)
+            }
+            Identity::Started(time) => procfs::stat(self.pid)
+                .is_none_or(|stat| Some(stat.started) != *time || stat.is_dead()),
+        }
     }
 
-    /// How it ended, which the kernel tells others than its parent from Linux 6.15, and before that
-    /// only until it is reaped.
-    pub fn exit(&self) -> Exit {
-        let zombie = procfs::stat(self.pid).filter(|stat| stat.state == 'Z');
-        let status = self.reaped_status().or(zombie.map(|stat| stat.exit_status));
-        status.map_or(Exit::Unknown, Exit::from_wait_status)
+    /// How it ended, if it has been reaped and the kernel is Linux 6.15 or later.
+    pub fn recorded_exit(&self) -> Option<Exit> {
+        self.reaped_status().map(Exit::from_wait_status)
+    }
+
+    /// How it ended, if it has not been reaped yet. This reads as success for a process that may
+    /// not be looked into, such as a setuid one.
+    pub fn zombie_exit(&self) -> Option<Exit> {
+        let zombie = procfs::stat(self.pid).filter(procfs::Stat::is_dead)?;
+        Some(Exit::from_wait_status(zombie.exit_status))
     }
 
     fn reaped_status(&self) -> Option<i32> {
@@ -51,8 +80,9 @@ impl Process {
         const PIDFD_GET_INFO: libc::Ioctl = libc::_IOWR::<Info>(0xff, 11);
         const PIDFD_INFO_EXIT: u64 = 1 << 3;
         let mut info = Info { mask: PIDFD_INFO_EXIT, ..Info::default() };
+        let fd = self.pidfd()?.as_raw_fd();
         // SAFETY: the request number states the size of `info`, which is all that is written.
-        let known = unsafe { libc::ioctl(self.fd.as_raw_fd(), PIDFD_GET_INFO, &raw mut info) } == 0;
+        let known = unsafe { libc::ioctl(fd, PIDFD_GET_INFO, &raw mut info) } == 0;
         (known && info.mask & PIDFD_INFO_EXIT != 0).then_some(info.exit_code)
     }
 }
@@ -62,5 +92,37 @@ pub fn signal(pid: i32, signal: i32) {
     if pid > 1 {
         // SAFETY: kill has no memory effects, and a positive pid names one process.
         unsafe { libc::kill(pid, signal) };
+    }
+}
+
+/// Waits until a child that has begun to exit is through with that, and does not reap it.
+pub fn await_exiting_child(pid: Pid) {
+    if procfs::stat(pid.as_raw_nonzero().get()).is_some_and(|stat| stat.is_exiting()) {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let _ = retry_on_intr(|| rustix::process::waitid(WaitId::Pid(pid), options));
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    Stopped,
+    Continued,
+    Ended,
+}
+
+/// Waits until a child stops, goes on or ends, and does not reap it.
+pub fn next_change(pid: i32) -> Change {
+    let Some(pid) = Pid::from_raw(pid) else { return Change::Ended };
+    let wait = |options| retry_on_intr(|| rustix::process::waitid(WaitId::Pid(pid), options));
+    let pauses = WaitIdOptions::STOPPED | WaitIdOptions::CONTINUED;
+    loop {
+        match wait(pauses | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT) {
+            Ok(Some(status)) if status.stopped() || status.continued() => {}
+            _ => return Change::Ended,
+        }
+        // This takes the news off, which may have changed meanwhile.
+        if let Ok(Some(status)) = wait(pauses | WaitIdOptions::NOHANG) {
+            return if status.stopped() { Change::Stopped } else { Change::Continued };
+        }
     }
 }

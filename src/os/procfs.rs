@@ -13,6 +13,10 @@ pub struct Stat {
     pub state: char,
     parent: i32,
     pub group: i32,
+    flags: u32,
+    threads: u32,
+    /// In clock ticks since the boot.
+    pub started: u64,
     /// The first 31 signals that have handlers, signal 1 in bit 0.
     caught: u64,
     /// Of a zombie, as `wait` would give it.
@@ -23,6 +27,15 @@ impl Stat {
     /// Whether it will run no further by itself.
     pub fn is_halted(&self) -> bool {
         matches!(self.state, 'T' | 't' | 'Z' | 'X')
+    }
+
+    /// Whether only its status is left. A zombie with other threads is a process that runs on.
+    pub fn is_dead(&self) -> bool {
+        matches!(self.state, 'Z' | 'X') && self.threads <= 1
+    }
+
+    pub fn is_exiting(&self) -> bool {
+        self.flags & libc::PF_EXITING as u32 != 0
     }
 
     pub fn catches(&self, signal: i32) -> bool {
@@ -41,6 +54,9 @@ pub fn stat(pid: i32) -> Option<Stat> {
         state: field(3)?.chars().next()?,
         parent: field(4)?.parse().ok()?,
         group: field(5)?.parse().ok()?,
+        flags: field(9)?.parse().ok()?,
+        threads: field(20)?.parse().ok()?,
+        started: field(22)?.parse().ok()?,
         caught: field(34)?.parse().ok()?,
         exit_status: field(52)?.parse().ok()?,
     })

@@ -1,6 +1,6 @@
 //! Starting processes with a clean slate.
 
-use rustix::process::Resource;
+use rustix::process::{Resource, Signal};
 use std::ffi::{CStr, c_char};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -22,10 +22,11 @@ fn disinherit(first: RawFd) {
 }
 
 /// Gives a command a session of its own, no blocked signal, and no descriptor but its standard
-/// three and `kept`.
+/// three and `kept`. If it is stopped when the thread that started it ends, it is continued.
 pub fn isolate(command: &mut Command, kept: Vec<RawFd>) -> &mut Command {
     let prepare = move || {
         rustix::process::setsid()?;
+        rustix::process::set_parent_process_death_signal(Some(Signal::CONT))?;
         super::signal::set_all_blocked(false);
         disinherit(3);
         for &fd in &kept {
@@ -42,8 +43,9 @@ pub fn isolate(command: &mut Command, kept: Vec<RawFd>) -> &mut Command {
 /// a task that has no child it does not know of. The program gets a session of its own, blocked
 /// signals, /dev/null as its standard descriptors, and `fds` as descriptors 3 and up.
 ///
-/// The caller must have one thread.
-pub fn sibling(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) -> io::Result<()> {
+/// # Safety
+/// The process must have one thread.
+pub unsafe fn sibling(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) -> io::Result<()> {
     let pointers = |texts: &[&CStr]| -> Vec<*const c_char> {
         texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
     };

@@ -1,14 +1,15 @@
-//! In a child `srun`: the other end of [`crate::launch::step::srun`].
-#![forbid(unsafe_code)]
+//! In a child `srun`: the other end of the step launcher.
 
 use crate::launch::step::plan;
-use crate::model::{limits, split_pair};
+use crate::model::split_pair;
 use crate::os::{self, fd, own, process, signal};
 use crate::slurm::environment::Environment;
 use crate::slurm::step::NewStep;
+use crate::wire;
 use crate::wire::link::VERSION;
-use crate::wire::local::{CHILD_VARIABLE, Orders, Report, Role};
-use std::io;
+use crate::wire::local::{CHILD_VARIABLE, ChildReport, Orders, Role};
+use std::fs::File;
+use std::io::{self, Read, Seek};
 use std::os::unix::net::UnixStream;
 
 pub struct Launcher {
@@ -33,16 +34,24 @@ pub fn meet_launcher(
 }
 
 fn meet(numbers: &str, step: &NewStep) -> io::Result<(UnixStream, Orders)> {
-    let take = |number: &str| fd::inherited(number.parse().map_err(io::Error::other)?);
-    let (control, errors) = numbers.split_once(',').ok_or(io::ErrorKind::InvalidInput)?;
-    let (socket, errors) = (UnixStream::from(take(control)?), take(errors)?);
-    let created = Report::Created {
+    let mut numbers = numbers.split(',');
+    let mut take = || {
+        let number = numbers.next().and_then(|number| number.parse().ok());
+        // SAFETY: the launcher passed it for this purpose, and a step has one prelaunch.
+        unsafe { fd::inherited(number.ok_or(io::ErrorKind::InvalidInput)?) }
+    };
+    let (socket, errors) = (UnixStream::from(take()?), take()?);
+    // First, so that a launcher of another version can tell.
+    let created = ChildReport::Created {
         version: VERSION.into(),
         id: step.id.world(),
         layout: step.layout.clone(),
     };
     fd::send_value(&socket, &created)?;
-    let orders = fd::receive_value(&socket, limits::LINK_MESSAGE)?;
+    let (mut file, mut packed) = (File::from(take()?), Vec::new());
+    file.rewind()?;
+    file.read_to_end(&mut packed)?;
+    let orders = wire::unpack(&packed)?;
 
     own::move_c_stderr(fd::duplicate(2)?);
     fd::redirect(2, errors)?;

@@ -1,16 +1,15 @@
 //! In each task, as the user: starting the node server if no other task has, and connecting to it.
 
-use super::stepd::{SOCKETS, Sockets};
+use super::stepd::{ORDERLY, SOCKETS, Sockets};
 use crate::model::{Proc, limits, variables};
 use crate::net::BlockingLink;
 use crate::net::session::Role;
-use crate::os::process::Process;
 use crate::os::{self, fd, start};
 use crate::slurm::environment::Environment;
 use crate::slurm::{ffi, installation};
 use crate::wire;
 use crate::wire::link::{Message, Up, VERSION};
-use crate::wire::local::{Call, HubContact};
+use crate::wire::local::{Call, HubContact, TaskCall};
 use rustix::net::{RecvFlags, SendFlags};
 use std::ffi::CString;
 use std::io;
@@ -18,6 +17,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 /// How long the server may take to start, as from a slow file system.
@@ -36,29 +36,41 @@ pub fn connect(
         start_server(door, sockets, environment)?;
     }
     let call = || {
-        let ((socket, theirs), me) =
-            (UnixStream::pair()?, Process::open(std::process::id() as i32)?);
-        let (version, rank, local_size) = (VERSION.into(), task.rank, task.local_size);
-        let call = wire::pack(&Call::Task { version, contact, hub, rank, local_size, pid: me.pid });
-        fd::send_with(
-            &sockets.door,
-            &call,
-            &[theirs.as_fd(), me.fd.as_fd(), io::stderr().as_fd()],
-            SendFlags::empty(),
-        )?;
+        let (socket, theirs) = UnixStream::pair()?;
+        let call = wire::pack(&Call::Task(TaskCall {
+            version: VERSION.into(),
+            contact,
+            hub,
+            rank: task.rank,
+            local_size: task.local_size,
+            pid: std::process::id() as i32,
+            orderly: ORDERLY.load(Ordering::Relaxed),
+        }));
+        let stderr = io::stderr();
+        fd::send_with(&sockets.door, &call, &[theirs.as_fd(), stderr.as_fd()], SendFlags::empty())?;
         drop(theirs);
-        socket.set_read_timeout(Some(SERVER_TIME))?;
+        // In short waits, so that a suspension uses up only one of them.
+        let answered = |_| fd::readable(&socket, Some(Duration::from_secs(1))).unwrap_or(true);
+        if !(0..SERVER_TIME.as_secs()).any(answered) {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
         let answer: Result<u16, String> = fd::receive_value(&socket, limits::GREETING)?;
-        socket.set_read_timeout(None)?;
         io::Result::Ok(answer.map(|port| (socket.into(), port)))
     };
     call().unwrap_or_else(|error| {
         let (path, host) = (installation::executable()?, os::hostname());
-        Err(format!(
-            "the node server {} on {host} does not answer: {}",
-            path.display(),
-            os::describe(&error)
-        ))
+        let (path, step) = (path.display(), contact.world);
+        Err(match error.kind() {
+            io::ErrorKind::UnexpectedEof
+            | io::ErrorKind::BrokenPipe
+            | io::ErrorKind::ConnectionReset => {
+                format!("the node server of step {step} on {host} died as it started: it is {path}")
+            }
+            _ => format!(
+                "the node server {path} on {host} does not answer: {}",
+                os::describe(&error)
+            ),
+        })
     })
 }
 
@@ -82,8 +94,9 @@ fn start_server(door: OwnedFd, sockets: &Sockets, environment: &Environment) -> 
     let variables: Vec<_> = variables::SERVER_ENVIRONMENT.into_iter().chain(inherited).collect();
     let introduced = fd::send_with(&sockets.owner.0, b"u", &[], SendFlags::DONTWAIT);
     introduced.map_err(|error| failed(os::describe(&error)))?;
-    let fds = [door.as_fd(), sockets.handover.as_fd(), sockets.will.as_fd()];
-    start::sibling(&[&program, c"node"], &variables, &fds)
+    let fds = [door.as_fd(), sockets.handover.as_fd(), sockets.cleanup.as_fd()];
+    // SAFETY: this runs in a task that slurmstepd has forked, so it has one thread.
+    unsafe { start::sibling(&[&program, c"node"], &variables, &fds) }
         .map_err(|error| failed(os::describe(&error)))
 }
 

@@ -10,10 +10,11 @@ mod stepd;
 use crate::hooks::{Level, Options, Script};
 use crate::os::{c, guard, own};
 use crate::slurm;
-use crate::slurm::spank::{self, Context, Spank};
+use crate::slurm::spank::{self, Context, Item, Spank};
 use std::ffi::{c_char, c_int};
 use std::io::Write;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
 
 /// The script as it was when this process started, or why it cannot be used. Unset if there is
 /// none. Tasks inherit it from slurmstepd, so a step sees one text from setup to cleanup.
@@ -33,8 +34,11 @@ pub unsafe extern "C" fn slurm_spank_init(
             return 0;
         }
         slurm::log::init();
-        if context != Context::Stepd {
-            super::forget_outer_step();
+        if context == Context::Stepd {
+            super::stepd::ORDERLY.store(true, Ordering::Relaxed);
+        } else {
+            // SAFETY: srun, salloc and sbatch load their SPANK plugins before they start a thread.
+            unsafe { super::forget_outer_step() };
         }
         // SAFETY: by the contract.
         let arguments = unsafe { c::array(argv, argc).iter().map(|&text| c::string(text)) };
@@ -76,8 +80,12 @@ pub extern "C" fn slurm_spank_task_init(handle: Spank, _: c_int, _: *const *cons
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn slurm_spank_task_exit(_: Spank, _: c_int, _: *const *const c_char) -> c_int {
-    guard((), super::stepd::await_server);
+pub extern "C" fn slurm_spank_task_exit(handle: Spank, _: c_int, _: *const *const c_char) -> c_int {
+    guard((), || {
+        if let Some((pid, status)) = handle.number(Item::Pid).zip(handle.number(Item::ExitStatus)) {
+            super::stepd::report_exit(pid as i32, status as i32);
+        }
+    });
     0
 }
 

@@ -1,14 +1,14 @@
 //! In `srun`: starts the hub before the launch, and waits for the family after it.
-#![forbid(unsafe_code)]
 
 use super::child::{self, Launcher};
 use super::{labels, multi_prog};
-use crate::engine::hub::{Charter, Origin, Verdict};
-use crate::hub::{self, Policy};
-use crate::launch::step::allocation;
+use crate::engine::hub::{self as engine, Description, FinalStatus};
+use crate::hub;
+use crate::launch::Policy;
 use crate::launch::step::inheritance::Inheritance;
 use crate::launch::step::plan::Template;
-use crate::model::{Proc, Programs, WorldId, shown, variables};
+use crate::launch::step::{Family, StepLauncher, allocation};
+use crate::model::{Proc, Programs, Trace, WorldId, shown, variables};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
 use crate::os::{self, own};
@@ -20,15 +20,13 @@ use crate::wire::local::{CONTACT_VARIABLE, HubContact, NO_CONTACT, Role};
 use once_cell::sync::OnceCell;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// How long the components of a heterogeneous step, each on a thread, wait for each other.
 const COMPONENT_TIME: Duration = Duration::from_secs(60);
 
 static POLICY: OnceCell<Policy> = OnceCell::new();
-static HAS_SPANK: AtomicBool = AtomicBool::new(false);
 static STATE: Mutex<State> = Mutex::new(State::new());
 static ALL_HERE: Condvar = Condvar::new();
 
@@ -57,18 +55,21 @@ pub fn set_policy(policy: Policy) {
 }
 
 /// For the SPANK hook of `srun`, `salloc` and `sbatch`: run from within a brood step, they must not
-/// pass that step's variables on to tasks of another plugin. Also notes that the hooks are there.
-pub fn forget_outer_step() {
-    HAS_SPANK.store(true, Ordering::Relaxed);
+/// pass that step's variables on to tasks of another plugin.
+///
+/// # Safety
+/// No other thread may be using the environment.
+pub unsafe fn forget_outer_step() {
     let namespace = std::env::var_os("PMIX_NAMESPACE").unwrap_or_default();
     let Some(world) = WorldId::from_namespace(namespace.as_bytes()) else { return };
     let pmix = variables::for_pmix(Proc { world, rank: 0 }, 0, "");
     let pmi = ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
-    pmix.iter().map(|&(name, _)| name).chain(pmi).for_each(own::forget_variable);
-    for (name, value) in variables::MPI_DEFAULTS {
-        if std::env::var_os(name).is_some_and(|set| set == value) {
-            own::forget_variable(name);
-        }
+    let is_ours =
+        |&(name, value): &(&str, &str)| std::env::var_os(name).is_some_and(|v| v == value);
+    let defaults = variables::MPI_DEFAULTS.into_iter().filter(is_ours).map(|(name, _)| name);
+    for name in pmix.iter().map(|&(name, _)| name).chain(pmi).chain(defaults) {
+        // SAFETY: the caller's promise.
+        unsafe { own::forget_variable(name) };
     }
 }
 
@@ -123,7 +124,7 @@ fn lead(
     let key = os::random_key().map_err(failed)?;
     let listener = ports::listen_for(step.id.world(), cluster.ports.clone()).map_err(failed)?;
     let port = listener.local_addr().map_err(failed)?.port();
-    let (spawned, launcher) = spawn.unzip();
+    let (spawned, caller) = spawn.unzip();
     let contact = HubContact { world: step.id.world(), port, key, spawned: spawned.is_some() };
 
     state.components.sort_unstable();
@@ -135,16 +136,31 @@ fn lead(
     let program = shown(options.get("job-name").unwrap_or_default().as_bytes());
     let mut inheritance = Inheritance::new(options, step, &state.components);
     let cpus_per_task = |host: &str| inheritance.cpus_per_task(host);
-    let allocation = allocation::discover(step.id.job, &step.layout, cpus_per_task);
-    inheritance.extend_to(&allocation);
-    let origin = Origin {
-        id: step.id.world(),
+    let slots = allocation::discover(step.id.job, &step.layout, cpus_per_task);
+    inheritance.extend_to(&slots);
+    let family = Family {
+        root: contact.world,
+        port,
+        key,
+        cluster: cluster.clone(),
+        policy: POLICY.get().cloned(),
+        trace: settings.trace != Trace::Off,
+    };
+    let spawned = spawned.map(Arc::new);
+    let engine = engine::Setup {
+        id: contact.world,
         layout: step.layout.clone(),
-        charter: Charter { program, apps, spawned },
-        allocation,
+        description: Description {
+            program,
+            apps: apps.into(),
+            spawned,
+            spawn: None,
+            awaited: false,
+        },
+        slots,
+        descriptors: hub::spare_descriptors(step.layout.nodes()),
         settings,
         key,
-        orderly: HAS_SPANK.load(Ordering::Relaxed),
     };
     let template = installation::executable().map(|trampoline| Template {
         srun: std::env::current_exe().ok().filter(|_| options::in_srun()).unwrap_or("srun".into()),
@@ -156,15 +172,9 @@ fn lead(
         environment: std::env::vars_os().collect(),
     });
     let key_server = KeyServer { cluster, root: step.id.world(), key, port };
-    let setup = hub::Setup {
-        origin,
-        listener,
-        key_server,
-        template,
-        policy: POLICY.get().cloned(),
-        launcher,
-    };
-    state.hub = Some((hub::start(setup).map_err(failed)?, options.wait()));
+    let setup = hub::Setup { engine, listener, key_server, caller };
+    let hub = hub::start(setup, |report| StepLauncher::new(template, Some(family), report));
+    state.hub = Some((hub.map_err(failed)?, options.wait()));
     Ok(contact)
 }
 
@@ -178,10 +188,14 @@ pub(super) fn finish() -> u8 {
     let State { hub, labels, .. } = std::mem::replace(&mut *state, State::new());
     drop(state);
     labels.into_iter().for_each(labels::Relay::finish);
-    match hub.map_or(Verdict::Own, |(hub, wait)| hub.finish(wait)) {
-        Verdict::Own => 0,
-        Verdict::Override(status) => status,
-        Verdict::Fallback(status) => {
+    let Some(summary) = hub.map(|(hub, wait)| hub.finish(wait)) else { return 0 };
+    if let Some(line) = summary.unless_killed {
+        own::say_at_exit_unless(128 + libc::SIGKILL as u8, line);
+    }
+    match summary.status {
+        FinalStatus::Own => 0,
+        FinalStatus::Override(status) => status,
+        FinalStatus::Fallback(status) => {
             own::exit_at_least_with(status);
             0
         }

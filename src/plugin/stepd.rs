@@ -2,20 +2,21 @@
 //! influence: it makes three socket pairs, waits on one, and may start a sweep as the user.
 #![forbid(unsafe_code)]
 
-use crate::os::process::Process;
-use crate::os::{self, fd, start};
+use crate::os::{self, fd, process, start};
 use crate::slurm::{self, installation};
 use crate::wire::{self, local::Call};
 use once_cell::sync::OnceCell;
 use rustix::net::{RecvFlags, SendFlags, sockopt};
+use rustix::process::Pid;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 /// How long the node server may keep slurmstepd waiting after each task.
-const SERVER_TIME: Duration = Duration::from_secs(1);
+const SERVER_TIME: Duration = Duration::from_secs(5);
 
 const SWEEP_TIME: Duration = Duration::from_secs(10);
 
@@ -24,10 +25,10 @@ pub(super) struct Sockets {
     /// To the node server.
     pub door: OwnedFd,
     /// The other end of `door` is queued here, for the first task to take and start the server
-    /// with. What the server later sends here is its will.
+    /// with. The server later lists here what must be removed.
     pub handover: OwnedFd,
     /// The other end of `handover`.
-    pub will: OwnedFd,
+    pub cleanup: OwnedFd,
     /// The task that starts the server sends on the first, so that the kernel names the user on the
     /// second. No program of the user's ever holds these, so none can have a setuid one write there.
     pub owner: (OwnedFd, OwnedFd),
@@ -35,60 +36,83 @@ pub(super) struct Sockets {
 
 pub(super) static SOCKETS: OnceCell<Sockets> = OnceCell::new();
 
+/// Whether the SPANK hooks run in this slurmstepd, so that [`report_exit`] will be called.
+pub(super) static ORDERLY: AtomicBool = AtomicBool::new(false);
+
+/// Whether the server has once kept slurmstepd waiting for the whole time. It is not waited for again.
+static STUCK: AtomicBool = AtomicBool::new(false);
+
 pub(super) fn prepare() {
     slurm::log::init();
     let make = || {
-        let ((door, servers_end), (will, handover)) = (fd::packet_pair()?, fd::packet_pair()?);
-        fd::send_with(&will, b"d", &[servers_end.as_fd()], SendFlags::DONTWAIT)?;
+        let ((door, servers_end), (cleanup, handover)) = (fd::packet_pair()?, fd::packet_pair()?);
+        fd::send_with(&cleanup, b"d", &[servers_end.as_fd()], SendFlags::DONTWAIT)?;
         let owner = fd::packet_pair()?;
         sockopt::set_socket_passcred(&owner.1, true)?;
-        io::Result::Ok(Sockets { door, handover, will, owner })
+        io::Result::Ok(Sockets { door, handover, cleanup, owner })
     };
     if let Err(error) = SOCKETS.get_or_try_init(make) {
         log::error!("cannot make the node server's sockets: {error}");
     }
 }
 
-/// For the SPANK hook after each task. After the last, it lets the server say goodbye and exit,
-/// since `proctrack/cgroup` sleeps for a second if it has anything left to kill.
-pub fn await_server() {
+/// For the SPANK hook after each task. Tells the node server how the task ended, which older
+/// kernels tell only its parent, and waits until the hub has been told too.
+pub fn report_exit(pid: i32, wait_status: i32) {
     let Some(sockets) = SOCKETS.get() else { return };
-    let never_started = fd::readable(&sockets.handover, Some(Duration::ZERO));
-    if never_started.unwrap_or(true) {
-        return;
-    }
-    let Ok((reader, writer)) = io::pipe() else { return };
-    if fd::send_with(
-        &sockets.door,
-        &wire::pack(&Call::Reaped),
-        &[writer.as_fd()],
-        SendFlags::DONTWAIT,
-    )
-    .is_ok()
-    {
-        drop(writer);
-        let _ = fd::readable(reader, Some(SERVER_TIME));
+    let report = || {
+        let (ours, theirs) = fd::packet_pair()?;
+        sockopt::set_socket_passcred(&ours, true)?;
+        let call = wire::pack(&Call::Reaped { pid, wait_status });
+        fd::send_with(&sockets.door, &call, &[theirs.as_fd()], SendFlags::DONTWAIT)?;
+        drop(theirs);
+        let never_started = fd::readable(&sockets.handover, Some(Duration::ZERO))?;
+        if never_started || STUCK.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        await_server(&ours)
+    };
+    if let Err(error) = report() {
+        log::debug!("cannot tell the node server of a task's end: {error}");
     }
 }
 
-/// Has the user execute the will of a server that was killed. None of it is read here.
+/// After the last task, the server says that it is leaving. It must be gone before Slurm looks, as
+/// `proctrack/cgroup` sleeps for a second if it has anything left to kill.
+fn await_server(socket: &OwnedFd) -> io::Result<()> {
+    if !fd::readable(socket, Some(SERVER_TIME))? {
+        STUCK.store(true, Ordering::Relaxed);
+        return Ok(());
+    }
+    if let Some(server) = fd::receive_with(socket, &mut [0], RecvFlags::empty())?.sender
+        && fd::readable(socket, Some(SERVER_TIME))?
+    {
+        process::await_exiting_child(server.pid);
+    }
+    Ok(())
+}
+
+/// Has the user remove what a server that was killed has listed. None of it is read here.
 pub(super) fn clean_up() {
-    let Some(Sockets { will, owner, .. }) = SOCKETS.get() else { return };
-    let unexecuted = fd::readable(will, Some(Duration::ZERO)).unwrap_or(false);
+    let Some(Sockets { cleanup, owner, .. }) = SOCKETS.get() else { return };
+    let listed = fd::readable(cleanup, Some(Duration::ZERO)).unwrap_or(false);
     let sender =
         fd::receive_with(&owner.1, &mut [0], RecvFlags::empty()).ok().and_then(|got| got.sender);
-    let Some(sender) = sender.filter(|_| unexecuted) else { return };
+    let Some(sender) = sender.filter(|_| listed) else { return };
     let sweep = || {
         let mut command = Command::new(installation::executable().map_err(io::Error::other)?);
-        command.arg("sweep").env_clear().current_dir("/").stdin(will.try_clone()?);
-        command.stdout(Stdio::null()).stderr(Stdio::null());
+        command.arg("sweep").env_clear().current_dir("/").stdin(cleanup.try_clone()?);
+        command.stdout(Stdio::piped()).stderr(Stdio::null());
         if os::uid() == 0 {
             command.uid(sender.uid.as_raw()).gid(sender.gid.as_raw());
         }
         let mut child = start::isolate(&mut command, Vec::new()).spawn()?;
-        let sweeper = Process::open(child.id() as i32)?;
-        if !sweeper.ends_within(Some(SWEEP_TIME)) {
-            sweeper.signal(libc::SIGKILL);
+        // It writes nothing, so the pipe becomes readable as it exits.
+        let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        if fd::readable(output, Some(SWEEP_TIME))? {
+            process::await_exiting_child(Pid::from_child(&child));
+        } else {
+            child.kill()?;
         }
         child.try_wait()
     };

@@ -42,6 +42,7 @@ pub fn status(failure: Failure) -> pmix_status_t {
         Failure::Unreachable | Failure::Shutdown => PMIX_ERR_UNREACH,
         Failure::Malformed => PMIX_ERR_UNPACK_FAILURE,
         Failure::NotSpawned => PMIX_ERR_JOB_FAILED_TO_LAUNCH,
+        Failure::OverLimit => PMIX_ERR_OUT_OF_RESOURCE,
         Failure::Unsupported => PMIX_ERR_NOT_SUPPORTED,
     }
 }

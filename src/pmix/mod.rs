@@ -19,7 +19,6 @@ pub use completion::Completion;
 pub use server::{Server, Setup};
 
 use crate::model::{Failure, Request};
-use crate::wire::link::LinkId;
 use bytes::Bytes;
 
 /// What libpmix's thread posts to the loop.
@@ -27,7 +26,7 @@ pub enum Upcall {
     /// `rank` is absent if libpmix asks for all local ranks at once.
     Request { rank: Option<u32>, request: Request, completion: Completion },
     /// The outcome of [`Server::provide`].
-    Provided { link: LinkId, sequence: u64, outcome: Result<Bytes, Failure> },
+    Provided { rank: u32, outcome: Result<Bytes, Failure> },
     /// A rank's connection has closed before it finalized.
     Lost(u32),
 }

@@ -8,7 +8,7 @@ use crate::model::variables::PMIX_SERVER;
 use crate::model::{Failure, Proc, WorldId, WorldInfo};
 use crate::os::events::Mailbox;
 use crate::os::{c, guard};
-use crate::wire::link::{LinkId, Welcome};
+use crate::wire::link::Welcome;
 use std::ffi::{c_char, c_void};
 use std::net::TcpStream;
 use std::os::unix::ffi::OsStrExt;
@@ -143,31 +143,27 @@ impl Server {
     }
 
     /// Gets a local rank's data, once it has committed some, as an [`Upcall::Provided`].
-    pub fn provide(&self, link: LinkId, sequence: u64, rank: u32) {
+    pub fn provide(&self, rank: u32) {
         unsafe extern "C" fn provided(
             status: pmix_status_t,
             bytes: *mut c_char,
             length: usize,
-            asker: *mut c_void,
+            rank: *mut c_void,
         ) {
-            // SAFETY: `asker` is the box made below, and the bytes are valid during the call.
+            // SAFETY: the bytes are valid during the call.
             guard((), || unsafe {
-                let (link, sequence) = *Box::from_raw(asker.cast());
                 let outcome = (status == PMIX_SUCCESS).then(|| c::copy_bytes(bytes, length));
-                upcalls::post(Upcall::Provided {
-                    link,
-                    sequence,
-                    outcome: outcome.ok_or(Failure::NotFound),
-                });
+                let (rank, outcome) = (rank.addr() as u32, outcome.ok_or(Failure::NotFound));
+                upcalls::post(Upcall::Provided { rank, outcome });
             });
         }
         let proc = info::to_proc(Proc { world: self.world, rank });
-        let asker = Box::into_raw(Box::new((link, sequence))).cast();
+        let rank = std::ptr::without_provenance_mut(rank as usize);
         // SAFETY: libpmix copies the name, and calls back once unless it refuses at once.
         unsafe {
-            let status = (self.api.dmodex_request)(&raw const proc, Some(provided), asker);
+            let status = (self.api.dmodex_request)(&raw const proc, Some(provided), rank);
             if status != PMIX_SUCCESS {
-                provided(status, null_mut(), 0, asker);
+                provided(status, null_mut(), 0, rank);
             }
         }
     }

@@ -48,8 +48,9 @@ pub struct JobRecord {
     /// Those pending tasks, as `3-9:2%4`.
     pub pending_tasks: String,
     pub pending: bool,
+    pub suspended: bool,
     /// Why it is ending or has ended, to follow the words "job 12".
-    pub fate: Option<&'static str>,
+    pub ending: Option<&'static str>,
     pub finished: bool,
 }
 
@@ -132,7 +133,8 @@ pub fn jobs(job: u32, sluid: u64) -> Result<Vec<JobRecord>, Error> {
                 task: (i64::from(info.array_task_id) != ffi::NO_VAL).then_some(info.array_task_id),
                 pending_tasks: string(info.array_task_str),
                 pending: state == ffi::JOB_PENDING,
-                fate: fate(state, info.preempt_time != 0),
+                suspended: state == ffi::JOB_SUSPENDED,
+                ending: why_ending(state, info.preempt_time != 0),
                 finished: state > ffi::JOB_SUSPENDED,
             }
         };
@@ -161,7 +163,7 @@ pub fn generic_resources(job: u32) -> Result<Vec<Gres>, Error> {
     ask([c"slurm_load_job", c"slurm_free_job_info_msg"], request, read)
 }
 
-fn fate(state: u32, preempted: bool) -> Option<&'static str> {
+fn why_ending(state: u32, preempted: bool) -> Option<&'static str> {
     Some(match state {
         ffi::JOB_SUSPENDED => return None,
         _ if preempted => "was preempted",

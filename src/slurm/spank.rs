@@ -46,6 +46,8 @@ pub enum Item {
     Nodes = ffi::S_JOB_NNODES,
     LocalTask = ffi::S_TASK_ID,
     GlobalTask = ffi::S_TASK_GLOBAL_ID,
+    Pid = ffi::S_TASK_PID,
+    ExitStatus = ffi::S_TASK_EXIT_STATUS,
 }
 
 /// The handle that Slurm passes to a hook. Only Slurm makes one, and it lasts for that hook.

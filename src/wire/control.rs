@@ -56,6 +56,8 @@ pub struct StepStatus {
     pub state: State,
     pub age: Duration,
     pub waits: Vec<WaitStatus>,
+    /// Its parts that are dead, stopped or cut off, a line each.
+    pub problems: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -28,6 +28,21 @@ impl LinkId {
         self.0 += 2;
         *self
     }
+}
+
+/// Why a link has ended.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum LinkEnd {
+    /// No connection could be made, for this reason.
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("the connection was not answered in time")]
+    Unanswered,
+    /// The other host stopped acknowledging what it was sent.
+    #[error("it has not answered for a minute")]
+    Silent,
+    #[error("{0}")]
+    Closed(String),
 }
 
 /// One node server.
@@ -102,6 +117,8 @@ pub enum Up {
         proc: Proc,
         port: u16,
         hostname: String,
+        /// Whether its slurmstepd lets the server say goodbye, as it does with the SPANK hooks.
+        orderly: bool,
     },
     /// From a task, in place of a join: its node has no server, for this reason.
     Unserved {
@@ -110,8 +127,6 @@ pub enum Up {
     },
     /// Every rank of the node runs its spawned program.
     Started,
-    /// A rank's spawned program could not be run.
-    NotStarted(String),
     /// A rank has begun to use a protocol, when none on the node was using one.
     Speaks(Protocol),
     /// Every rank of the node has finalized or ended.
@@ -138,8 +153,13 @@ pub enum Up {
     },
     /// The world cannot go on, for this reason.
     Fail(String),
-    /// A line for the user.
-    Warn(String),
+    /// The node's slurmstepd has died. The server kills its ranks and leaves.
+    StepdDied,
+    /// A line for the user, unless there has been one on the same topic.
+    Warn {
+        topic: String,
+        line: String,
+    },
     /// A line for Slurm's log.
     Log(String),
     Describe(WorldId),
@@ -147,8 +167,7 @@ pub enum Up {
     Frozen(bool),
     Obeyed {
         sequence: u64,
-        waits: Vec<Wait>,
-        silent: Vec<u32>,
+        findings: Findings,
     },
     Trace(Note),
 }
@@ -168,6 +187,16 @@ pub enum Edge {
     Request,
     Reply,
     Moment,
+}
+
+/// A node's answer to [`Order::Inspect`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Findings {
+    pub waits: Vec<Wait>,
+    /// The ranks that have not initialised.
+    pub silent: Vec<u32>,
+    /// Lines for the user.
+    pub problems: Vec<String>,
 }
 
 /// An unfinished collective on one node.

@@ -45,18 +45,30 @@ impl HubContact {
 }
 
 /// Where a node server finds the socket that [`Call`]s come on, and the two ends of the one that
-/// holds its will: what must be removed should it be killed.
+/// holds the list of what must be removed should it be killed.
 pub const SERVER_FDS: [i32; 3] = [3, 4, 5];
 
 /// A datagram to a node server from the rest of its step.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
-    /// From the task hook, with the task's PMI socket, its pidfd and its standard error. The
-    /// server answers on the PMI socket with a frame: its PMIx port, or why it cannot serve.
-    Task { version: String, contact: HubContact, hub: IpAddr, rank: u32, local_size: u32, pid: i32 },
-    /// From slurmstepd after a task has ended, with a descriptor. The server closes that when it
-    /// knows that ranks remain, or else by exiting.
-    Reaped,
+    /// From the task hook, with the task's PMI socket and its standard error. The server answers
+    /// on the PMI socket with a frame: its PMIx port, or why it cannot serve.
+    Task(TaskCall),
+    /// From slurmstepd after a task has ended, with a socket that it waits on. The server closes
+    /// that if tasks remain. Otherwise it sends a byte there, and exits.
+    Reaped { pid: i32, wait_status: i32 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TaskCall {
+    pub version: String,
+    pub contact: HubContact,
+    pub hub: IpAddr,
+    pub rank: u32,
+    pub local_size: u32,
+    pub pid: i32,
+    /// Whether [`Call::Reaped`] will follow.
+    pub orderly: bool,
 }
 
 /// The first byte that the trampoline sends on the PMI socket, which no PMI message starts with.
@@ -64,19 +76,20 @@ pub enum Call {
 /// closes that by `exec`, or first writes why it could not.
 pub const TRAMPOLINE: u8 = 1;
 
-/// The variable that names a child `srun`'s control socket and its true standard error.
+/// The variable that names a child `srun`'s control socket, its true standard error, and the file
+/// of its [`Orders`].
 pub const CHILD_VARIABLE: &str = "BROOD_CHILD_FDS";
 
 /// From a child `srun` to whoever launched it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Report {
-    /// The step exists. No task starts before [`Orders`] come back.
+pub enum ChildReport {
+    /// The step exists.
     Created { version: String, id: WorldId, layout: Layout },
     /// Only under [`Role::Lead`]: every rank runs its program, or why not.
     Started(Result<(), String>),
 }
 
-/// To a child `srun`, which ends its step when this socket closes.
+/// To a child `srun`, which ends its step when its control socket closes.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Orders {
     /// The tasks' environment, as `NAME=value`.

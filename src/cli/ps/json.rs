@@ -27,6 +27,7 @@ fn step((_, step): &Row) -> Value {
         "protocol": step.protocol.map(|protocol| protocol.to_string()),
         "state": state_name(step.state),
         "seconds": step.age.as_secs_f64(),
+        "problems": step.problems,
         "waits": step.waits.iter().map(wait).collect::<Value>(),
     })
 }

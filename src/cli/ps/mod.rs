@@ -41,12 +41,18 @@ pub fn run(options: &Options) -> Result<(), String> {
     let (cluster, job) = target.open(1)?;
     let mut listing = Listing::default();
     for family in client::families(&job.steps().map_err(|why| why.to_string())?) {
-        let visit = family.visit(&cluster).map_err(|why| why.to_string());
+        let visit = client::Visit::open(&family, &cluster).map_err(|why| why.to_string());
         let ask = |mut visit: client::Visit| visit.ask(Query::Status, Some(ANSWER_TIME));
         match visit.and_then(|visit| visit.map_or(Ok(None), ask)).inspect_err(|why| os::say(why)) {
             Ok(Some(Answer::Status(status))) => listing.add(status, &family.steps),
             _ => listing.status.steps.extend(family.steps.iter().map(foreign)),
         }
+    }
+    // A step may not have been told, as when its nodes were stopped before they could say.
+    if job.record.suspended {
+        let live = listing.status.steps.iter_mut();
+        let live = live.filter(|step| !matches!(step.state, State::Ended | State::Unmanaged));
+        live.for_each(|step| step.state = State::Frozen);
     }
     let rows = listing.tree(target.step.map(|step| WorldId { job: job.leader(), number: step }));
     let text = if options.json {
@@ -70,6 +76,7 @@ fn foreign(step: &StepRecord) -> StepStatus {
         state: State::Unmanaged,
         age: Duration::from_secs(step.seconds),
         waits: Vec::new(),
+        problems: Vec::new(),
     }
 }
 

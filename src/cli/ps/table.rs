@@ -45,6 +45,7 @@ fn age(time: Duration) -> String {
 fn notes(listing: &Listing, rows: &[Row]) -> Vec<String> {
     let mut notes = Vec::new();
     for (_, step) in rows {
+        notes.extend(step.problems.iter().map(|problem| format!("{}: {problem}", step.id)));
         notes.extend(step.waits.iter().map(|wait| wait_note(step.id, wait)));
     }
     for SpawnStatus { parent, program, processes, age } in &listing.status.spawns {

@@ -4,10 +4,12 @@
 //! A hub first gathers its own nodes. If worlds of other hubs take part, each hub then sends its
 //! part to all the others, and each finishes by itself.
 
-use super::Family;
+use super::context::Context;
+use super::mesh::Mesh;
+use super::worlds::Worlds;
 use crate::engine::gather::{self, Gatherer, Round};
 use crate::model::{Collective, Failure, Kind, Proc, WorldId};
-use crate::wire::link::{LinkId, Mesh, Message, NodeId, Part};
+use crate::wire::link::{self, LinkId, Message, NodeId, Part};
 use std::collections::BTreeSet;
 
 #[derive(Default)]
@@ -18,117 +20,146 @@ pub struct Collectives {
     last_context: u32,
 }
 
-impl Family {
-    pub(super) fn gathered(&mut self, link: LinkId, what: Collective, part: Part) {
-        let Some(&node) = self.nodes.get(&link) else { return };
-        if what.members.keys().any(|&id| self.describe(id).is_none()) {
-            return self.send(link, Message::Release { what, outcome: Err(Failure::Unreachable) });
+/// Why a collective can never finish.
+pub enum Obstacle {
+    /// This member has ended.
+    Ended(Proc),
+    TooLarge,
+}
+
+impl Collectives {
+    /// Takes the part of one of this hub's nodes.
+    pub fn node_arrived(
+        &mut self,
+        cx: &mut Context,
+        (worlds, mesh): (&mut Worlds, &Mesh),
+        what: &Collective,
+        (link, part): (LinkId, Part),
+    ) -> Result<(), Obstacle> {
+        let Some(node) = worlds.node_at(link) else { return Ok(()) };
+        let mut refuse = |failure| {
+            cx.send(link, Message::Release { what: what.clone(), outcome: Err(failure) });
+            Ok(())
+        };
+        if what.members.keys().any(|&id| worlds.describe(id).is_none()) {
+            return refuse(Failure::Unreachable);
         }
         let bounded = part.bounded;
-        let worlds = &self.worlds;
-        let sources = || {
-            let own = what.members.iter().filter_map(|(id, ranks)| Some((worlds.get(id)?, ranks)));
-            let nodes = own.flat_map(|(member, ranks)| {
-                let (world, layout) = (member.world.id, &member.world.layout);
-                let nodes = match what.spans(world) {
-                    true => vec![0],
-                    false => ranks.nodes(layout),
-                };
-                nodes.into_iter().map(move |node| NodeId { world, node })
-            });
-            nodes.collect()
-        };
-        match self.collectives.nodes.arrive(&what, node, (part, link), sources) {
-            Ok(Some(round)) => self.nodes_gathered(&what, round),
-            Ok(None) if bounded => {}
-            Ok(None) => self.check_members(&what),
-            Err(link) => self.send(link, Message::Release { what, outcome: Err(Failure::BadRank) }),
+        match self.nodes.arrive(what, node, (part, link), || sources(worlds, what)) {
+            Ok(Some(round)) => self.nodes_gathered(cx, (worlds, mesh), what, round),
+            Ok(None) if bounded => Ok(()),
+            Ok(None) => check_members(worlds, what),
+            Err(_) => refuse(Failure::BadRank),
         }
     }
 
-    fn nodes_gathered(&mut self, what: &Collective, round: Round<LinkId>) {
-        let serial = &mut self.collectives.last_context;
-        *serial = serial.wrapping_add(1);
-        let context = (u64::from(self.root.number) + 1) << 32 | u64::from(*serial);
-        let part = Part { context, ..gather::join(&what.kind, &round) };
-        let foreign = what.members.keys().filter_map(|id| self.mesh.worlds.get(id));
-        let others: BTreeSet<_> = foreign.map(|foreign| foreign.hub).collect();
+    fn nodes_gathered(
+        &mut self,
+        cx: &mut Context,
+        (worlds, mesh): (&mut Worlds, &Mesh),
+        what: &Collective,
+        round: Round<LinkId>,
+    ) -> Result<(), Obstacle> {
+        let own = worlds.root();
+        self.last_context = self.last_context.wrapping_add(1);
+        let context = (u64::from(own.number) + 1) << 32 | u64::from(self.last_context);
+        let part = Part { context, ..gather::join(&what.kind, &round).ok_or(Obstacle::TooLarge)? };
+        let others: BTreeSet<_> =
+            what.members.keys().filter_map(|&id| worlds.foreign_hub(id)).collect();
         if others.is_empty() {
-            return self.release(what, round, part);
+            release(cx, worlds, what, round, part);
+            return Ok(());
         }
-        let hubs: Vec<_> = others.iter().copied().chain([self.root]).collect();
+        let hubs: Vec<_> = others.iter().copied().chain([own]).collect();
         for hub in others {
             let (what, hubs, part) = (what.clone(), hubs.clone(), part.clone());
-            self.tell_hub(hub, Mesh::Part { what, hubs, part });
+            mesh.tell(cx, hub, link::Mesh::Part { what, hubs, part });
         }
-        self.hub_gathered(self.root, what, hubs, (part, round));
+        self.hub_arrived(cx, worlds, what, (own, hubs), (part, round))
     }
 
-    pub(super) fn hub_gathered(
+    /// Takes the part of one `hub` among `hubs`.
+    pub fn hub_arrived(
         &mut self,
-        hub: WorldId,
+        cx: &mut Context,
+        worlds: &mut Worlds,
         what: &Collective,
-        hubs: Vec<WorldId>,
+        (hub, hubs): (WorldId, Vec<WorldId>),
         entry: (Part, Round<LinkId>),
-    ) {
+    ) -> Result<(), Obstacle> {
         let bounded = entry.0.bounded;
-        match self.collectives.hubs.arrive(what, hub, entry, || hubs) {
+        match self.hubs.arrive(what, hub, entry, || hubs) {
             Ok(Some(round)) => {
-                let whole = gather::join(&what.kind, &round);
-                self.release(what, round.into_iter().flat_map(|(_, own)| own).collect(), whole);
+                let whole = gather::join(&what.kind, &round).ok_or(Obstacle::TooLarge)?;
+                let nodes = round.into_iter().flat_map(|(_, own)| own).collect();
+                release(cx, worlds, what, nodes, whole);
+                Ok(())
             }
-            Ok(None) if !bounded => self.check_members(what),
-            _ => {}
+            Ok(None) if !bounded => check_members(worlds, what),
+            _ => Ok(()),
         }
     }
 
-    fn release(&mut self, what: &Collective, round: Round<LinkId>, whole: Part) {
-        if let Kind::Connect | Kind::Construct(_) | Kind::Disconnect = what.kind {
-            for &one in what.members.keys() {
-                for &other in what.members.range(..one).map(|(id, _)| id) {
-                    self.record_connection([one, other], what.kind != Kind::Disconnect);
-                }
-            }
-        }
-        for (share, link) in gather::split(&what.kind, round, &gather::close(&what.kind, whole)) {
-            self.send(link, Message::Release { what: what.clone(), outcome: Ok(share) });
-        }
+    /// The collectives that wait, with no deadline, for a rank of this world that has ended.
+    pub fn stuck_on(&self, worlds: &Worlds, id: WorldId) -> Vec<(Collective, Obstacle)> {
+        let of_nodes = self.nodes.waiting().map(|(what, (part, _))| (what, part));
+        let of_hubs = self.hubs.waiting().map(|(what, (part, _))| (what, part));
+        let endless = of_nodes.chain(of_hubs).filter(|(_, part)| !part.bounded);
+        let open: BTreeSet<_> =
+            endless.map(|(what, _)| what).filter(|what| what.members.contains_key(&id)).collect();
+        let stuck = |what: &Collective| Some((what.clone(), check_members(worlds, what).err()?));
+        open.into_iter().filter_map(stuck).collect()
     }
 
-    /// A rank of this world has ended: does a collective wait for it?
-    pub(super) fn check_open_collectives(&mut self, id: WorldId) {
-        let Collectives { nodes, hubs, .. } = &self.collectives;
-        let parts = nodes.waiting().map(|(what, (part, _))| (what, part));
-        let parts = parts.chain(hubs.waiting().map(|(what, (part, _))| (what, part)));
-        let open = parts.filter(|(what, part)| !part.bounded && what.members.contains_key(&id));
-        let open: BTreeSet<_> = open.map(|(what, _)| what).collect();
-        for what in open.into_iter().cloned().collect::<Vec<_>>() {
-            self.check_members(&what);
-        }
-    }
-
-    fn check_members(&mut self, what: &Collective) {
-        let own = what.members.keys().filter_map(|id| self.worlds.get(id));
-        let mut gone = own.flat_map(|member| {
-            member.gone.keys().map(|&rank| Proc { world: member.world.id, rank })
-        });
-        if let Some(proc) = gone.find(|&proc| what.includes(proc)) {
-            let worlds: Vec<_> = what.members.keys().copied().collect();
-            self.deserted(proc, &format!("wait for it in a {}", what.kind), &worlds);
-        }
-    }
-
-    /// Fails the collectives that still need a world which has ended.
-    pub(super) fn abandon_collectives(&mut self, id: WorldId) {
-        let owner = self.mesh.worlds.get(&id).map_or(self.root, |foreign| foreign.hub);
+    /// Fails the collectives that still need a world which has ended. `owner` is its hub.
+    pub fn abandon(&mut self, cx: &mut Context, id: WorldId, owner: WorldId) {
         let names = |what: &Collective| what.members.contains_key(&id);
-        let mut links = self.collectives.nodes.abandon(|what, _| names(what));
-        let rounds = self.collectives.hubs.abandon(|what, &hub| hub == owner && names(what));
-        for (what, round) in rounds {
+        let mut links = self.nodes.abandon(|what, _| names(what));
+        for (what, round) in self.hubs.abandon(|what, &hub| hub == owner && names(what)) {
             links.extend(round.into_iter().map(|(_, link)| (what.clone(), link)));
         }
         for (what, link) in links {
-            self.send(link, Message::Release { what, outcome: Err(Failure::Unreachable) });
+            cx.send(link, Message::Release { what, outcome: Err(Failure::Unreachable) });
         }
     }
+}
+
+/// The nodes of this hub that send a part. A whole world sends one, from the root of its tree.
+fn sources(worlds: &Worlds, what: &Collective) -> Vec<NodeId> {
+    let mut sources = Vec::new();
+    for (&id, ranks) in &what.members {
+        let Some(world) = worlds.get(id) else { continue };
+        let nodes = if what.spans(id) { vec![0] } else { ranks.nodes(&world.info().layout) };
+        sources.extend(nodes.into_iter().map(|node| NodeId { world: id, node }));
+    }
+    sources
+}
+
+fn release(
+    cx: &mut Context,
+    worlds: &mut Worlds,
+    what: &Collective,
+    round: Round<LinkId>,
+    whole: Part,
+) {
+    if let Kind::Connect | Kind::Construct(_) | Kind::Disconnect = what.kind {
+        for &one in what.members.keys() {
+            for (&other, _) in what.members.range(..one) {
+                worlds.set_connected([one, other], what.kind != Kind::Disconnect);
+            }
+        }
+    }
+    for (share, link) in gather::split(&what.kind, round, &gather::close(&what.kind, whole)) {
+        cx.send(link, Message::Release { what: what.clone(), outcome: Ok(share) });
+    }
+}
+
+fn check_members(worlds: &Worlds, what: &Collective) -> Result<(), Obstacle> {
+    for world in what.members.keys().filter_map(|&id| worlds.get(id)) {
+        let mut ended = world.departures().ranks().map(|rank| Proc { world: world.id(), rank });
+        if let Some(proc) = ended.find(|&proc| what.includes(proc)) {
+            return Err(Obstacle::Ended(proc));
+        }
+    }
+    Ok(())
 }

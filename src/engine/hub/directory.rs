@@ -1,113 +1,177 @@
 //! Publish and lookup. Every hub that has met the others holds all the job's names.
 
-use super::{Asker, Family};
-use crate::model::{Failure, Lifetime, Name, Proc, Reply, Request, Value, WorldId};
-use crate::wire::link::Mesh;
+use super::context::{Context, Requester, Timer};
+use super::mesh::Mesh;
+use super::worlds::Worlds;
+use crate::engine::names::Names;
+use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId};
+use crate::wire::link;
 use bytes::Bytes;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// A lookup that waits.
-pub struct Lookup {
-    pub asker: Asker,
-    keys: Vec<Bytes>,
-    wait_for: usize,
+/// How long a lookup within a family waits before other hubs are sought. Open MPI's parents and
+/// children meet by such lookups, and need no other hub for it.
+const SEARCH_DELAY: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Directory {
+    names: Names,
+    /// Those that wait for names.
+    lookups: BTreeMap<u64, Lookup>,
+    last: u64,
 }
 
-impl Family {
-    /// Whether the answer depends on what the job's other hubs know.
-    pub(super) fn needs_other_hubs(&self, asker: Asker, request: &Request) -> bool {
-        match request {
-            Request::Publish { lifetime, .. } => *lifetime == Lifetime::Step && self.mesh.matters(),
-            Request::Lookup { wait_for: 0, .. } => self.mesh.matters(),
-            Request::Attach { world, connect: true } => WorldId::from_namespace(world)
-                .is_some_and(|id| id.job == asker.proc.world.job && self.describe(id).is_none()),
-            _ => false,
-        }
+pub struct Lookup {
+    pub requester: Requester,
+    pub keys: Vec<Bytes>,
+    /// How many of the keys must be there.
+    pub wait_for: usize,
+}
+
+impl Directory {
+    pub fn names(&self) -> impl Iterator<Item = &(Name, Lifetime)> {
+        self.names.iter()
     }
 
-    pub(super) fn publish(
+    pub fn publish(
         &mut self,
+        cx: &mut Context,
+        (worlds, mesh): (&mut Worlds, &Mesh),
         publisher: Proc,
-        names: Vec<(Bytes, Value)>,
-        lifetime: Lifetime,
-    ) -> Reply {
-        if names.iter().any(|(key, _)| !self.names.is_free(key, lifetime)) {
-            return Reply::Failed(Failure::Duplicate);
+        (names, lifetime): (Vec<(Bytes, Value)>, Lifetime),
+    ) -> Result<(), Failure> {
+        let names: Vec<_> =
+            names.into_iter().map(|(key, value)| Name { key, value, publisher }).collect();
+        if names.iter().any(|name| !self.names.is_free(&name.key, lifetime)) {
+            return Err(Failure::Duplicate);
         }
-        for (key, value) in names {
-            let name = Name { key, value, publisher };
-            self.tell_peers(&Mesh::Publish(name.clone(), lifetime));
+        if !self.names.has_room_for(&names) {
+            return Err(Failure::OverLimit);
+        }
+        for name in names {
+            mesh.tell_all(cx, &link::Mesh::Publish(name.clone(), lifetime));
             self.names.insert(name, lifetime);
         }
-        self.retry_lookups();
-        Reply::Done
+        self.retry_lookups(cx, worlds, mesh);
+        Ok(())
     }
 
-    pub(super) fn unpublish(&mut self, proc: Proc, keys: &[Bytes]) -> Reply {
-        let removed = self.names.remove_where(|name| match keys {
-            [] => name.publisher == proc,
-            keys => name.publisher.world == proc.world && keys.contains(&name.key),
-        });
+    /// Another hub's world has published a name.
+    pub fn learn(
+        &mut self,
+        cx: &mut Context,
+        (worlds, mesh): (&mut Worlds, &Mesh),
+        name: Name,
+        lifetime: Lifetime,
+    ) {
+        self.names.insert(name, lifetime);
+        self.retry_lookups(cx, worlds, mesh);
+    }
+
+    /// Another hub has withdrawn a name.
+    pub fn unlearn(&mut self, name: &Name) {
+        self.names.remove(name);
+    }
+
+    /// No keys means all that the rank has published.
+    pub fn unpublish(
+        &mut self,
+        cx: &mut Context,
+        mesh: &Mesh,
+        proc: Proc,
+        keys: &[Bytes],
+    ) -> Reply {
+        let removed = match keys {
+            [] => self.names.remove_where(|name| name.publisher == proc),
+            keys => self.names.remove_keys(keys, proc.world),
+        };
         if removed.is_empty() && !keys.is_empty() {
             return Reply::Failed(Failure::NotFound);
         }
-        removed.into_iter().for_each(|name| self.tell_peers(&Mesh::Withdraw(name)));
+        for name in removed {
+            mesh.tell_all(cx, &link::Mesh::Withdraw(name));
+        }
         Reply::Done
     }
 
-    pub(super) fn lookup(
+    pub fn lookup(
         &mut self,
-        asker: Asker,
-        keys: Vec<Bytes>,
-        wait_for: u32,
+        cx: &mut Context,
+        (worlds, mesh): (&mut Worlds, &Mesh),
+        lookup: Lookup,
         timeout: Option<Duration>,
     ) {
-        let lookup = Lookup { asker, wait_for: keys.len().min(wait_for as usize), keys };
-        if self.is_answerable(&lookup) {
-            return self.answer_lookup(&lookup);
+        if self.can_answer(&lookup) {
+            return self.answer(cx, worlds, mesh, &lookup);
         }
-        self.lookups.push(lookup, timeout.map(|timeout| self.active_time() + timeout));
-        // Open MPI's parents and children meet by such lookups, and need no other hub for it.
-        self.search_soon(self.worlds.len() > 1);
+        self.last += 1;
+        self.lookups.insert(self.last, lookup);
+        if let Some(timeout) = timeout {
+            cx.timers.set(Timer::Lookup(self.last), timeout);
+        }
+        if !mesh.has_searched() {
+            let delay = if worlds.are_several() { SEARCH_DELAY } else { Duration::ZERO };
+            cx.timers.set_once(Timer::Search, delay);
+        }
     }
 
-    pub(super) fn retry_lookups(&mut self) {
-        for number in self.lookups.iter().map(|(number, _)| number).collect::<Vec<_>>() {
-            if self.lookups.get(number).is_some_and(|lookup| self.is_answerable(lookup))
-                && let Some(lookup) = self.lookups.remove(number)
+    /// Takes [`Timer::Lookup`].
+    pub fn expire(&mut self, cx: &mut Context, number: u64) {
+        if let Some(lookup) = self.take_lookup(cx, number) {
+            cx.reply(lookup.requester, Reply::Failed(Failure::Timeout));
+        }
+    }
+
+    /// Drops the names and the lookups of a world that has ended.
+    pub fn forget(&mut self, cx: &mut Context, id: WorldId) {
+        self.names.remove_where(|name| name.publisher.world == id);
+        let own = self.lookups.iter().filter(|(_, lookup)| lookup.requester.proc.world == id);
+        for number in own.map(|(&number, _)| number).collect::<Vec<_>>() {
+            self.take_lookup(cx, number);
+        }
+    }
+
+    fn take_lookup(&mut self, cx: &mut Context, number: u64) -> Option<Lookup> {
+        let lookup = self.lookups.remove(&number)?;
+        cx.timers.cancel(Timer::Lookup(number));
+        if self.lookups.is_empty() {
+            cx.timers.cancel(Timer::Search);
+        }
+        Some(lookup)
+    }
+
+    fn retry_lookups(&mut self, cx: &mut Context, worlds: &mut Worlds, mesh: &Mesh) {
+        for number in self.lookups.keys().copied().collect::<Vec<_>>() {
+            if self.can_answer(&self.lookups[&number])
+                && let Some(lookup) = self.take_lookup(cx, number)
             {
-                self.answer_lookup(&lookup);
+                self.answer(cx, worlds, mesh, &lookup);
             }
         }
     }
 
-    pub(super) fn expire_lookups(&mut self) {
-        while let Some((_, lookup)) = self.lookups.expire(self.active_time()) {
-            self.reply(lookup.asker, Reply::Failed(Failure::Timeout));
-        }
-    }
-
-    fn is_answerable(&self, lookup: &Lookup) -> bool {
+    fn can_answer(&self, lookup: &Lookup) -> bool {
         self.names.find(&lookup.keys).len() >= lookup.wait_for
     }
 
-    fn answer_lookup(&mut self, Lookup { asker, keys, .. }: &Lookup) {
-        let world = asker.proc.world;
+    fn answer(&mut self, cx: &mut Context, worlds: &mut Worlds, mesh: &Mesh, lookup: &Lookup) {
+        let id = lookup.requester.proc.world;
         // Under PMI a lookup is the only sign that two worlds are about to connect.
-        let connects = self.worlds.get(&world).is_some_and(|member| !member.is_pmix());
+        let connects = worlds.get(id).is_some_and(|world| world.protocol() != Some(Protocol::Pmix));
         let mut found = Vec::new();
-        for (name, lifetime) in self.names.find(keys) {
+        for (name, lifetime) in self.names.find(&lookup.keys) {
             if lifetime == Lifetime::FirstRead {
                 self.names.remove(&name);
-                self.tell_peers(&Mesh::Withdraw(name.clone()));
+                mesh.tell_all(cx, &link::Mesh::Withdraw(name.clone()));
             }
             if connects {
-                self.connect(world, name.publisher.world, true);
+                mesh.connect(cx, worlds, [id, name.publisher.world], true);
             }
             found.push(name);
         }
         let reply =
             if found.is_empty() { Reply::Failed(Failure::NotFound) } else { Reply::Names(found) };
-        self.reply(*asker, reply);
+        cx.reply(lookup.requester, reply);
     }
 }

@@ -1,10 +1,16 @@
-//! A family as `brood ps` shows it, with what each of its steps waits for.
+//! A family as `brood ps` shows it: its worlds, what each waits for, and what is wrong with it.
 
-use super::Family;
-use super::member::Member;
-use crate::model::{Collective, Lifetime, Proc, WorldId, shown};
-use crate::wire::control::{State, Status, StepStatus, WaitStatus};
-use crate::wire::link::Wait;
+use super::context::Requester;
+use super::diagnosis;
+use super::directory::Directory;
+use super::roster::Loss;
+use super::spawns::Spawns;
+use super::world::World;
+use super::worlds::Worlds;
+use crate::engine::placement::Slots;
+use crate::model::{Collective, Lifetime, Proc, Protocol, Time, WorldId, shown};
+use crate::wire::control::{Status, StepStatus, WaitStatus};
+use crate::wire::link::{Findings, NodeId};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -15,10 +21,12 @@ pub struct Inspection {
     waits: BTreeMap<Collective, (BTreeSet<Proc>, Duration)>,
     /// The ranks that have not initialised, of each world that has any.
     silent: BTreeMap<WorldId, BTreeSet<u32>>,
+    problems: Vec<(WorldId, String)>,
+    unanswered: Vec<NodeId>,
 }
 
 impl Inspection {
-    pub fn add(&mut self, world: WorldId, waits: Vec<Wait>, silent: Vec<u32>) {
+    pub fn add(&mut self, world: WorldId, Findings { waits, silent, problems }: Findings) {
         for wait in waits {
             let (arrived, age) = self.waits.entry(wait.what).or_default();
             arrived.extend(wait.arrived.into_iter().map(|rank| Proc { world, rank }));
@@ -27,84 +35,104 @@ impl Inspection {
         if !silent.is_empty() {
             self.silent.entry(world).or_default().extend(silent);
         }
+        self.problems.extend(problems.into_iter().map(|problem| (world, problem)));
     }
-}
 
-impl Family {
-    pub(super) fn status(&self, inspection: &Inspection) -> Status {
-        let step = |member: &Member| StepStatus {
-            id: member.world.id,
-            parent: member.parent,
-            program: member.program.clone(),
-            ranks: member.world.layout.size(),
-            nodes: member.world.layout.names().collect(),
-            protocol: member.protocol,
-            state: state(member),
-            age: self.now - member.born,
-            waits: self.waits(member, inspection),
+    pub fn add_unanswered(&mut self, nodes: impl Iterator<Item = NodeId>) {
+        self.unanswered.extend(nodes);
+    }
+
+    pub fn into_status(
+        self,
+        now: Time,
+        (worlds, spawns): (&Worlds, &Spawns<Requester>),
+        (slots, directory): (&Slots, &Directory),
+    ) -> Status {
+        let step = |world: &World| StepStatus {
+            id: world.id(),
+            parent: world.parent(),
+            program: world.description().program.clone(),
+            ranks: world.info().layout.size(),
+            nodes: world.info().layout.names().collect(),
+            protocol: world.protocol(),
+            state: world.state(),
+            age: now - world.born(),
+            waits: self.waits_of(worlds, world, now),
+            problems: self.problems_of(spawns, world),
         };
-        let lasting = self.names.iter().filter(|(_, lifetime)| *lifetime == Lifetime::Step);
+        let lasting = directory.names().filter(|(_, lifetime)| *lifetime == Lifetime::Step);
         let names = lasting.map(|(name, _)| (shown(&name.key), name.publisher.world));
         Status {
-            steps: self.worlds.values().map(step).collect(),
-            hosts: self
-                .slots
-                .iter()
-                .map(|(host, load)| (host.name.clone(), host.slots, load))
-                .collect(),
-            spawns: self.spawns.status(self.now),
-            names: names.filter(|(_, world)| self.worlds.contains_key(world)).collect(),
+            steps: worlds.iter().map(step).collect(),
+            hosts: slots.iter().map(|(host, load)| (host.name.clone(), host.slots, load)).collect(),
+            spawns: spawns.status(now),
+            names: names.filter(|&(_, world)| worlds.get(world).is_some()).collect(),
         }
     }
 
-    fn waits(&self, member: &Member, inspection: &Inspection) -> Vec<WaitStatus> {
-        let id = member.world.id;
-        let silent = inspection.silent.get(&id);
-        let entered = inspection.waits.iter();
-        let entered =
-            entered.filter(|(_, (arrived, _))| arrived.iter().any(|proc| proc.world == id));
-        let waits = entered.filter_map(|(what, (arrived, age))| {
-            let own = what.members.keys().filter_map(|id| self.worlds.get(id));
-            let missing = own.map(|other| {
-                let world = other.world.id;
-                let procs = (0..other.world.layout.size()).map(|rank| Proc { world, rank });
-                let missing = procs.filter(|proc| what.includes(*proc) && !arrived.contains(proc));
-                let mut ranks: Vec<_> = missing.map(|proc| proc.rank).collect();
-                // libpmix hides a node's ranks until all have entered; those that have not even
-                // initialised are then the ones to look at.
-                let silent = inspection.silent.get(&world);
-                if let Some(silent) = silent.filter(|_| other.is_pmix()) {
-                    ranks.retain(|rank| silent.contains(rank));
-                }
-                (world, ranks)
-            });
+    fn problems_of(&self, spawns: &Spawns<Requester>, world: &World) -> Vec<String> {
+        let id = world.id();
+        let reported = self.problems.iter().filter(|(of, _)| *of == id);
+        let mut problems: Vec<_> = reported.map(|(_, problem)| problem.clone()).collect();
+        for (node, loss) in world.roster().losses() {
+            if loss != Loss::Server || world.roster().is_orderly(node) {
+                problems.push(diagnosis::describe_loss(world, node, loss));
+            }
+        }
+        for NodeId { node, .. } in self.unanswered.iter().filter(|node| node.world == id) {
+            problems.push(format!(
+                "the node server of step {id} on {} does not answer: it is stopped, or its node \
+                 is cut off",
+                world.host(*node)
+            ));
+        }
+        for (_, parent, spawned) in spawns.stopped() {
+            if spawned == Some(id) {
+                problems.push(format!("the srun of step {id} is stopped"));
+            } else if spawned.is_none() && parent == Some(id) {
+                problems.push(format!("the srun of a spawn of step {id} is stopped"));
+            }
+        }
+        problems
+    }
+
+    fn waits_of(&self, worlds: &Worlds, world: &World, now: Time) -> Vec<WaitStatus> {
+        let mut waits = Vec::new();
+        for (what, (arrived, age)) in &self.waits {
+            if !arrived.iter().any(|proc| proc.world == world.id()) {
+                continue;
+            }
+            let members = what.members.keys().filter_map(|&id| worlds.get(id));
+            let missing = members.map(|member| (member.id(), self.missing(member, what, arrived)));
             let missing: Vec<_> = missing.filter(|(_, ranks)| !ranks.is_empty()).collect();
-            (!missing.is_empty()).then(|| WaitStatus {
-                what: what.kind.to_string(),
-                missing,
-                age: *age,
-            })
-        });
-        let mut waits: Vec<_> = waits.collect();
-        if let Some(silent) = silent.filter(|_| waits.is_empty() && member.is_needy()) {
-            let missing = vec![(id, silent.iter().copied().collect())];
-            waits.push(WaitStatus {
-                what: "start-up".into(),
-                missing,
-                age: self.now - member.born,
-            });
+            if !missing.is_empty() {
+                waits.push(WaitStatus { what: what.kind.to_string(), missing, age: *age });
+            }
+        }
+        if let Some(silent) = self.silent.get(&world.id())
+            && waits.is_empty()
+            && world.needs_others()
+        {
+            let missing = vec![(world.id(), silent.iter().copied().collect())];
+            waits.push(WaitStatus { what: "start-up".into(), missing, age: now - world.born() });
         }
         waits
     }
-}
 
-fn state(member: &Member) -> State {
-    match member {
-        _ if !member.is_running() => State::Ended,
-        Member { ending: true, .. } => State::Ending,
-        Member { frozen: true, .. } => State::Frozen,
-        Member { suspended: true, .. } => State::Suspended,
-        _ if member.is_starting() => State::Starting,
-        _ => State::Running,
+    /// The ranks of a world that a collective waits for.
+    fn missing(&self, world: &World, what: &Collective, arrived: &BTreeSet<Proc>) -> Vec<u32> {
+        let absent = |&rank: &u32| {
+            let proc = Proc { world: world.id(), rank };
+            what.includes(proc) && !arrived.contains(&proc)
+        };
+        let mut ranks: Vec<_> = (0..world.info().layout.size()).filter(absent).collect();
+        // libpmix hides a node's ranks until all have entered. Those that have not even initialised
+        // are then the ones to look at.
+        if let Some(silent) = self.silent.get(&world.id())
+            && world.protocol() == Some(Protocol::Pmix)
+        {
+            ranks.retain(|rank| silent.contains(rank));
+        }
+        ranks
     }
 }

@@ -1,366 +1,242 @@
-//! What a node server decides: it answers its ranks' requests in any protocol.
+//! All that a node server decides. It is told [`Event`]s and the time, and gives [`Action`]s.
 //!
-//! A request comes with a ticket `T`, which leaves in exactly one [`Action::Reply`] or
-//! [`Action::Farewell`]. Keys and attributes are answered here, collectives travel the tree, data
-//! of other nodes is fetched from them, and the rest is asked of the hub.
+//! The [`Service`] answers the ranks' requests. Around it, this follows the link to the hub and
+//! the tasks' lives, and carries out the hub's orders.
 
-mod attributes;
-mod collectives;
-mod peers;
+mod context;
+mod control;
+mod interface;
+mod messages;
+mod ranks;
+mod service;
+mod tasks;
+mod trace;
+mod uplink;
 
-use super::dmdx::Tracker;
-use super::pending::Pending;
-use super::stopwatch::Stopwatch;
-use super::store::Store;
-use crate::model::{Exit, Failure, Key, Proc, Reply, Request, Time, WorldId, WorldInfo};
-use crate::wire::link::{Down, LinkId, Message, NodeId, Phase, Up, Wait, Welcome};
-use bytes::Bytes;
-use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::net::SocketAddr;
+pub use interface::{Action, Asker, Event, Examination, Setup, Survey};
+
+use crate::model::{Exit, Proc, Reply, Time, Trace, WorldInfo, limits};
+use crate::wire::link::{Down, Edge, LinkId, Message, Up, Welcome};
+use context::{Context, Timer};
+use control::Control;
+use service::Service;
+use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
+use tasks::Tasks;
+use uplink::Dialler;
 
-#[derive(Debug)]
-pub enum Action<T> {
-    Reply(T, Reply),
-    /// Answers a finalize, which must wait until every link has sent all that it holds: the server
-    /// is killed soon after its last rank ends.
-    Farewell(T),
-    Send(LinkId, Message),
-    Dial {
-        link: LinkId,
-        address: SocketAddr,
-        key: Key,
-    },
-    /// Get a local rank's PMIx data, and send it in a direct-modex reply.
-    Provide {
-        link: LinkId,
-        sequence: u64,
-        rank: u32,
-    },
-    /// Tell libpmix of another world, before any reply that follows.
-    Introduce(Arc<WorldInfo>),
-    Forget(WorldId),
+/// How long slurmstepd is kept waiting while the hub has yet to answer.
+const STEPD_TIME: Duration = Duration::from_secs(1);
+
+pub struct Node<T> {
+    setup: Setup,
+    state: State<T>,
+    tasks: Tasks,
+    control: Control,
+    /// Whether a rank has used PMI, and whether one has used PMIx.
+    spoken: bool,
+    pmix: bool,
+    cx: Context<T>,
 }
 
-pub struct Agent<T> {
-    welcome: Welcome,
-    namespace: Bytes,
-    ranks: BTreeMap<u32, Rank>,
-    /// Whether the hub believes that a rank here is using a protocol, and that all are through.
-    speaks: bool,
-    settled: bool,
-    store: Store,
-    attributes: attributes::Attributes<T>,
-    collectives: collectives::Collectives<T>,
-    peers: peers::Peers,
-    tracker: Tracker<NodeId, T>,
-    /// Requests that were passed on: to another node, or else to the hub.
-    asked: Pending<(Option<NodeId>, T)>,
-    worlds: HashMap<WorldId, Arc<WorldInfo>>,
-    /// Requests that name a world which the hub is yet to describe.
-    parked: HashMap<WorldId, Vec<Parked<T>>>,
-    /// Deadlines stand still while the hub says so, and while Slurm has suspended the step.
-    held: bool,
-    frozen: bool,
-    watch: Stopwatch,
-    now: Time,
-    actions: VecDeque<Action<T>>,
+enum State<T> {
+    /// With the events that wait for the hub's welcome.
+    Dialling(Dialler, Vec<Event<T>>),
+    Serving(Box<Service<T>>),
+    /// There is no hub, for this reason. Ranks that need none run on.
+    Alone(String),
+    Leaving,
 }
 
-struct Rank {
-    phase: Phase,
-    gone: bool,
-}
-
-struct Parked<T> {
-    rank: u32,
-    request: Request,
-    ticket: T,
-}
-
-impl<T> Agent<T> {
-    pub fn new(welcome: Welcome) -> Self {
-        let world = &welcome.world;
-        let mut store = Store::default();
-        for (key, value) in welcome.spawned.iter().flat_map(|spawned| &spawned.preput) {
-            store.preset(key.clone(), value.clone());
-        }
-        let ranks = world.layout.ranks_on(welcome.node);
+impl<T: Asker> Node<T> {
+    pub fn new(setup: Setup) -> Self {
+        let mut cx = Context::default();
+        Dialler::dial(&mut cx, &setup);
         Self {
-            namespace: world.id.namespace().into(),
-            ranks: ranks.map(|rank| (rank, Rank { phase: Phase::Silent, gone: false })).collect(),
-            speaks: false,
-            settled: false,
-            store,
-            attributes: attributes::Attributes::default(),
-            collectives: collectives::Collectives::new(&welcome),
-            peers: peers::Peers::default(),
-            tracker: Tracker::new(welcome.settings.modex_timeout),
-            asked: Pending::default(),
-            worlds: [(world.id, world.clone())].into(),
-            parked: HashMap::new(),
-            held: false,
-            frozen: false,
-            watch: Stopwatch::default(),
-            now: Time::ZERO,
-            actions: VecDeque::new(),
-            welcome,
+            state: State::Dialling(Dialler::default(), Vec::new()),
+            tasks: Tasks::new(&mut cx, setup.tasks, setup.orderly),
+            control: Control::default(),
+            spoken: false,
+            pmix: false,
+            setup,
+            cx,
         }
     }
 
-    pub fn welcome(&self) -> &Welcome {
-        &self.welcome
+    /// Sets the time for the events that follow.
+    pub fn set_time(&mut self, now: Time) {
+        self.cx.timers.set_now(now);
+        let active = self.cx.timers.active_time();
+        self.serve(|service| service.tick(active));
     }
 
-    /// The other worlds that have been introduced and not forgotten.
-    pub fn others(&self) -> impl Iterator<Item = &Arc<WorldInfo>> {
-        self.worlds.values().filter(|world| world.id != self.id())
+    /// Acts on the timers that have run out. Events that are ready should come first.
+    pub fn expire(&mut self) {
+        while let Some(timer) = self.cx.timers.expire() {
+            self.timer(timer);
+        }
+        self.check_end();
+    }
+
+    pub fn handle(&mut self, event: Event<T>) {
+        match (&mut self.state, event) {
+            (State::Leaving, _) => {}
+            (State::Dialling(_, early), event) if waits_for_hub(&event) => {
+                if let Event::Reaped(..) = event {
+                    self.cx.timers.set_once(Timer::ReleaseStepd, STEPD_TIME);
+                }
+                early.push(event);
+                // Each task has a few events of its own, beside its requests.
+                if early.len() > limits::WAITING_REQUESTS + 8 * self.setup.tasks as usize {
+                    self.lose_hub(format!(
+                        "the ranks on {} sent over {} requests without waiting for an answer",
+                        self.setup.hostname,
+                        limits::WAITING_REQUESTS
+                    ));
+                }
+            }
+            (_, event) => self.take(event),
+        }
+        self.check_end();
     }
 
     pub fn next_action(&mut self) -> Option<Action<T>> {
-        self.actions.pop_front()
-    }
-
-    /// Sets the time for the events that follow, and expires what is due.
-    pub fn tick(&mut self, now: Time) {
-        self.now = now;
-        let answer = self.tracker.expire(self.active_time());
-        self.answer_fetch(answer);
-        self.expire_collectives();
+        self.cx.next_action()
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
-        self.watch.reaches([self.tracker.next_deadline(), self.collectives.next_deadline()])
+        let service = self.service().and_then(Service::next_deadline);
+        let service = service.and_then(|due| self.cx.timers.when_active_reads(due));
+        let running = !matches!(self.state, State::Leaving);
+        self.cx.timers.next_deadline().into_iter().chain(service).min().filter(|_| running)
     }
 
-    /// Takes a request of a local rank. One that libpmix makes for several names any of them.
-    pub fn request(&mut self, rank: u32, request: Request, ticket: T) {
-        if let Some(world) = self.undescribed(&request) {
-            return self.park(world, Parked { rank, request, ticket });
-        }
-        let reply = match request {
-            Request::Init(protocol) => {
-                self.set_phase(rank, Phase::Active);
-                self.settled = false;
-                if !std::mem::replace(&mut self.speaks, true) {
-                    self.tell(Up::Speaks(protocol));
-                    self.open_tree();
-                }
-                Reply::Done
-            }
-            Request::Finalize => {
-                self.set_phase(rank, Phase::Finalized);
-                self.check_settled();
-                return self.actions.push_back(Action::Farewell(ticket));
-            }
-            Request::Identify => Reply::Identity {
-                proc: Proc { world: self.id(), rank },
-                size: self.welcome.world.layout.size(),
-                appnum: self.welcome.appnum(rank),
-                universe: self.welcome.universe,
-                parent: self.welcome.parent().map(|parent| parent.world),
-            },
-            Request::Abort { code, message } => {
-                self.tell(Up::Abort { rank, code, message });
-                Reply::Done
-            }
-            Request::Put { key, value } => {
-                self.store.put(&key, &value);
-                self.wake_readers(&key, &value);
-                Reply::Done
-            }
-            Request::Get { world, key } if world.is_empty() || world == self.namespace => {
-                found(self.store.get(&key).or_else(|| self.job_attribute(&key)))
-            }
-            Request::Get { ref world, .. } => match WorldId::from_namespace(world) {
-                Some(world) => {
-                    return self.ask(Some(NodeId { world, node: 0 }), rank, request, ticket);
-                }
-                None => Reply::Failed(Failure::UnknownWorld),
-            },
-            Request::JobAttribute(key) => found(self.job_attribute(&key)),
-            Request::PutNodeAttribute { key, value } => self.put_node_attribute(key, value),
-            Request::GetNodeAttribute { key, wait } => {
-                return self.get_node_attribute(rank, key, wait, ticket);
-            }
-            Request::Barrier { group, tag } => return self.barrier(rank, group, tag, ticket),
-            Request::Ring(segment) => return self.ring(rank, &segment, ticket),
-            Request::Collect { what, data, timeout } => {
-                return self.collect(what, data, timeout, ticket);
-            }
-            Request::Fetch { proc, timeout } => return self.fetch(proc, timeout, ticket),
-            Request::Publish { .. }
-            | Request::Lookup { .. }
-            | Request::Unpublish(_)
-            | Request::Spawn(_)
-            | Request::Attach { .. }
-            | Request::Log { .. } => return self.ask(None, rank, request, ticket),
-        };
-        self.reply(ticket, reply);
+    /// Absent unless the hub can be told things.
+    pub fn welcome(&self) -> Option<&Welcome> {
+        self.service().map(Service::welcome)
     }
 
-    /// Takes a message from the hub or from another node.
-    pub fn message(&mut self, link: LinkId, message: Message) {
-        match message {
-            Message::Gather { what, node, part } => self.gathered(link, what, node, part),
-            Message::Release { what, outcome } => self.released(&what, outcome),
-            Message::Modex(message) => self.modex(link, &message),
-            Message::Located(node, address) => self.located(node, address),
-            Message::Ask { sequence, request, .. } => {
-                let value = match request {
-                    Request::Get { world, key } if world == self.namespace => self.store.get(&key),
-                    _ => None,
-                };
-                self.send(link, Message::Reply { sequence, reply: found(value) });
-            }
-            Message::Reply { sequence, reply } => {
-                if let Some((_, ticket)) = self.asked.remove(sequence) {
-                    self.reply(ticket, reply);
-                }
-            }
-            Message::Down(Down::Described(id, world)) => self.described(id, world),
-            Message::Down(Down::Forget(id)) => self.forget(id),
-            Message::Down(Down::Watch) => self.start_watching(),
-            Message::Down(Down::Pause(held)) => {
-                self.held = held;
-                self.update_pause();
-            }
-            other => log::warn!("ignored a message that is not for a node: {other:?}"),
+    /// The other worlds that have been introduced and not forgotten.
+    pub fn other_worlds(&self) -> impl Iterator<Item = &Arc<WorldInfo>> {
+        self.service().into_iter().flat_map(Service::others)
+    }
+
+    fn take(&mut self, event: Event<T>) {
+        match event {
+            Event::Message(link, message) => self.message(link, message),
+            Event::Closed(LinkId::HUB, end) => self.hub_closed(&end),
+            Event::Closed(link, end) => self.serve(|service| service.link_closed(link, end)),
+            Event::Task(rank) => self.task_came(rank),
+            Event::Request(asker, request) => self.request(asker, request),
+            Event::UnknownCommand(asker, command) => self.unknown_command(asker, &command),
+            Event::Progress { rank, mid_message } => self.progress(rank, mid_message),
+            Event::Offence(rank, offence) => self.reject(rank, &offence),
+            Event::HungUp(rank) => self.hung_up(rank),
+            Event::Alive(rank) => self.outlived_its_connection(rank),
+            Event::Died(rank, exit) => self.died(rank, exit),
+            Event::Reaped(rank, exit) => self.reaped(rank, exit),
+            Event::StepdDied => self.stepd_died(),
+            Event::Trampoline(rank) => self.give_program(rank),
+            Event::Execed(rank, outcome) => self.execed(rank, outcome),
+            Event::PmixClient => self.pmix_client(),
+            Event::Provided(rank, outcome) => self.serve(|service| service.provided(rank, outcome)),
+            Event::Frozen(frozen) => self.control.freeze(&mut self.cx, frozen),
+            Event::Surveyed(survey) => self.control.surveyed(&mut self.cx, &survey),
+            Event::Examined(sequence, examination) => self.examined(sequence, &examination),
+            Event::Failed(reason) => self.fail(reason),
+            Event::Log(line) => self.cx.tell(Up::Log(line)),
         }
     }
 
-    /// A rank's process has ended, or will never speak again.
-    pub fn gone(&mut self, rank: u32, exit: Exit) {
-        let Some(state) = self.ranks.get_mut(&rank).filter(|state| !state.gone) else { return };
-        state.gone = true;
-        let (phase, epoch) = (state.phase, self.collectives.epoch());
-        self.tell(Up::Gone { rank, exit, phase, epoch });
-        self.check_local_waits();
-        self.check_readers();
-        self.check_settled();
-    }
-
-    /// Slurm is suspending the step, or has resumed it.
-    pub fn freeze(&mut self, frozen: bool) {
-        if std::mem::replace(&mut self.frozen, frozen) != frozen {
-            self.update_pause();
-            self.tell(Up::Frozen(frozen));
-        }
-    }
-
-    pub fn phase(&self, rank: u32) -> Option<Phase> {
-        self.ranks.get(&rank).map(|state| state.phase)
-    }
-
-    /// The unfinished collectives, and the ranks that have not initialised.
-    pub fn inspect(&self) -> (Vec<Wait>, Vec<u32>) {
-        let silent = self.ranks.iter().filter(|(_, state)| state.phase == Phase::Silent);
-        (self.waits(), silent.map(|(&rank, _)| rank).collect())
-    }
-
-    /// The time on the clock that deadlines run on.
-    pub fn active_time(&self) -> Time {
-        self.watch.read(self.now)
-    }
-
-    /// Whether deadlines stand still.
-    pub fn is_paused(&self) -> bool {
-        self.watch.is_paused()
-    }
-
-    /// Answers every fetch that is still open.
-    pub fn shut_down(&mut self) {
-        let answer = self.tracker.shut_down();
-        self.answer_fetch(answer);
-    }
-
-    fn id(&self) -> WorldId {
-        self.welcome.world.id
-    }
-
-    fn reply(&mut self, ticket: T, reply: Reply) {
-        self.actions.push_back(Action::Reply(ticket, reply));
-    }
-
-    fn send(&mut self, link: LinkId, message: Message) {
-        self.actions.push_back(Action::Send(link, message));
-    }
-
-    fn tell(&mut self, news: Up) {
-        self.send(LinkId::HUB, Message::Up(news));
-    }
-
-    fn ask(&mut self, node: Option<NodeId>, rank: u32, request: Request, ticket: T) {
-        let message =
-            Message::Ask { sequence: self.asked.push((node, ticket), None), rank, request };
-        match node {
-            Some(node) => self.send_to(node, message),
-            None => self.send(LinkId::HUB, message),
-        }
-    }
-
-    fn update_pause(&mut self) {
-        self.watch.set_paused(self.held || self.frozen, self.now);
-    }
-
-    fn set_phase(&mut self, rank: u32, phase: Phase) {
-        if let Some(state) = self.ranks.get_mut(&rank) {
-            state.phase = phase;
-        }
-    }
-
-    fn check_settled(&mut self) {
-        let through = |state: &Rank| state.gone || state.phase == Phase::Finalized;
-        if !self.settled && self.ranks.values().all(through) {
-            (self.settled, self.speaks) = (true, false);
-            self.tell(Up::Settled { epoch: self.collectives.epoch() });
-        }
-    }
-
-    /// A world that the request names and that is not known here.
-    fn undescribed(&self, request: &Request) -> Option<WorldId> {
-        let unknown = |id: &WorldId| !self.worlds.contains_key(id);
-        match request {
-            Request::Collect { what, .. } => what.members.keys().copied().find(unknown),
-            Request::Fetch { proc, .. } => Some(proc.world).filter(unknown),
-            Request::Get { world, .. } if *world != self.namespace => {
-                WorldId::from_namespace(world).filter(unknown)
+    fn timer(&mut self, timer: Timer) {
+        match timer {
+            Timer::Release => self.tasks.release(&mut self.cx),
+            Timer::ReleaseStepd => self.cx.act(Action::ReleaseStepd),
+            Timer::Tasks => {
+                self.tasks.give_up(&mut self.cx);
+                let (step, host) = (self.setup.contact.world, &self.setup.hostname);
+                let reason = format!("Slurm did not start every task of step {step} on {host}");
+                self.handle(Event::Failed(reason));
             }
-            _ => None,
-        }
-    }
-
-    fn park(&mut self, world: WorldId, parked: Parked<T>) {
-        let waiting = self.parked.entry(world).or_default();
-        waiting.push(parked);
-        if waiting.len() == 1 {
-            self.tell(Up::Describe(world));
-        }
-    }
-
-    fn described(&mut self, id: WorldId, world: Option<Arc<WorldInfo>>) {
-        let parked = self.parked.remove(&id).unwrap_or_default();
-        let Some(world) = world else {
-            for Parked { ticket, .. } in parked {
-                self.reply(ticket, Reply::Failed(Failure::UnknownWorld));
+            Timer::Message(rank) => {
+                let seconds = limits::MESSAGE_TIME.as_secs();
+                let offence = format!("sent a truncated PMI message, and no more for {seconds} s");
+                self.reject(rank, &offence);
             }
-            return;
-        };
-        if self.worlds.insert(id, world.clone()).is_none() {
-            self.actions.push_back(Action::Introduce(world));
-        }
-        for Parked { rank, request, ticket } in parked {
-            self.request(rank, request, ticket);
+            Timer::HangUp(rank) => self.cx.act(Action::Probe(rank)),
+            Timer::Status(rank) => self.died(rank, Some(Exit::Unknown)),
+            Timer::Kill => self.control.kill(&mut self.cx),
+            Timer::Look => self.cx.act(Action::Survey),
+            Timer::Thaw => self.control.freeze(&mut self.cx, false),
         }
     }
 
-    fn forget(&mut self, id: WorldId) {
-        if id != self.id() && self.worlds.remove(&id).is_some() {
-            self.actions.push_back(Action::Forget(id));
+    fn service(&self) -> Option<&Service<T>> {
+        if let State::Serving(service) = &self.state { Some(service) } else { None }
+    }
+
+    /// Calls the service, if there is one, and takes over what it asks for.
+    fn serve(&mut self, call: impl FnOnce(&mut Service<T>)) {
+        if let State::Serving(service) = &mut self.state {
+            call(service);
         }
+        while let State::Serving(service) = &mut self.state
+            && let Some(action) = service.next_action()
+        {
+            match &action {
+                Action::Reply(asker, reply) => self.trace(asker.rank(), Edge::Reply, reply),
+                Action::Farewell(asker) => self.trace(asker.rank(), Edge::Reply, &Reply::Done),
+                _ => {}
+            }
+            self.cx.act(action);
+        }
+    }
+
+    fn trace(&mut self, rank: u32, edge: Edge, what: &dyn Debug) {
+        if self.welcome().is_some_and(|welcome| welcome.settings.trace != Trace::Off) {
+            let proc = Proc { world: self.setup.contact.world, rank };
+            self.cx.act(Action::Trace(trace::note(proc, edge, what)));
+        }
+    }
+
+    /// The hub decides who ends, and says why. Without one, the node does both.
+    fn fail(&mut self, reason: String) {
+        if self.service().is_some() {
+            self.cx.tell(Up::Fail(reason));
+        } else {
+            self.kill_saying(reason);
+        }
+    }
+
+    fn kill_saying(&mut self, reason: String) {
+        if !self.control.is_killing() {
+            self.cx.act(Action::Complain(reason));
+            self.control.kill(&mut self.cx);
+        }
+    }
+
+    fn check_end(&mut self) {
+        if matches!(self.state, State::Serving(_) | State::Alone(_)) && self.tasks.all_have_ended()
+        {
+            self.leave(Up::Done);
+        }
+    }
+
+    fn leave(&mut self, last_words: Up) {
+        self.serve(Service::shut_down);
+        self.cx.tell(last_words);
+        self.cx.act(Action::Leave);
+        self.state = State::Leaving;
     }
 }
 
-fn found(value: Option<Bytes>) -> Reply {
-    value.map_or(Reply::Failed(Failure::NotFound), Reply::Value)
+fn waits_for_hub<T>(event: &Event<T>) -> bool {
+    !matches!(
+        event,
+        Event::Message(LinkId::HUB, Message::Down(Down::Welcome(_) | Down::Kill { .. }))
+            | Event::Closed(LinkId::HUB, _)
+            | Event::Task(_)
+            | Event::StepdDied
+    )
 }

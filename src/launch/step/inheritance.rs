@@ -1,7 +1,7 @@
 //! What a child step takes over from its parent's `srun`: per-task resources, and where output goes.
 
 use super::gpus::GpuShare;
-use crate::model::Allocation;
+use crate::engine::placement::Slots;
 use crate::slurm::options::Options;
 use crate::slurm::step::NewStep;
 use std::collections::{BTreeSet, HashMap};
@@ -59,15 +59,15 @@ impl Inheritance {
     }
 
     /// Gives each host that the step does not use the first component in the same part of the job.
-    pub fn extend_to(&mut self, allocation: &Allocation) {
+    pub fn extend_to(&mut self, slots: &Slots) {
         let mut of_part = HashMap::new();
-        for host in &allocation.hosts {
+        for (host, _) in slots.iter() {
             if let Some(&index) = self.of_host.get(&host.name) {
                 let first = of_part.entry(host.component).or_insert(index);
                 *first = index.min(*first);
             }
         }
-        for host in &allocation.hosts {
+        for (host, _) in slots.iter() {
             if let Some(&index) = of_part.get(&host.component) {
                 self.of_host.entry(host.name.clone()).or_insert(index);
             }

@@ -1,7 +1,182 @@
 //! The step launcher: each world is a Slurm step, which a child `srun` makes.
+//!
+//! Whatever could block, such as the controller, a file or a fork, gets a thread of its own.
 
 pub mod allocation;
 mod gpus;
 pub mod inheritance;
+pub mod job;
 pub mod plan;
-pub mod srun;
+mod srun;
+
+use super::{Launcher, Policy, Reporter, prepare};
+use crate::engine::launch::{JobState, Launch, LaunchEnd, Report, SpawnId, Stop};
+use crate::model::{Exit, Key, Proc, SpawnRequest, WorldId};
+use crate::net::rendezvous::Cluster;
+use crate::os::{self, signal};
+use crate::slurm::{self, controller};
+use crate::wire::local::{Orders, Role};
+use plan::Template;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+pub struct StepLauncher {
+    /// How to launch children, or why that is impossible.
+    template: Result<Arc<Template>, String>,
+    family: Option<Family>,
+    report: Reporter,
+    children: HashMap<SpawnId, (Arc<srun::Child>, JoinHandle<()>)>,
+}
+
+/// The family that children join. Without one, each child begins its own.
+pub struct Family {
+    pub root: WorldId,
+    pub port: u16,
+    pub key: Key,
+    pub cluster: Cluster,
+    pub policy: Option<Policy>,
+    pub trace: bool,
+}
+
+impl StepLauncher {
+    pub fn new(
+        template: Result<Template, String>,
+        family: Option<Family>,
+        report: Reporter,
+    ) -> Self {
+        Self { template: template.map(Arc::new), family, report, children: HashMap::new() }
+    }
+
+    /// Waits for the threads of children whose end has been reported.
+    pub fn join(&mut self) {
+        self.children.drain().for_each(|(_, (_, thread))| _ = thread.join());
+    }
+
+    /// Reports what `work` gives. If it has no thread or panics, reports what `failed` makes of that.
+    fn delegate(
+        &self,
+        failed: impl Fn(String) -> Report + Copy + Send + 'static,
+        work: impl FnOnce() -> Report + Send + 'static,
+    ) -> Option<JoinHandle<()>> {
+        let report = self.report.clone();
+        let run = move || {
+            let outcome = os::guard(None, || Some(work()));
+            report(outcome.unwrap_or_else(|| failed("internal error".into())));
+        };
+        let refused = |error: &std::io::Error| {
+            let why = os::describe(error);
+            (self.report)(failed(format!("cannot start a thread: {why}; see `ulimit -u`")));
+        };
+        signal::spawn_thread("brood worker", run).inspect_err(refused).ok()
+    }
+
+    fn inheritance(&self) -> Option<Arc<inheritance::Inheritance>> {
+        self.template.as_ref().ok()?.inheritance.clone()
+    }
+}
+
+impl Launcher for StepLauncher {
+    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, mut request: SpawnRequest) {
+        let policy = self.family.as_ref().and_then(|family| family.policy.clone());
+        let inheritance = self.inheritance();
+        let prepare = move || {
+            policy.zip(parent).map_or(Ok(()), |(policy, parent)| policy(&mut request, parent))?;
+            let demands = prepare::demands(&request, &slurm::expand_hosts)?;
+            inheritance.map_or(Ok(()), |inheritance| inheritance.learn())?;
+            Ok((request, demands))
+        };
+        let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
+        self.delegate(failed, move || Report::Prepared { spawn, outcome: prepare() });
+    }
+
+    fn start(&mut self, spawn: SpawnId, mut launch: Launch) {
+        let failed = move |complaints| Report::Ended {
+            spawn,
+            end: LaunchEnd { exit: Exit::Unknown, complaints },
+        };
+        let template = match self.template.clone() {
+            Ok(template) => template,
+            Err(reason) => return (self.report)(failed(reason)),
+        };
+        let role = match &self.family {
+            Some(family) => Role::Join { job: family.root.job, port: family.port, key: family.key },
+            None => Role::Lead(launch.programs.clone()),
+        };
+        let errand = srun::Errand {
+            spawn,
+            orders: Orders { environment: std::mem::take(&mut launch.environment), role },
+            traced: launch
+                .programs
+                .parent
+                .filter(|_| self.family.as_ref().is_some_and(|f| f.trace)),
+            launch,
+            template,
+            report: self.report.clone(),
+        };
+        let child = Arc::new(srun::Child::default());
+        let watched = child.clone();
+        let run =
+            move || watched.run(errand).map_or_else(failed, |end| Report::Ended { spawn, end });
+        self.children.retain(|_, (_, thread)| !thread.is_finished());
+        if let Some(thread) = self.delegate(failed, run) {
+            self.children.insert(spawn, (child, thread));
+        }
+    }
+
+    fn stop(&mut self, spawn: SpawnId, how: Stop) {
+        self.children.get(&spawn).inspect(|(child, _)| child.stop(how));
+    }
+
+    fn wake(&mut self, spawn: SpawnId) {
+        self.children.get(&spawn).inspect(|(child, _)| child.wake());
+    }
+
+    fn cancel(&mut self, world: WorldId) {
+        let cancel = move || {
+            if let Err(why) = controller::cancel(slurm::StepId::of(world)) {
+                log::info!("cannot cancel step {world}: {why}");
+            }
+        };
+        let _ = signal::spawn_thread("brood worker", cancel);
+    }
+
+    /// Outside a family the process may not have Slurm's library, so nothing is asked.
+    fn check_job(&mut self) {
+        let Some(id) = self.family.as_ref().map(|family| family.root.job) else {
+            return (self.report)(Report::Job(Err("the controller was not asked".into())));
+        };
+        let inheritance = self.inheritance();
+        let check = move || -> Result<_, controller::Error> {
+            let records = controller::jobs(id, 0)?;
+            let record = records.iter().find(|job| job.id == id);
+            let record = record.ok_or(controller::Error::UnknownJob)?;
+            let cpus_per_task =
+                |host: &str| inheritance.as_ref().map_or(1, |from| from.cpus_per_task(host));
+            Ok(match record.ending {
+                Some(why) => JobState::Ending(why.into()),
+                None if record.suspended => JobState::Suspended,
+                None => JobState::Running(allocation::current_hosts(id, cpus_per_task)?),
+            })
+        };
+        let answer = move || Report::Job(check().map_err(|error| error.to_string()));
+        self.delegate(|why| Report::Job(Err(why)), answer);
+    }
+
+    fn find_hubs(&mut self, known: Vec<WorldId>) {
+        let Some(Family { cluster, root, .. }) = &self.family else {
+            return (self.report)(Report::Hubs(None));
+        };
+        let (cluster, id) = (cluster.clone(), root.job);
+        let search = move || {
+            let steps = job::Job::by_id(id).and_then(|job| job.steps()).ok()?;
+            let mut others = job::families(&steps);
+            others.retain(|family| !known.contains(&family.root.world()));
+            let find = |family: &job::Family| {
+                family.find(&cluster).inspect_err(|why| log::info!("{why}")).ok().flatten()
+            };
+            Some(others.iter().filter_map(find).collect())
+        };
+        self.delegate(|_| Report::Hubs(None), move || Report::Hubs(search()));
+    }
+}

@@ -4,7 +4,7 @@
 //! exec`, which gets its command from the node server. The files have no name in any directory.
 
 use super::inheritance::Inheritance;
-use crate::engine::hub::Launch;
+use crate::engine::launch::Launch;
 use crate::os::fd;
 use crate::slurm::StepId;
 use crate::wire::local::CHILD_VARIABLE;

@@ -4,12 +4,12 @@
 //! part, passes it to the hub. One of only some ranks goes straight to the hub, since a node on the
 //! way might have ended. One that is all local never leaves the node.
 
-use super::Agent;
+use super::Service;
 use crate::engine::gather::{self, Gatherer, Round};
 use crate::engine::pending::Pending;
 use crate::engine::tree::{self, Place};
 use crate::model::{Collective, Failure, Group, Kind, Proc, Ranks, Reply, Segment, Time};
-use crate::wire::link::{LinkId, Message, NodeId, Part, Up, Wait, Welcome};
+use crate::wire::link::{LinkEnd, LinkId, Message, NodeId, Part, Up, Wait, Welcome};
 use bytes::Bytes;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -29,8 +29,9 @@ pub struct Collectives<T> {
     /// Whether the hub wants to hear of waiting ranks, and the last epoch that it heard of.
     watched: bool,
     reported: Option<u64>,
-    /// When the tree was found broken with a round on its way up.
-    broken_since: Option<Time>,
+    /// When and how the link to the parent ended, with a round on its way up. There is no link to
+    /// a parent that has left.
+    broken: Option<(Time, Option<LinkEnd>)>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -61,7 +62,7 @@ impl<T> Collectives<T> {
             epoch: 0,
             watched: false,
             reported: None,
-            broken_since: None,
+            broken: None,
         }
     }
 
@@ -69,8 +70,12 @@ impl<T> Collectives<T> {
         self.epoch
     }
 
+    pub fn waiting(&self) -> usize {
+        self.tickets.len()
+    }
+
     pub fn next_deadline(&self) -> Option<Time> {
-        let explained = self.broken_since.map(|since| since + EXPLANATION_TIME);
+        let explained = self.broken.as_ref().map(|(since, _)| *since + EXPLANATION_TIME);
         self.tickets.next_deadline().into_iter().chain(explained).min()
     }
 
@@ -87,7 +92,7 @@ impl<T> Collectives<T> {
     }
 }
 
-impl<T> Agent<T> {
+impl<T> Service<T> {
     pub(super) fn barrier(&mut self, rank: u32, group: Group, tag: u32, ticket: T) {
         let ranks = match group {
             Group::World => Ranks::All,
@@ -128,7 +133,7 @@ impl<T> Agent<T> {
         if !valid {
             return self.reply(ticket, Reply::Failed(Failure::BadRank));
         }
-        let since = self.active_time();
+        let since = self.now;
         let ticket = self.collectives.tickets.push(ticket, timeout.map(|time| since + time));
         let source = rank.map_or(Source::Server, Source::Rank);
         self.arrive(what, source, part, Waiter::Local { rank, ticket, since });
@@ -167,7 +172,9 @@ impl<T> Agent<T> {
         if let Kind::Barrier(_) = what.kind {
             round[0].0.data = self.store.contribution(spans);
         }
-        let part = gather::join(&what.kind, &round);
+        let Some(part) = gather::join(&what.kind, &round) else {
+            return self.tell(Up::Fail(gather::too_large(&what.kind, world)));
+        };
         // Only the result is needed from here on, except that a ring is split as it was joined.
         if what.kind != Kind::Ring {
             round.iter_mut().for_each(|(part, _)| part.data = Bytes::new());
@@ -236,20 +243,27 @@ impl<T> Agent<T> {
     }
 
     pub(super) fn expire_collectives(&mut self) {
-        let now = self.active_time();
+        let now = self.now;
         while let Some((_, ticket)) = self.collectives.tickets.expire(now) {
             self.reply(ticket, Reply::Failed(Failure::Timeout));
         }
-        if self.collectives.broken_since.take_if(|since| *since + EXPLANATION_TIME <= now).is_some()
-        {
-            let layout = &self.welcome.world.layout;
-            let parent = layout.name(self.collectives.place.parent.unwrap_or_default());
-            self.tell(Up::Fail(format!(
-                "node {} of step {} cannot reach node {parent}: let the nodes open TCP \
-                 connections to each other",
-                layout.name(self.welcome.node),
-                self.id()
-            )));
+        let unexplained = |(since, _): &mut (Time, _)| *since + EXPLANATION_TIME <= now;
+        if let Some((_, end)) = self.collectives.broken.take_if(unexplained) {
+            self.tell(Up::Fail(self.describe_break(end)));
+        }
+    }
+
+    fn describe_break(&self, end: Option<LinkEnd>) -> String {
+        let layout = &self.welcome.world.layout;
+        let here = format!("node {} of step {}", layout.name(self.welcome.node), self.id());
+        let parent = layout.name(self.collectives.place.parent.unwrap_or_default());
+        match end {
+            Some(end @ (LinkEnd::Unreachable(_) | LinkEnd::Unanswered)) => format!(
+                "{here} cannot reach node {parent} ({end}): let the nodes open TCP connections \
+                 to each other"
+            ),
+            Some(end) => format!("{here} has lost its connection to node {parent}: {end}"),
+            None => format!("{here} waits in a fence for node {parent}, whose ranks have ended"),
         }
     }
 
@@ -264,11 +278,11 @@ impl<T> Agent<T> {
         }
     }
 
-    pub(super) fn tree_node_lost(&mut self, node: NodeId) {
-        let (world, now) = (self.id(), self.active_time());
+    pub(super) fn tree_node_lost(&mut self, node: NodeId, end: Option<LinkEnd>) {
+        let (world, now) = (self.id(), self.now);
         if self.tree_parent() == Some(node) && self.collectives.sent.keys().any(|w| w.spans(world))
         {
-            self.collectives.broken_since.get_or_insert(now);
+            self.collectives.broken.get_or_insert((now, end));
         }
     }
 
@@ -300,7 +314,7 @@ impl<T> Agent<T> {
     }
 
     pub(super) fn waits(&self) -> Vec<Wait> {
-        let (world, now) = (self.id(), self.active_time());
+        let (world, now) = (self.id(), self.now);
         let mut waits: BTreeMap<&Collective, Wait> = BTreeMap::new();
         for (what, _, rank, since) in self.collectives.local() {
             let new = || Wait { what: what.clone(), arrived: Vec::new(), age: Duration::ZERO };

@@ -1,6 +1,6 @@
 //! PMI's job attributes, and the node attributes of PMI-2, which a rank may wait for.
 
-use super::{Agent, found};
+use super::{Service, found};
 use crate::model::{Reply, limits, shown};
 use crate::wire::link::Up;
 use bytes::Bytes;
@@ -19,7 +19,13 @@ impl<T> Default for Attributes<T> {
     }
 }
 
-impl<T> Agent<T> {
+impl<T> Attributes<T> {
+    pub fn waiting(&self) -> usize {
+        self.readers.len()
+    }
+}
+
+impl<T> Service<T> {
     pub fn set_job_attribute(&mut self, key: Bytes, value: Bytes) {
         self.attributes.of_job.insert(key, value);
     }

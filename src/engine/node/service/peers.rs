@@ -1,11 +1,12 @@
 //! Links to other nodes, opened on first use and kept, and the direct modex that runs over them.
 
-use super::{Action, Agent};
+use super::{Action, Service};
 use crate::engine::dmdx::{Answer, Processed};
 use crate::model::{Failure, Proc, Reply};
-use crate::wire::link::{LinkId, Message, NodeId};
+use crate::wire::link::{LinkEnd, LinkId, Message, NodeId};
 use crate::wire::modex::{self, Target};
-use std::collections::HashMap;
+use bytes::Bytes;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ pub struct Peers {
     routes: HashMap<NodeId, Route>,
     dialled: HashMap<LinkId, NodeId>,
     last_link: LinkId,
+    /// For each local rank whose data libpmix has been asked for: who waits, with what number.
+    wanted: BTreeMap<u32, BTreeMap<LinkId, u64>>,
 }
 
 enum Route {
@@ -23,15 +26,46 @@ enum Route {
 
 impl Default for Peers {
     fn default() -> Self {
-        Self { routes: HashMap::new(), dialled: HashMap::new(), last_link: LinkId::HUB }
+        Self {
+            routes: HashMap::new(),
+            dialled: HashMap::new(),
+            last_link: LinkId::HUB,
+            wanted: BTreeMap::new(),
+        }
     }
 }
 
-impl<T> Agent<T> {
+impl<T> Service<T> {
     /// A link other than the hub's has closed, or could not be opened.
-    pub fn link_closed(&mut self, link: LinkId) {
+    pub fn link_closed(&mut self, link: LinkId, end: LinkEnd) {
+        self.peers.wanted.values_mut().for_each(|askers| _ = askers.remove(&link));
         if let Some(node) = self.peers.dialled.remove(&link) {
-            self.node_lost(node);
+            self.node_lost(node, Some(end));
+        }
+    }
+
+    /// The name of the node that a link was opened to.
+    pub fn peer_name(&self, link: LinkId) -> Option<String> {
+        let NodeId { world, node } = self.peers.dialled.get(&link)?;
+        Some(self.worlds.get(world)?.layout.name(*node))
+    }
+
+    /// Takes libpmix's answer to [`Action::Provide`].
+    pub fn provided(&mut self, rank: u32, outcome: Result<Bytes, Failure>) {
+        for (link, sequence) in self.peers.wanted.remove(&rank).unwrap_or_default() {
+            let reply = modex::reply(sequence, outcome.as_deref().map_err(|&failure| failure));
+            self.send(link, Message::Modex(reply));
+        }
+    }
+
+    /// libpmix is asked once, however long the rank takes and however many want its data.
+    fn provide(&mut self, link: LinkId, sequence: u64, rank: u32) {
+        if !self.peers.wanted.contains_key(&rank) {
+            self.actions.push_back(Action::Provide(rank));
+        }
+        // A node asks again only after it has given up on its last request.
+        if let Some(old) = self.peers.wanted.entry(rank).or_default().insert(link, sequence) {
+            self.send(link, Message::Modex(modex::reply(old, Err(Failure::Timeout))));
         }
     }
 
@@ -56,7 +90,7 @@ impl<T> Agent<T> {
         let Some(Route::Locating(queue)) = self.peers.routes.get_mut(&node) else { return };
         let queue = std::mem::take(queue);
         let (Some(address), Some(world)) = (address, self.worlds.get(&node.world)) else {
-            return self.node_lost(node);
+            return self.node_lost(node, None);
         };
         let link = self.peers.last_link.advance();
         self.actions.push_back(Action::Dial { link, address, key: world.key });
@@ -65,14 +99,14 @@ impl<T> Agent<T> {
         queue.into_iter().for_each(|message| self.send(link, message));
     }
 
-    fn node_lost(&mut self, node: NodeId) {
+    fn node_lost(&mut self, node: NodeId, end: Option<LinkEnd>) {
         self.peers.routes.remove(&node);
         let answer = self.tracker.node_lost(node);
         self.answer_fetch(answer);
         for (_, (_, ticket)) in self.asked.remove_where(|(asked, _)| *asked == Some(node)) {
             self.reply(ticket, Reply::Failed(Failure::Unreachable));
         }
-        self.tree_node_lost(node);
+        self.tree_node_lost(node, end);
     }
 
     pub(super) fn fetch(&mut self, proc: Proc, timeout: Option<Duration>, ticket: T) {
@@ -83,7 +117,7 @@ impl<T> Agent<T> {
         };
         let node = NodeId { world, node };
         let target = Target { namespace: world.namespace().into(), rank };
-        if let Some(request) = self.tracker.get(target, node, ticket, self.active_time(), timeout) {
+        if let Some(request) = self.tracker.get(target, node, ticket, self.now, timeout) {
             self.send_to(node, Message::Modex(request.message));
         }
     }
@@ -100,9 +134,7 @@ impl<T> Agent<T> {
                 Ok(target) if !self.ranks.contains_key(&target.rank) => {
                     (sequence, Failure::BadRank)
                 }
-                Ok(Target { rank, .. }) => {
-                    return self.actions.push_back(Action::Provide { link, sequence, rank });
-                }
+                Ok(Target { rank, .. }) => return self.provide(link, sequence, rank),
             },
         };
         self.send(link, Message::Modex(modex::reply(sequence, Err(failure))));

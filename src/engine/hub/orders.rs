@@ -1,0 +1,258 @@
+//! What the command line asks: to signal, suspend, resume, inspect or wait for worlds.
+//!
+//! | From | signal | suspend | resume | terminate |
+//! |---|---|---|---|---|
+//! | running | running | suspended | refused | ended |
+//! | suspended | refused, but for KILL | refused | running | ended |
+//! | ended | refused | refused | refused | refused |
+//!
+//! Orders are carried out one at a time. An order waits for the children that are being launched
+//! and holds back further spawns, so it reaches every rank exactly once.
+
+use super::context::{Context, Requester, Timer};
+use super::job::Job;
+use super::spawns::Spawns;
+use super::status::Inspection;
+use super::worlds::Worlds;
+use crate::model::WorldId;
+use crate::wire::control::{Answer, State};
+use crate::wire::link::{Down, Findings, LinkId, Message, NodeId, Order};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+/// How long an order waits for its turn, and then for the nodes, beyond the grace period of a
+/// suspension.
+const ORDER_TIME: Duration = Duration::from_secs(30);
+
+/// How long `brood ps` waits for a node to say what its ranks wait for.
+const INSPECTION_TIME: Duration = Duration::from_secs(2);
+
+pub struct Orders {
+    suspend_grace: Duration,
+    queue: VecDeque<Queued>,
+    /// Orders that have gone to the nodes.
+    rounds: BTreeMap<u64, Round>,
+    waiters: Vec<Waiter>,
+    last: u64,
+}
+
+struct Queued {
+    number: u64,
+    client: LinkId,
+    top: WorldId,
+    order: Order,
+}
+
+struct Round {
+    client: LinkId,
+    unanswered: BTreeSet<LinkId>,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    ActOn(WorldId),
+    /// With what the nodes have said so far.
+    Inspect(Inspection),
+}
+
+struct Waiter {
+    client: LinkId,
+    top: WorldId,
+    except: Option<WorldId>,
+}
+
+impl Orders {
+    pub fn new(suspend_grace: Duration) -> Self {
+        let (queue, rounds) = (VecDeque::new(), BTreeMap::new());
+        Self { suspend_grace, queue, rounds, waiters: Vec::new(), last: 0 }
+    }
+
+    pub fn enqueue(&mut self, cx: &mut Context, client: LinkId, top: WorldId, order: Order) {
+        self.last += 1;
+        cx.timers.set(Timer::Order(self.last), ORDER_TIME);
+        self.queue.push_back(Queued { number: self.last, client, top, order });
+    }
+
+    pub fn inspect(&mut self, cx: &mut Context, worlds: &Worlds, client: LinkId) {
+        self.last += 1;
+        let awake = worlds.iter().filter(|world| world.state() != State::Frozen);
+        let unanswered = awake.flat_map(|world| world.roster().links()).collect();
+        let round = Round { client, unanswered, purpose: Purpose::Inspect(Inspection::default()) };
+        self.send(cx, self.last, Order::Inspect, round);
+    }
+
+    /// Answers once `top` and its descendants have ended, apart from `except`.
+    pub fn wait(&mut self, client: LinkId, top: WorldId, except: Option<WorldId>) {
+        self.waiters.push(Waiter { client, top, except });
+    }
+
+    pub fn obeyed(&mut self, (link, node): (LinkId, NodeId), sequence: u64, findings: Findings) {
+        if let Some(round) = self.rounds.get_mut(&sequence) {
+            round.unanswered.remove(&link);
+            if let Purpose::Inspect(inspection) = &mut round.purpose {
+                inspection.add(node.world, findings);
+            }
+        }
+    }
+
+    /// A client or a node has gone.
+    pub fn link_closed(&mut self, cx: &mut Context, link: LinkId) {
+        self.waiters.retain(|waiter| waiter.client != link);
+        for queued in self.queue.iter().filter(|queued| queued.client == link) {
+            cx.timers.cancel(Timer::Order(queued.number));
+        }
+        self.queue.retain(|queued| queued.client != link);
+        for round in self.rounds.values_mut() {
+            round.unanswered.remove(&link);
+        }
+    }
+
+    /// Whether an order that concerns a world is under way, so that its spawns must wait.
+    pub fn concern(&self, worlds: &Worlds, id: WorldId) -> bool {
+        let queued = self.queue.iter().map(|queued| queued.top);
+        queued.chain(self.busy_with()).any(|top| worlds.is_within(id, top))
+    }
+
+    fn busy_with(&self) -> Option<WorldId> {
+        self.rounds.values().find_map(|round| match round.purpose {
+            Purpose::ActOn(top) => Some(top),
+            Purpose::Inspect(_) => None,
+        })
+    }
+
+    /// Does all that is due. Gives the inspections that are complete, each with its client.
+    pub fn advance(
+        &mut self,
+        cx: &mut Context,
+        worlds: &mut Worlds,
+        (spawns, job): (&Spawns<Requester>, &Job),
+    ) -> Vec<(LinkId, Inspection)> {
+        let mut inspections = self.end_rounds(cx, worlds, job);
+        while let Some(&Queued { number, client, top, order }) = self.queue.front() {
+            let outcome = match targets(worlds, job, top, order) {
+                Ok(_) if self.busy_with().is_some() || is_launching(worlds, spawns, top) => {
+                    if cx.timers.is_set(Timer::Order(number)) {
+                        break;
+                    }
+                    Err(format!("step {top} or a descendant is still starting: see `brood ps`"))
+                }
+                Err(_) if self.busy_with().is_some() => break,
+                outcome => outcome,
+            };
+            self.queue.pop_front();
+            cx.timers.cancel(Timer::Order(number));
+            match outcome {
+                Ok(targets) => {
+                    let unanswered = apply(worlds, &targets, order);
+                    let round = Round { client, unanswered, purpose: Purpose::ActOn(top) };
+                    self.send(cx, number, order, round);
+                    inspections.extend(self.end_rounds(cx, worlds, job));
+                }
+                Err(reason) => cx.send(client, Message::Answer(Answer::Refused(reason))),
+            }
+        }
+        let over = |Waiter { top, except, .. }: &mut Waiter| {
+            worlds.subtree(*top).into_iter().all(|id| Some(id) == *except)
+                && !spawns.parents().any(|id| worlds.is_within(id, *top))
+        };
+        for waiter in self.waiters.extract_if(.., over) {
+            cx.send(waiter.client, Message::Answer(Answer::Done));
+        }
+        inspections
+    }
+
+    fn send(&mut self, cx: &mut Context, sequence: u64, order: Order, round: Round) {
+        let time = match order {
+            Order::Inspect => INSPECTION_TIME,
+            _ => ORDER_TIME + self.suspend_grace,
+        };
+        cx.timers.set(Timer::Order(sequence), time);
+        for &link in &round.unanswered {
+            cx.tell_node(link, Down::Order { sequence, order });
+        }
+        self.rounds.insert(sequence, round);
+    }
+
+    fn end_rounds(
+        &mut self,
+        cx: &mut Context,
+        worlds: &Worlds,
+        job: &Job,
+    ) -> Vec<(LinkId, Inspection)> {
+        let mut inspections = Vec::new();
+        for (number, round) in std::mem::take(&mut self.rounds) {
+            let needs_job = matches!(round.purpose, Purpose::Inspect(_)) && job.is_awaited(cx);
+            let complete = round.unanswered.is_empty() && !needs_job;
+            if !complete && cx.timers.is_set(Timer::Order(number)) {
+                self.rounds.insert(number, round);
+                continue;
+            }
+            cx.timers.cancel(Timer::Order(number));
+            let mut silent = round.unanswered.iter().filter_map(|&link| worlds.node_at(link));
+            match round.purpose {
+                Purpose::Inspect(mut inspection) => {
+                    inspection.add_unanswered(silent);
+                    inspections.push((round.client, inspection));
+                }
+                Purpose::ActOn(_) => {
+                    let refusal = silent.find_map(|NodeId { world, node }| {
+                        let host = worlds.get(world)?.host(node);
+                        Some(format!("node {host} of step {world} did not confirm in time"))
+                    });
+                    let answer = refusal.map_or(Answer::Done, Answer::Refused);
+                    cx.send(round.client, Message::Answer(answer));
+                }
+            }
+        }
+        inspections
+    }
+}
+
+fn is_launching(worlds: &Worlds, spawns: &Spawns<Requester>, top: WorldId) -> bool {
+    let starting = worlds.select(|world| world.state() == State::Starting);
+    starting.into_iter().chain(spawns.launching_parents()).any(|id| worlds.is_within(id, top))
+}
+
+/// The worlds that an order goes to, or why it is refused.
+fn targets(worlds: &Worlds, job: &Job, top: WorldId, order: Order) -> Result<Vec<WorldId>, String> {
+    let live = worlds.iter().filter(|world| world.is_live() && worlds.is_within(world.id(), top));
+    let (mut suspended, mut running) = (Vec::new(), Vec::new());
+    for world in live {
+        let id = world.id();
+        match world.state() {
+            state if state == State::Frozen || job.is_suspended() => {
+                return Err(format!(
+                    "step {id} is suspended by Slurm: try again once it is resumed"
+                ));
+            }
+            State::Suspended => suspended.push(id),
+            _ => running.push(id),
+        }
+    }
+    match (order, suspended.first()) {
+        (_, None) if running.is_empty() => Err(format!("step {top} is not running")),
+        (Order::Suspend, _) if running.is_empty() => {
+            Err(format!("step {top} is already suspended"))
+        }
+        (Order::Resume, None) => Err(format!("step {top} is not suspended")),
+        (Order::Resume, Some(_)) => Ok(suspended),
+        (Order::Signal(_), Some(id)) => {
+            Err(format!("step {id} is suspended and takes only KILL: resume it first"))
+        }
+        _ => Ok(running),
+    }
+}
+
+/// Records an order in its worlds, and gives the links of their nodes.
+fn apply(worlds: &mut Worlds, targets: &[WorldId], order: Order) -> BTreeSet<LinkId> {
+    let mut links = BTreeSet::new();
+    for &id in targets {
+        let Some(world) = worlds.get_mut(id) else { continue };
+        match order {
+            Order::Signal(signal) => world.note_signal(signal),
+            _ => world.set_suspended(order == Order::Suspend),
+        }
+        links.extend(world.roster().links());
+    }
+    links
+}

@@ -1,0 +1,189 @@
+//! The nodes of one world: which have joined, what their ranks are doing, and the slots they hold.
+
+use super::context::Context;
+use crate::engine::placement::Slots;
+use crate::model::{Layout, WorldId};
+use crate::wire::link::{LinkId, Message, NodeId};
+use std::net::SocketAddr;
+
+pub struct Roster {
+    world: WorldId,
+    nodes: Vec<Node>,
+    /// How many nodes have yet to join, are joined now, and are not through.
+    expected: usize,
+    joined: usize,
+    unfinished: usize,
+}
+
+struct Node {
+    presence: Presence,
+    usage: Usage,
+    /// Whether its slurmstepd lets the server say goodbye. If not, a closed link proves little.
+    orderly: bool,
+    /// Its index in the allocation, and how many slots it still holds there.
+    host: Option<usize>,
+    held: u32,
+    /// Links that have asked where it listens.
+    seekers: Vec<LinkId>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Presence {
+    Expected,
+    Joined(LinkId, SocketAddr),
+    Done,
+    Lost(Loss),
+}
+
+/// How a node left without saying goodbye.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loss {
+    /// Its server's link closed.
+    Server,
+    /// Its host stopped answering.
+    CutOff,
+    Stepd,
+}
+
+/// Whether a node's ranks need their server.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Usage {
+    Unused,
+    InUse,
+    /// All have finalized or ended, after this many collectives of the whole world.
+    Through {
+        epoch: u64,
+    },
+}
+
+impl Roster {
+    /// Takes a slot for each rank.
+    pub fn new(world: WorldId, layout: &Layout, slots: &mut Slots) -> Self {
+        let node = |(index, held): (u32, u32)| {
+            let host = slots.find(&layout.name(index));
+            if let Some(host) = host {
+                slots.take(host, held);
+            }
+            let (presence, usage) = (Presence::Expected, Usage::Unused);
+            Node { presence, usage, orderly: false, host, held, seekers: Vec::new() }
+        };
+        let nodes: Vec<_> = (0..).zip(layout.ranks_per_node()).map(node).collect();
+        Self { world, expected: nodes.len(), joined: 0, unfinished: nodes.len(), nodes }
+    }
+
+    /// False unless the node was expected.
+    pub fn join(
+        &mut self,
+        cx: &mut Context,
+        node: u32,
+        (link, address): (LinkId, SocketAddr),
+        orderly: bool,
+    ) -> bool {
+        let state = &mut self.nodes[node as usize];
+        if state.presence != Presence::Expected {
+            return false;
+        }
+        (state.presence, state.orderly) = (Presence::Joined(link, address), orderly);
+        self.expected -= 1;
+        self.joined += 1;
+        self.answer_seekers(cx, node, Some(address));
+        true
+    }
+
+    /// A node that had joined has left: in good order, unless there is a `loss`.
+    pub fn leave(&mut self, node: u32, loss: Option<Loss>) {
+        self.nodes[node as usize].presence = loss.map_or(Presence::Done, Presence::Lost);
+        self.joined -= 1;
+    }
+
+    /// The world has ended, so no node holds a slot or will join.
+    pub fn close(&mut self, cx: &mut Context, slots: &mut Slots) {
+        for node in 0..self.nodes.len() as u32 {
+            self.release(slots, node, u32::MAX);
+            self.answer_seekers(cx, node, None);
+            self.nodes[node as usize].presence = Presence::Done;
+        }
+        (self.expected, self.unfinished) = (0, 0);
+    }
+
+    /// Tells `seeker` where a node listens, once that is known.
+    pub fn locate(&mut self, cx: &mut Context, seeker: LinkId, id: NodeId) {
+        let address = match self.nodes.get_mut(id.node as usize) {
+            Some(Node { presence: Presence::Joined(_, address), .. }) => Some(*address),
+            Some(Node { presence: Presence::Expected, seekers, .. }) => {
+                return seekers.push(seeker);
+            }
+            _ => None,
+        };
+        cx.send(seeker, Message::Located(id, address));
+    }
+
+    fn answer_seekers(&mut self, cx: &mut Context, node: u32, address: Option<SocketAddr>) {
+        for seeker in std::mem::take(&mut self.nodes[node as usize].seekers) {
+            cx.send(seeker, Message::Located(NodeId { world: self.world, node }, address));
+        }
+    }
+
+    pub fn usage(&self, node: u32) -> Usage {
+        self.nodes[node as usize].usage
+    }
+
+    pub fn set_usage(&mut self, node: u32, usage: Usage) {
+        let unfinished = |usage| usize::from(!matches!(usage, Usage::Through { .. }));
+        let before = std::mem::replace(&mut self.nodes[node as usize].usage, usage);
+        self.unfinished = self.unfinished + unfinished(usage) - unfinished(before);
+    }
+
+    /// Gives back up to `most` of a node's slots.
+    pub fn release(&mut self, slots: &mut Slots, node: u32, most: u32) {
+        let node = &mut self.nodes[node as usize];
+        let count = node.held.min(most);
+        node.held -= count;
+        if let Some(host) = node.host {
+            slots.give_back(host, count);
+        }
+    }
+
+    pub fn host(&self, node: u32) -> Option<usize> {
+        self.nodes[node as usize].host
+    }
+
+    pub fn is_orderly(&self, node: u32) -> bool {
+        self.nodes[node as usize].orderly
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.nodes.iter().filter_map(|node| match node.presence {
+            Presence::Joined(link, _) => Some(link),
+            _ => None,
+        })
+    }
+
+    pub fn loss(&self, node: u32) -> Option<Loss> {
+        match self.nodes[node as usize].presence {
+            Presence::Lost(loss) => Some(loss),
+            _ => None,
+        }
+    }
+
+    pub fn losses(&self) -> impl Iterator<Item = (u32, Loss)> {
+        (0..self.nodes.len() as u32).filter_map(|node| Some((node, self.loss(node)?)))
+    }
+
+    pub fn first_expected(&self) -> Option<u32> {
+        (0..).zip(&self.nodes).find(|(_, node)| node.presence == Presence::Expected).map(|(n, _)| n)
+    }
+
+    pub fn all_have_joined(&self) -> bool {
+        self.expected == 0
+    }
+
+    pub fn any_is_joined(&self) -> bool {
+        self.joined > 0
+    }
+
+    /// Whether every rank has finalized or ended.
+    pub fn all_are_through(&self) -> bool {
+        self.unfinished == 0
+    }
+}

@@ -1,0 +1,63 @@
+//! What the command line asks.
+
+use super::Hub;
+use crate::engine::hub::diagnosis::KILLED;
+use crate::model::WorldId;
+use crate::wire::control::{Answer, Query, Verb};
+use crate::wire::link::{LinkId, Message, Order};
+use std::collections::BTreeSet;
+
+impl Hub {
+    pub(super) fn query(&mut self, client: LinkId, query: Query) {
+        let cx = &mut self.cx;
+        match query {
+            Query::Status => {
+                self.job.ask(cx);
+                self.orders.inspect(cx, &self.worlds, client);
+            }
+            Query::Control(id, _) | Query::Wait { step: Some(id), .. }
+                if self.worlds.get(id).is_none() =>
+            {
+                cx.send(client, Message::Answer(Answer::Unknown));
+            }
+            Query::Wait { step, except } => {
+                self.orders.wait(client, step.unwrap_or(self.worlds.root()), except);
+            }
+            Query::Control(top, Verb::Terminate | Verb::Signal(libc::SIGKILL)) => {
+                self.terminate(top);
+                self.orders.wait(client, top, None);
+            }
+            Query::Control(top, Verb::Signal(signal)) => {
+                self.orders.enqueue(cx, client, top, Order::Signal(signal));
+            }
+            Query::Control(top, Verb::Suspend) => {
+                self.orders.enqueue(cx, client, top, Order::Suspend);
+            }
+            Query::Control(top, Verb::Resume) => {
+                self.orders.enqueue(cx, client, top, Order::Resume);
+            }
+        }
+    }
+
+    /// The user needs a line only if more ends than was asked for.
+    fn terminate(&mut self, top: WorldId) {
+        let asked: BTreeSet<_> = self.worlds.subtree(top).into_iter().chain([top]).collect();
+        let victims: BTreeSet<_> =
+            asked.iter().flat_map(|&id| self.worlds.connected_to(id)).collect();
+        let line =
+            format!("step {top} was terminated on request, so the steps connected to it end too");
+        self.kill_all(&victims, None, &line, KILLED);
+        if victims != asked {
+            self.account.say(&mut self.cx, line);
+        }
+    }
+
+    pub(super) fn advance_orders(&mut self) {
+        let parts = (&self.spawns, &self.job);
+        for (client, inspection) in self.orders.advance(&mut self.cx, &mut self.worlds, parts) {
+            let (family, shared) = ((&self.worlds, &self.spawns), (&self.slots, &self.directory));
+            let status = inspection.into_status(self.cx.now(), family, shared);
+            self.cx.send(client, Message::Answer(Answer::Status(status)));
+        }
+    }
+}

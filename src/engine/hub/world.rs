@@ -1,0 +1,412 @@
+//! One world of the hub's own family, and its life.
+//!
+//! ```text
+//! Starting ─▶ Running ◀─▶ Suspended
+//!     └──────────┼────────────┘
+//!                ├─▶ Killed ─┐
+//!                └───────────┴─▶ Exited ─▶ Ended
+//! ```
+
+use super::Action;
+use super::context::{Context, Timer};
+use super::departures::Departures;
+use super::roster::{Loss, Roster, Usage};
+use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
+use crate::engine::placement::Slots;
+use crate::model::{Exit, Proc, Programs, Protocol, Settings, Time, WorldId, WorldInfo};
+use crate::wire::control::State;
+use crate::wire::link::{Down, LinkId, NodeId, Phase, Welcome};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How long each measure has to end a world before the next is taken.
+const MEASURE_TIME: Duration = Duration::from_secs(5);
+
+/// How long after its launch has ended a world's last messages may arrive.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// What a world runs.
+pub struct Description {
+    pub program: String,
+    /// As in [`Welcome::apps`].
+    pub apps: Arc<[(u32, u32)]>,
+    /// Absent unless it is spawned, by a rank or by a C program.
+    pub spawned: Option<Arc<Programs>>,
+    /// Absent for the first world of a family.
+    pub spawn: Option<SpawnId>,
+    /// Whether its parent waits for every rank to connect.
+    pub awaited: bool,
+}
+
+pub struct World {
+    info: Arc<WorldInfo>,
+    description: Description,
+    parent: Option<WorldId>,
+    born: Time,
+    life: Life,
+    roster: Roster,
+    departures: Departures,
+    protocol: Option<Protocol>,
+    /// Whether Slurm has suspended it, which can happen at any point of its life.
+    frozen: bool,
+    /// The last signal that `brood signal` sent it.
+    signalled: Option<i32>,
+}
+
+enum Life {
+    /// It is spawned, and this many nodes have yet to exec their programs.
+    Starting(u32),
+    Running,
+    /// By `brood suspend`.
+    Suspended,
+    /// Its nodes have been told to kill it. With what is tried next.
+    Killed(Measure),
+    /// Its launch has ended, and its nodes are being heard out.
+    Exited {
+        end: LaunchEnd,
+        was: Before,
+    },
+    /// It is remembered only as the parent of others.
+    Ended,
+}
+
+/// What a world was when its launch ended.
+#[derive(Clone, Copy, PartialEq)]
+enum Before {
+    Starting(u32),
+    Running,
+    Killed,
+}
+
+#[derive(Clone, Copy)]
+enum Measure {
+    /// The launcher kills it without the help of its nodes.
+    Cancel,
+    /// Its launch is no longer waited for.
+    GiveUp,
+}
+
+impl World {
+    pub fn new(
+        info: Arc<WorldInfo>,
+        description: Description,
+        slots: &mut Slots,
+        born: Time,
+    ) -> Self {
+        let spawned = description.spawned.as_deref();
+        Self {
+            parent: spawned.and_then(|programs| Some(programs.parent?.world)),
+            life: spawned.map_or(Life::Running, |_| Life::Starting(info.layout.nodes())),
+            roster: Roster::new(info.id, &info.layout, slots),
+            info,
+            description,
+            born,
+            departures: Departures::default(),
+            protocol: None,
+            frozen: false,
+            signalled: None,
+        }
+    }
+
+    /// Takes a node in and greets it. False if it is not expected.
+    pub fn join(
+        &mut self,
+        cx: &mut Context,
+        node: u32,
+        place: (LinkId, SocketAddr),
+        orderly: bool,
+        (settings, slots): (&Settings, u32),
+    ) -> bool {
+        if self.has_exited() || !self.roster.join(cx, node, place, orderly) {
+            return false;
+        }
+        if self.roster.all_have_joined() {
+            cx.timers.cancel(Timer::Join(self.id()));
+        }
+        let link = place.0;
+        if self.is_killed() {
+            cx.tell_node(link, Down::Kill { lost: None });
+            return true;
+        }
+        let welcome = Welcome {
+            world: self.info.clone(),
+            node,
+            universe: settings.universe_size.unwrap_or(slots.max(self.info.layout.size())),
+            apps: self.description.apps.clone(),
+            spawned: self.description.spawned.clone(),
+            settings: settings.clone(),
+        };
+        cx.tell_node(link, Down::Welcome(Box::new(welcome)));
+        if self.is_watched() {
+            cx.tell_node(link, Down::Watch);
+        }
+        if cx.timers.is_paused() {
+            cx.tell_node(link, Down::Pause(true));
+        }
+        true
+    }
+
+    pub fn locate(&mut self, cx: &mut Context, seeker: LinkId, node: NodeId) {
+        self.roster.locate(cx, seeker, node);
+    }
+
+    /// A node has exec'd its programs. True if it is the last.
+    pub fn node_started(&mut self) -> bool {
+        match &mut self.life {
+            Life::Starting(1) => self.life = Life::Running,
+            Life::Exited { was: was @ Before::Starting(1), .. } => *was = Before::Running,
+            Life::Starting(left) | Life::Exited { was: Before::Starting(left), .. } => {
+                *left -= 1;
+                return false;
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// A rank has initialised, and so depends on every node's joining within `patience`.
+    pub fn node_speaks(
+        &mut self,
+        cx: &mut Context,
+        node: u32,
+        protocol: Protocol,
+        patience: Duration,
+    ) {
+        self.roster.set_usage(node, Usage::InUse);
+        if !self.roster.all_have_joined() && self.is_live() {
+            cx.timers.set_once(Timer::Join(self.id()), patience);
+        }
+        let watched = self.is_watched();
+        self.protocol = Some(protocol);
+        self.start_watch(cx, watched);
+    }
+
+    pub fn node_is_through(&mut self, node: u32, epoch: u64) {
+        self.roster.set_usage(node, Usage::Through { epoch });
+    }
+
+    pub fn node_waits(&mut self, epoch: u64) {
+        self.departures.note_waiting(epoch);
+    }
+
+    pub fn node_left(&mut self, cx: &mut Context, node: u32, loss: Option<Loss>) {
+        self.roster.leave(node, loss);
+        if loss.is_some() && matches!(self.life, Life::Killed(_)) {
+            cx.timers.set_once(Timer::Kill(self.id()), MEASURE_TIME);
+        }
+    }
+
+    pub fn rank_ended(
+        &mut self,
+        cx: &mut Context,
+        slots: &mut Slots,
+        (node, rank): (u32, u32),
+        (exit, phase, epoch): (Exit, Phase, u64),
+    ) {
+        self.roster.release(slots, node, 1);
+        let watched = self.is_watched();
+        self.departures.add(rank, exit, phase, epoch);
+        self.start_watch(cx, watched);
+    }
+
+    /// Once a rank has ended in a world that uses a protocol, its nodes report ranks that wait.
+    pub fn is_watched(&self) -> bool {
+        self.protocol.is_some() && self.departures.ranks().len() > 0
+    }
+
+    fn start_watch(&self, cx: &mut Context, watched_before: bool) {
+        if self.is_watched() && !watched_before {
+            self.broadcast(cx, &Down::Watch);
+        }
+    }
+
+    fn broadcast(&self, cx: &mut Context, message: &Down) {
+        for link in self.roster.links() {
+            cx.tell_node(link, message.clone());
+        }
+    }
+
+    pub fn set_frozen(&mut self, frozen: bool) {
+        self.frozen = frozen;
+    }
+
+    pub fn set_suspended(&mut self, suspended: bool) {
+        if let Life::Running | Life::Suspended = self.life {
+            self.life = if suspended { Life::Suspended } else { Life::Running };
+        }
+    }
+
+    pub fn note_signal(&mut self, signal: i32) {
+        self.signalled = Some(signal);
+    }
+
+    /// Kills it through its nodes, and through the launcher where those cannot hear.
+    pub fn kill(&mut self, cx: &mut Context, lost: Option<Proc>) {
+        let id = self.id();
+        match &mut self.life {
+            Life::Killed(_) | Life::Exited { was: Before::Killed, .. } | Life::Ended => return,
+            Life::Exited { end, was } => {
+                *was = Before::Killed;
+                // A launch that was killed may have left its world running.
+                if let Exit::Signal(_) = end.exit {
+                    cx.command(Command::Cancel(id));
+                }
+            }
+            Life::Starting(_) | Life::Running | Life::Suspended => {
+                self.life = Life::Killed(Measure::Cancel);
+                cx.timers.cancel(Timer::Join(id));
+                cx.timers.set(Timer::Kill(id), MEASURE_TIME);
+                if let Some(spawn) = self.description.spawn {
+                    cx.command(Command::Wake { spawn });
+                }
+                if self.frozen || self.roster.losses().next().is_some() {
+                    self.cancel(cx);
+                }
+            }
+        }
+        self.broadcast(cx, &Down::Kill { lost });
+    }
+
+    fn cancel(&mut self, cx: &mut Context) {
+        self.life = Life::Killed(Measure::GiveUp);
+        cx.timers.set(Timer::Kill(self.id()), MEASURE_TIME);
+        cx.command(Command::Cancel(self.id()));
+    }
+
+    /// The last measure has not ended it in time. `status` is the family's.
+    pub fn escalate(&mut self, cx: &mut Context, status: u8) {
+        match (&self.life, self.description.spawn) {
+            (Life::Killed(Measure::Cancel), _) => self.cancel(cx),
+            (Life::Killed(Measure::GiveUp), Some(spawn)) => {
+                cx.command(Command::Stop { spawn, how: Stop::Kill });
+            }
+            // With all its nodes in reach it is only slow, as when it dumps core or feeds a pager.
+            (Life::Killed(Measure::GiveUp), None) if self.roster.losses().next().is_some() => {
+                cx.act(Action::Abandon(status));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn launch_ended(&mut self, cx: &mut Context, end: LaunchEnd) {
+        let was = match self.life {
+            Life::Starting(left) => Before::Starting(left),
+            Life::Running | Life::Suspended => Before::Running,
+            Life::Killed(_) => Before::Killed,
+            Life::Exited { .. } | Life::Ended => return,
+        };
+        self.life = Life::Exited { end, was };
+        cx.timers.cancel(Timer::Join(self.id()));
+        cx.timers.cancel(Timer::Kill(self.id()));
+        cx.timers.set(Timer::Linger(self.id()), LINGER);
+    }
+
+    /// Lets go of all that it holds.
+    pub fn end(&mut self, cx: &mut Context, slots: &mut Slots) {
+        self.life = Life::Ended;
+        self.description.spawned = None;
+        self.departures = Departures::default();
+        self.roster.close(cx, slots);
+        for timer in [Timer::Linger, Timer::Vanished, Timer::Reaction] {
+            cx.timers.cancel(timer(self.id()));
+        }
+    }
+
+    pub fn id(&self) -> WorldId {
+        self.info.id
+    }
+
+    pub fn info(&self) -> &Arc<WorldInfo> {
+        &self.info
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    pub fn parent(&self) -> Option<WorldId> {
+        self.parent
+    }
+
+    pub fn born(&self) -> Time {
+        self.born
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    pub fn departures(&self) -> &Departures {
+        &self.departures
+    }
+
+    pub fn protocol(&self) -> Option<Protocol> {
+        self.protocol
+    }
+
+    pub fn signalled(&self) -> Option<i32> {
+        self.signalled
+    }
+
+    pub fn state(&self) -> State {
+        match self.life {
+            Life::Exited { .. } | Life::Ended => State::Ended,
+            Life::Killed(_) => State::Ending,
+            _ if self.frozen => State::Frozen,
+            Life::Suspended => State::Suspended,
+            Life::Running if self.roster.all_have_joined() => State::Running,
+            Life::Running | Life::Starting(_) => State::Starting,
+        }
+    }
+
+    /// Whether its ranks may be running, and are meant to.
+    pub fn is_live(&self) -> bool {
+        matches!(self.life, Life::Starting(_) | Life::Running | Life::Suspended)
+    }
+
+    pub fn is_paused(&self) -> bool {
+        matches!(self.state(), State::Frozen | State::Suspended)
+    }
+
+    /// Whether it was spawned, and some rank has yet to exec its program.
+    pub fn is_unstarted(&self) -> bool {
+        matches!(self.life, Life::Starting(_) | Life::Exited { was: Before::Starting(_), .. })
+    }
+
+    pub fn is_killed(&self) -> bool {
+        matches!(self.life, Life::Killed(_) | Life::Exited { was: Before::Killed, .. })
+    }
+
+    fn has_exited(&self) -> bool {
+        matches!(self.life, Life::Exited { .. } | Life::Ended)
+    }
+
+    /// How its launch ended, once all its nodes have been heard out as well.
+    pub fn outcome(&self) -> Option<&LaunchEnd> {
+        match &self.life {
+            Life::Exited { end, .. } if !self.roster.any_is_joined() => Some(end),
+            _ => None,
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.life, Life::Ended)
+    }
+
+    /// Whether it has ranks that may be waiting for another's.
+    pub fn needs_others(&self) -> bool {
+        let communicates = self.protocol.is_some() || self.description.awaited;
+        communicates && !self.is_killed() && !self.roster.all_are_through()
+    }
+
+    pub fn host(&self, node: u32) -> String {
+        self.info.layout.name(node)
+    }
+
+    /// `rank 3 of step 12.0 on n2`.
+    pub fn name_rank(&self, rank: u32) -> String {
+        let host = self.info.layout.node_of(rank).map(|node| self.host(node)).unwrap_or_default();
+        format!("{} on {host}", Proc { world: self.id(), rank })
+    }
+}

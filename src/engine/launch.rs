@@ -1,0 +1,113 @@
+//! What an engine asks of a launcher, and what it hears back. This is all that it knows of Slurm.
+//!
+//! A launcher runs one process for each spawn, which lasts as long as the spawned world does.
+
+use super::placement::Demand;
+use crate::model::{Exit, Host, Key, Layout, Proc, Programs, SpawnRequest, WorldId};
+use crate::wire::link::Note;
+use bytes::Bytes;
+use std::net::SocketAddr;
+
+/// The sequence number of a spawn.
+pub type SpawnId = u64;
+
+/// Each is a method of [`crate::launch::Launcher`], which describes it.
+#[derive(Debug, PartialEq)]
+pub enum Command {
+    Prepare { spawn: SpawnId, parent: Option<Proc>, request: Box<SpawnRequest> },
+    Start { spawn: SpawnId, launch: Box<Launch> },
+    Stop { spawn: SpawnId, how: Stop },
+    Wake { spawn: SpawnId },
+    Cancel(WorldId),
+    CheckJob,
+    FindHubs { known: Vec<WorldId> },
+}
+
+/// The ways to end a spawn's process, from the mildest.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stop {
+    /// It ends its world in good order. It hears this only once it has a world.
+    Ask,
+    Terminate,
+    Kill,
+}
+
+/// A world to start.
+#[derive(Debug, PartialEq)]
+pub struct Launch {
+    pub name: String,
+    /// The processes of each command.
+    pub counts: Vec<u32>,
+    /// The host of each rank; empty to let the launcher choose.
+    pub hosts: Vec<String>,
+    pub component: Option<u32>,
+    pub environment: Vec<Bytes>,
+    pub programs: Programs,
+}
+
+#[derive(Debug)]
+pub enum Report {
+    Prepared {
+        spawn: SpawnId,
+        outcome: Result<(SpawnRequest, Vec<Demand>), String>,
+    },
+    /// The world has its number and its nodes. Those may join before this is reported.
+    Created {
+        spawn: SpawnId,
+        world: WorldId,
+        layout: Layout,
+    },
+    /// From a world that has a hub of its own: every rank runs its program, or why not.
+    Started {
+        spawn: SpawnId,
+        outcome: Result<(), String>,
+    },
+    /// The spawn's process has been stopped by a signal, or continued.
+    Stopped {
+        spawn: SpawnId,
+        stopped: bool,
+    },
+    /// The spawn's process has ended, or never ran. This is its last report.
+    Ended {
+        spawn: SpawnId,
+        end: LaunchEnd,
+    },
+    /// An entry for the trace.
+    Note(Note),
+    Job(Result<JobState, String>),
+    /// Absent if the search failed.
+    Hubs(Option<Vec<(SocketAddr, Key)>>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct LaunchEnd {
+    pub exit: Exit,
+    /// What the process said itself, or why it never ran.
+    pub complaints: String,
+}
+
+impl LaunchEnd {
+    pub fn quiet(exit: Exit) -> Self {
+        Self { exit, complaints: String::new() }
+    }
+
+    /// Why it ended before its ranks ran, in one line.
+    pub fn reason(&self) -> String {
+        let lines = self.complaints.lines().map(|line| line.trim_start_matches("srun: "));
+        let errors: Vec<_> = lines.map(|line| line.trim_start_matches("error: ")).take(3).collect();
+        if errors.is_empty() || matches!(self.exit, Exit::Signal(_)) {
+            format!("its srun {}", self.exit)
+        } else {
+            errors.join("; ")
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum JobState {
+    /// With the hosts that it has now.
+    Running(Vec<Host>),
+    Suspended,
+    /// With why, to follow the words "job 12".
+    Ending(String),
+}

@@ -1,0 +1,135 @@
+//! What a node's engine is told, and what it asks for.
+
+use crate::model::{Exit, Failure, Key, Proc, Program, Reply, Request, WorldId, WorldInfo};
+use crate::wire::link::{LinkEnd, LinkId, Message, Note};
+use crate::wire::local::HubContact;
+use bytes::Bytes;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// What the server knows once its first task has come.
+pub struct Setup {
+    pub contact: HubContact,
+    pub hub: IpAddr,
+    pub hostname: String,
+    /// Where other nodes reach this one.
+    pub port: u16,
+    /// One of the local ranks, and how many there will be.
+    pub rank: u32,
+    pub tasks: u32,
+    /// Whether slurmstepd tells of each task that it reaps, as it does with the SPANK hooks.
+    pub orderly: bool,
+    /// PMI job attributes that only this host knows.
+    pub attributes: Vec<(Bytes, Bytes)>,
+}
+
+/// Whom the answer to a request is for.
+pub trait Asker {
+    fn rank(&self) -> u32;
+}
+
+#[derive(Debug)]
+pub enum Event<T> {
+    Message(LinkId, Message),
+    Closed(LinkId, LinkEnd),
+    /// A rank's task has come, and waits for [`Action::Release`].
+    Task(u32),
+    Request(T, Request),
+    UnknownCommand(T, String),
+    /// A rank has sent more, and stopped inside a message or between two.
+    Progress {
+        rank: u32,
+        mid_message: bool,
+    },
+    /// What a rank did that breaks its protocol.
+    Offence(u32, String),
+    /// A rank's connection has closed, while its task may live on.
+    HungUp(u32),
+    /// The answer to [`Action::Probe`], unless that is [`Event::Died`].
+    Alive(u32),
+    /// A task has ended, after its last request. Some kernels do not say how.
+    Died(u32, Option<Exit>),
+    /// slurmstepd has reaped a task, and waits for [`Action::ReleaseStepd`] or the server's end.
+    /// There is no rank if that task never came.
+    Reaped(Option<u32>, Exit),
+    StepdDied,
+    /// A spawned task asks for its program.
+    Trampoline(u32),
+    /// It now runs that, or says why it cannot.
+    Execed(u32, Result<(), String>),
+    /// A PMIx client has connected, and waits for [`Action::ServePmix`].
+    PmixClient,
+    Provided(u32, Result<Bytes, Failure>),
+    /// Slurm sends SIGTSTP some time before it stops a step, and SIGCONT when it resumes it.
+    Frozen(bool),
+    Surveyed(Survey),
+    Examined(u64, Examination),
+    /// The server cannot go on, for this reason.
+    Failed(String),
+    Log(String),
+}
+
+/// Whether any process of the ranks is running, and whether one of those handles SIGTSTP.
+#[derive(Debug)]
+pub struct Survey {
+    pub running: bool,
+    pub catching: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Examination {
+    pub stepd_is_stopped: bool,
+    /// The links whose other host has acknowledged nothing for some time.
+    pub stalled: Vec<(LinkId, IpAddr, Duration)>,
+}
+
+#[derive(Debug)]
+pub enum Action<T> {
+    Reply(T, Reply),
+    /// Answers a finalize, which must wait until every link has sent all that it holds: the server
+    /// may be killed soon after its last rank ends.
+    Farewell(T),
+    Send(LinkId, Message),
+    Dial {
+        link: LinkId,
+        address: SocketAddr,
+        key: Key,
+    },
+    /// Send this to the hub, with the time of day.
+    Trace(Note),
+    /// Tell the user through a rank's standard error, as the hub cannot be told.
+    Complain(String),
+
+    /// Let a task go on to its program.
+    Release(u32),
+    GiveProgram(u32, Program),
+    /// Read no more from a rank, but keep its socket open: closing it would crash some clients.
+    Ignore(u32),
+    /// See whether a task is still there.
+    Probe(u32),
+
+    /// Load libpmix if need be, and pass it the clients that wait.
+    ServePmix,
+    /// Get a local rank's PMIx data, for [`Event::Provided`].
+    Provide(u32),
+    /// Tell libpmix of another world, before any reply that follows.
+    Introduce(Arc<WorldInfo>),
+    Forget(WorldId),
+    /// Tell PMIx clients that a peer has failed.
+    ReportLost(Proc),
+
+    /// Signal the tasks alone.
+    Signal(i32),
+    /// Signal the tasks and all their subprocesses.
+    SignalAll(i32),
+    /// Stop those of them that still run.
+    Halt,
+    Kill,
+    Survey,
+    Examine(u64),
+
+    ReleaseStepd,
+    /// Exit, once the links have sent what they hold.
+    Leave,
+}

@@ -1,0 +1,108 @@
+//! What comes over the links: the hub's welcome and orders, or its loss.
+
+use super::context::Timer;
+use super::service::Service;
+use super::{Action, Asker, Event, Examination, Node, State, control, uplink};
+use crate::wire::link::{self, Down, LinkEnd, LinkId, Message, Order, Up, Welcome};
+
+impl<T: Asker> Node<T> {
+    pub(super) fn message(&mut self, link: LinkId, message: Message) {
+        match message {
+            Message::Down(Down::Welcome(welcome)) => self.welcomed(*welcome),
+            Message::Down(Down::Kill { lost: Some(lost) }) if self.pmix => {
+                self.control.kill_after_notice(&mut self.cx, lost);
+            }
+            Message::Down(Down::Kill { .. }) => {
+                self.control.kill(&mut self.cx);
+                if let State::Dialling(..) = self.state {
+                    self.lose_hub("the hub has turned this node away".into());
+                }
+            }
+            Message::Down(Down::Pause(held)) => self.control.hold(&mut self.cx, held),
+            Message::Down(Down::Order { sequence, order }) => self.obey(sequence, order),
+            Message::Located(node, place) => {
+                let place = place.map(|place| link::as_seen_from(self.setup.hub, place));
+                self.serve(|service| service.message(link, Message::Located(node, place)));
+            }
+            message => self.serve(|service| service.message(link, message)),
+        }
+    }
+
+    fn welcomed(&mut self, welcome: Welcome) {
+        let State::Dialling(..) = self.state else { return };
+        let mut service = Box::new(Service::new(welcome));
+        service.tick(self.cx.timers.active_time());
+        for (key, value) in self.setup.attributes.drain(..) {
+            service.set_job_attribute(key, value);
+        }
+        self.enter(State::Serving(service));
+    }
+
+    pub(super) fn hub_closed(&mut self, end: &LinkEnd) {
+        if let State::Dialling(dialler, _) = &mut self.state
+            && dialler.redial(&mut self.cx, &self.setup, end)
+        {
+            return;
+        }
+        self.lose_hub(uplink::describe_loss(&self.setup, end));
+    }
+
+    pub(super) fn lose_hub(&mut self, reason: String) {
+        if self.setup.contact.spawned || self.spoken || self.pmix {
+            self.kill_saying(reason.clone());
+        }
+        self.control.hold(&mut self.cx, false);
+        self.enter(State::Alone(reason));
+    }
+
+    /// Changes the state, and catches up with what waited for the hub.
+    fn enter(&mut self, state: State<T>) {
+        let State::Dialling(_, early) = std::mem::replace(&mut self.state, state) else { return };
+        self.cx.timers.cancel(Timer::ReleaseStepd);
+        self.tasks.release(&mut self.cx);
+        early.into_iter().for_each(|event| self.take(event));
+    }
+
+    fn obey(&mut self, sequence: u64, order: Order) {
+        let grace = self.welcome().map(|welcome| welcome.settings.suspend_grace);
+        match order {
+            Order::Inspect => self.cx.act(Action::Examine(sequence)),
+            Order::Signal(signal) => {
+                self.cx.act(Action::Signal(signal));
+                control::confirm(&mut self.cx, sequence);
+            }
+            Order::Suspend => {
+                self.control.suspend(&mut self.cx, sequence, grace.unwrap_or_default());
+            }
+            Order::Resume => self.control.resume(&mut self.cx, sequence),
+        }
+    }
+
+    pub(super) fn examined(&mut self, sequence: u64, examination: &Examination) {
+        let Some(service) = self.service() else { return };
+        let mut findings = service.inspect();
+        let host = service.welcome().world.layout.name(service.welcome().node);
+        if examination.stepd_is_stopped {
+            findings.problems.push(format!("slurmstepd on {host} is stopped"));
+        }
+        for (link, address, silence) in &examination.stalled {
+            let peer = service.peer_name(*link).unwrap_or_else(|| address.to_string());
+            let seconds = silence.as_secs();
+            findings.problems.push(format!("{host} has had no answer from {peer} for {seconds} s"));
+        }
+        self.cx.tell(Up::Obeyed { sequence, findings });
+    }
+
+    /// Nobody would report the ranks' end to `srun`, or end them when the job does.
+    pub(super) fn stepd_died(&mut self) {
+        // It may simply have finished, while the hub was still awaited.
+        if let State::Dialling(_, early) = &self.state {
+            let reaped = early.iter().filter(|event| matches!(event, Event::Reaped(..)));
+            if reaped.count() == self.setup.tasks as usize {
+                return self.leave(Up::Done);
+            }
+        }
+        self.control.kill(&mut self.cx);
+        self.leave(Up::StepdDied);
+    }
+}

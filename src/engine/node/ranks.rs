@@ -1,0 +1,138 @@
+//! What the local ranks do: they start, ask, misbehave and end.
+
+use super::context::Timer;
+use super::tasks::Launch;
+use super::{Action, Asker, Node, State};
+use crate::model::{Exit, Failure, Proc, Reply, Request, limits};
+use crate::wire::link::{Edge, Phase, Up};
+use std::time::Duration;
+
+/// How long a process may outlive its connection before it counts as gone. Usually it is exiting,
+/// and its status explains more.
+const HANG_UP_TIME: Duration = Duration::from_secs(1);
+
+impl<T: Asker> Node<T> {
+    pub(super) fn task_came(&mut self, rank: u32) {
+        if self.control.is_killing() {
+            self.cx.act(Action::Kill);
+        }
+        self.tasks.arrive(&mut self.cx, rank);
+        self.report_unannounced();
+    }
+
+    pub(super) fn request(&mut self, asker: T, request: Request) {
+        self.spoken = true;
+        self.refuse_if_alone();
+        self.trace(asker.rank(), Edge::Request, &request);
+        self.serve(|service| service.request(asker.rank(), request, asker));
+    }
+
+    pub(super) fn unknown_command(&mut self, asker: T, command: &str) {
+        let line = format!("{} sent the unknown PMI command `{command}`", self.name(asker.rank()));
+        self.cx.tell(Up::Warn { topic: format!("command {command}"), line });
+        self.cx.act(Action::Reply(asker, Reply::Failed(Failure::Unsupported)));
+    }
+
+    pub(super) fn pmix_client(&mut self) {
+        self.pmix = true;
+        if !self.refuse_if_alone() {
+            self.cx.act(Action::ServePmix);
+        }
+    }
+
+    /// A rank needs the hub. If there is none, all are killed.
+    fn refuse_if_alone(&mut self) -> bool {
+        let State::Alone(reason) = &self.state else { return false };
+        self.kill_saying(reason.clone());
+        true
+    }
+
+    pub(super) fn progress(&mut self, rank: u32, mid_message: bool) {
+        if mid_message {
+            self.cx.timers.set(Timer::Message(rank), limits::MESSAGE_TIME);
+        } else {
+            self.cx.timers.cancel(Timer::Message(rank));
+        }
+    }
+
+    pub(super) fn reject(&mut self, rank: u32, offence: &str) {
+        self.cx.timers.cancel(Timer::Message(rank));
+        self.cx.act(Action::Ignore(rank));
+        if !self.control.is_killing() {
+            self.fail(format!("{} {offence}", self.name(rank)));
+        }
+    }
+
+    pub(super) fn hung_up(&mut self, rank: u32) {
+        if self.tasks.is_running(rank) {
+            self.cx.timers.set(Timer::HangUp(rank), HANG_UP_TIME);
+        }
+    }
+
+    pub(super) fn outlived_its_connection(&mut self, rank: u32) {
+        self.serve(|service| {
+            if service.phase(rank) == Some(Phase::Active) {
+                service.gone(rank, Exit::Unknown);
+            }
+        });
+    }
+
+    pub(super) fn died(&mut self, rank: u32, exit: Option<Exit>) {
+        if let Some(exit) = self.tasks.died(&mut self.cx, rank, exit) {
+            self.report_exit(rank, exit);
+        }
+    }
+
+    /// After the last task, slurmstepd waits until the server has said goodbye and exited.
+    pub(super) fn reaped(&mut self, rank: Option<u32>, exit: Exit) {
+        self.tasks.count_reaped();
+        match rank {
+            Some(rank) => self.died(rank, Some(exit)),
+            None => self.tasks.never_came(&mut self.cx, exit),
+        }
+        self.report_unannounced();
+        if !self.tasks.all_are_reaped() {
+            self.cx.act(Action::ReleaseStepd);
+        }
+    }
+
+    fn report_unannounced(&mut self) {
+        let Some(exit) = self.tasks.unannounced() else { return };
+        let Some(welcome) = self.welcome() else { return };
+        let ranks = welcome.world.layout.ranks_on(welcome.node);
+        for rank in ranks.filter(|&rank| !self.tasks.has_come(rank)).collect::<Vec<_>>() {
+            self.report_exit(rank, exit);
+        }
+    }
+
+    fn report_exit(&mut self, rank: u32, exit: Exit) {
+        let unlaunched = self.setup.contact.spawned && self.tasks.launch(rank) == Launch::Awaited;
+        if unlaunched && !self.control.is_killing() {
+            self.fail(format!("{} {exit} before it could run the program", self.name(rank)));
+        }
+        self.serve(|service| service.gone(rank, exit));
+    }
+
+    pub(super) fn give_program(&mut self, rank: u32) {
+        let program = self.welcome().and_then(|welcome| {
+            welcome.spawned.as_ref()?.programs.get(welcome.appnum(rank) as usize).cloned()
+        });
+        if let (Some((_, program)), Launch::Awaited) = (program, self.tasks.launch(rank)) {
+            self.tasks.set_launch(rank, Launch::Execing);
+            self.cx.act(Action::GiveProgram(rank, program));
+        }
+    }
+
+    pub(super) fn execed(&mut self, rank: u32, outcome: Result<(), String>) {
+        self.tasks.set_launch(rank, if outcome.is_ok() { Launch::Done } else { Launch::Failed });
+        match outcome {
+            Ok(()) if self.tasks.all_run_their_program() => self.cx.tell(Up::Started),
+            Ok(()) => {}
+            Err(reason) => self.fail(reason),
+        }
+    }
+
+    fn name(&self, rank: u32) -> String {
+        format!("{} on {}", Proc { world: self.setup.contact.world, rank }, self.setup.hostname)
+    }
+}

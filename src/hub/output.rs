@@ -1,0 +1,86 @@
+//! All that a hub writes. Threads do the writing, as a stream may be a pipe that nobody reads.
+
+use super::trace::Tracer;
+use crate::model::{Trace, limits};
+use crate::os::worker::Worker;
+use crate::os::{self, fd};
+use crate::wire::link::Note;
+use bytes::Bytes;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// What a queued line takes beside its text.
+const OVERHEAD: usize = 128;
+
+/// Room that is kept for brood's own lines when other text has filled the backlog.
+const RESERVE: usize = 1 << 20;
+
+pub struct Output {
+    /// Indexed by [`Stream`].
+    workers: [Worker; 3],
+    tracer: Arc<Mutex<Tracer>>,
+    trace_stream: Stream,
+    has_dropped: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Stream {
+    Stdout,
+    Stderr,
+    TraceFile,
+}
+
+impl Output {
+    pub fn new(trace: &Trace) -> io::Result<Self> {
+        Ok(Self {
+            workers: [(); 3]
+                .map(|()| Worker::new("brood output", limits::OUTPUT_BACKLOG + RESERVE)),
+            tracer: Arc::new(Mutex::new(Tracer::new(trace)?)),
+            trace_stream: if *trace == Trace::Stderr { Stream::Stderr } else { Stream::TraceFile },
+            has_dropped: false,
+        })
+    }
+
+    pub fn say(&mut self, line: String) {
+        self.workers[Stream::Stderr as usize].submit(line.len() + OVERHEAD, move || os::say(&line));
+    }
+
+    pub fn print(&mut self, text: Bytes, stdout: bool) {
+        if stdout {
+            self.queue(Stream::Stdout, text.len(), move || _ = fd::write_all(io::stdout(), &text));
+        } else {
+            self.queue(Stream::Stderr, text.len(), move || _ = fd::write_all(io::stderr(), &text));
+        }
+    }
+
+    /// Slurm's log is `srun`'s standard error.
+    pub fn log(&mut self, line: String) {
+        self.queue(Stream::Stderr, line.len(), move || log::info!("{line}"));
+    }
+
+    pub fn trace(&mut self, mut note: Note) {
+        note.micros.get_or_insert_with(os::micros_since_epoch);
+        let tracer = self.tracer.clone();
+        self.queue(self.trace_stream, note.text.len(), move || {
+            let _ = tracer.lock().map(|mut tracer| tracer.write(&note));
+        });
+    }
+
+    /// Waits until all has been written, or `time` for each stream.
+    pub fn drain(&self, time: Duration) {
+        self.workers.iter().for_each(|worker| worker.drain(time));
+    }
+
+    fn queue(&mut self, stream: Stream, size: usize, write: impl FnOnce() + Send + 'static) {
+        let worker = &mut self.workers[stream as usize];
+        let taken = worker.load() < limits::OUTPUT_BACKLOG && worker.submit(size + OVERHEAD, write);
+        if !taken && !std::mem::replace(&mut self.has_dropped, true) {
+            self.say(format!(
+                "some trace or log lines were dropped, as the limit of {} MiB was waiting to be \
+                 written: read srun's output faster, or send it to a file",
+                limits::OUTPUT_BACKLOG >> 20
+            ));
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The socket on which the step's tasks announce themselves, and slurmstepd tells of their ends.
+
+use crate::model::Exit;
+use crate::os::{self, fd};
+use crate::wire;
+use crate::wire::link::VERSION;
+use crate::wire::local::{Call, TaskCall};
+use rustix::net::{RecvFlags, SendFlags};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+/// How long to wait for the task that has started this server.
+const FIRST_TASK_TIME: Duration = Duration::from_secs(60);
+
+/// How long a server that cannot work waits for each further task, to tell it why.
+const NEXT_TASK_TIME: Duration = Duration::from_secs(1);
+
+pub struct Door {
+    socket: OwnedFd,
+    /// What slurmstepd waits on.
+    waits: Vec<OwnedFd>,
+}
+
+pub struct Task {
+    pub call: TaskCall,
+    pub socket: UnixStream,
+    pub stderr: Option<OwnedFd>,
+}
+
+pub enum Caller {
+    Task(Task),
+    Reaped {
+        pid: i32,
+        exit: Exit,
+    },
+    /// slurmstepd has ended.
+    Nobody,
+}
+
+impl Door {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self { socket, waits: Vec::new() }
+    }
+
+    /// Waits for the first task, which says what step this is. Gives it with any earlier callers.
+    pub fn first_task(&mut self) -> io::Result<(Task, Vec<Caller>)> {
+        let mut earlier = Vec::new();
+        while fd::readable(&self.socket, Some(FIRST_TASK_TIME))? {
+            match self.next()? {
+                Some(Caller::Task(task)) => return Ok((task, earlier)),
+                Some(Caller::Nobody) | None => break,
+                Some(other) => earlier.push(other),
+            }
+        }
+        Err(io::Error::other("no task has come that can be served"))
+    }
+
+    /// Absent when no one is waiting who can be served.
+    pub fn next(&mut self) -> io::Result<Option<Caller>> {
+        let mut buffer = [0; 1024];
+        loop {
+            let fd::Received { length, fds, .. } =
+                match fd::receive_with(&self.socket, &mut buffer, RecvFlags::empty()) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                    Ok(received) if received.length == 0 => return Ok(Some(Caller::Nobody)),
+                    received => received?,
+                };
+            let (call, mut fds) = (wire::unpack(&buffer[..length]), fds.into_iter());
+            if let Ok(Call::Reaped { pid, wait_status }) = call {
+                self.waits.extend(fds);
+                return Ok(Some(Caller::Reaped { pid, exit: Exit::from_wait_status(wait_status) }));
+            }
+            // The kernel drops what there is no room for.
+            let socket = fds.next().ok_or(rustix::io::Errno::MFILE)?.into();
+            match call {
+                Ok(Call::Task(call)) if call.version == VERSION => {
+                    return Ok(Some(Caller::Task(Task { call, socket, stderr: fds.next() })));
+                }
+                _ => refuse(
+                    &socket,
+                    &format!(
+                        "bin/brood on {} is version {VERSION} and the plugin another: install one \
+                         version",
+                        os::hostname()
+                    ),
+                ),
+            }
+        }
+    }
+
+    /// Tells up to `count` more tasks why they cannot be served.
+    pub fn turn_away(&mut self, count: u32, reason: &str) {
+        for _ in 0..count {
+            let _ = fd::readable(&self.socket, Some(NEXT_TASK_TIME));
+            let Ok(Some(Caller::Task(task))) = self.next() else { return };
+            refuse(&task.socket, reason);
+        }
+    }
+
+    pub fn release_stepd(&mut self) {
+        self.waits.clear();
+    }
+
+    /// Lets slurmstepd know which process to wait for. What it waits on closes only with the exit.
+    pub fn take_leave(self) {
+        for wait in self.waits {
+            let _ = fd::send_with(&wait, b"x", &[], SendFlags::DONTWAIT);
+            std::mem::forget(wait);
+        }
+    }
+}
+
+impl AsFd for Door {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// The task passes the reason on to the hub.
+pub fn refuse(socket: &UnixStream, reason: &str) {
+    let _ = fd::send_value(socket, &Err::<u16, _>(reason));
+}

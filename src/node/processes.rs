@@ -1,0 +1,107 @@
+//! Finding, signalling and killing the processes of the local ranks, and learning how they ended.
+
+use super::{Server, rank::Rank};
+use crate::engine::node::{Event, Survey};
+use crate::model::Exit;
+use crate::os::{cgroup, process, procfs};
+use libc::{SIGKILL, SIGSTOP, SIGTSTP};
+use std::collections::HashSet;
+
+/// The ranks and their subprocesses. The first task leads the process group of them all, and its
+/// number is not reused while that group has a member.
+pub fn all(ranks: &[Rank]) -> Vec<procfs::Stat> {
+    let live = ranks.iter().filter(|rank| !rank.ended && !rank.process.has_ended());
+    let live: Vec<_> = live.map(|rank| rank.process.pid).collect();
+    let groups = live.iter().filter_map(|&pid| procfs::stat(pid)).map(|stat| stat.group);
+    let led = |group: &i32| ranks.iter().any(|rank| rank.process.pid == *group);
+    procfs::tree(&live, &groups.filter(led).collect::<Vec<_>>())
+}
+
+pub fn signal_all(ranks: &[Rank], signal: i32) {
+    all(ranks).iter().for_each(|stat| process::signal(stat.pid, signal));
+}
+
+pub fn halt(ranks: &[Rank]) {
+    let running = all(ranks).into_iter().filter(|stat| !stat.is_halted());
+    running.for_each(|stat| process::signal(stat.pid, SIGSTOP));
+}
+
+pub fn survey(ranks: &[Rank]) -> Survey {
+    let mut running = all(ranks);
+    running.retain(|stat| !stat.is_halted());
+    let catching = running.iter().any(|stat| stat.catches(SIGTSTP));
+    Survey { running: !running.is_empty(), catching }
+}
+
+/// Stops them all first, so that none forks away, or sees another die and complains.
+pub fn kill(ranks: &[Rank]) {
+    let mut stopped = HashSet::new();
+    for _ in 0..8 {
+        let before = stopped.len();
+        for stat in all(ranks).iter().filter(|stat| stopped.insert(stat.pid)) {
+            process::signal(stat.pid, SIGSTOP);
+        }
+        if stopped.len() == before {
+            break;
+        }
+    }
+    stopped.into_iter().for_each(|pid| process::signal(pid, SIGKILL));
+    ranks.iter().for_each(|rank| rank.process.signal(SIGKILL));
+}
+
+impl Server {
+    /// Takes the kernel's word that a task has ended.
+    pub(super) fn task_died(&mut self, slot: usize) {
+        if self.ranks[slot].ended {
+            return;
+        }
+        let process = &self.ranks[slot].process;
+        // Where slurmstepd will tell, a status that may be false is not worth having.
+        let zombie = process.zombie_exit().filter(|&exit| exit != Exit::Code(0) || !self.orderly);
+        let exit = process.recorded_exit().or(zombie).map(|exit| self.explain(exit));
+        self.hear_last_words(slot);
+        if exit.is_some_and(|exit| exit.signal() == Some(SIGKILL)) && self.stepd_is_dying() {
+            self.handle(Event::StepdDied);
+        }
+        self.handle(Event::Died(self.ranks[slot].rank, exit));
+    }
+
+    pub(super) fn task_reaped(&mut self, pid: i32, exit: Exit) {
+        let slot = self.ranks.iter().position(|rank| rank.process.pid == pid);
+        slot.inspect(|&slot| self.hear_last_words(slot));
+        let exit = self.explain(exit);
+        self.handle(Event::Reaped(slot.map(|slot| self.ranks[slot].rank), exit));
+    }
+
+    pub(super) fn probe(&mut self, slot: usize) {
+        if self.ranks[slot].process.has_ended() {
+            self.task_died(slot);
+        } else {
+            self.handle(Event::Alive(self.ranks[slot].rank));
+        }
+    }
+
+    /// What a rank said counts before its end.
+    fn hear_last_words(&mut self, slot: usize) {
+        if !std::mem::replace(&mut self.ranks[slot].ended, true) {
+            self.read_rank(slot, true);
+            self.read_launch(slot);
+            self.take_upcalls();
+            self.close_rank(slot);
+            self.ranks[slot].forget_stderr();
+        }
+    }
+
+    fn explain(&self, exit: Exit) -> Exit {
+        let killed = exit.signal() == Some(SIGKILL) && !self.has_killed;
+        if killed && cgroup::oom_kills() > Some(0) { Exit::OutOfMemory } else { exit }
+    }
+
+    fn stepd_is_dying(&self) -> bool {
+        procfs::stat(self.stepd).is_none_or(|stat| stat.is_exiting())
+    }
+
+    pub(super) fn stepd_is_stopped(&self) -> bool {
+        procfs::stat(self.stepd).is_some_and(|stat| stat.is_halted())
+    }
+}
