@@ -4,7 +4,7 @@
 //! It counts hops, messages and bytes, not time. A fence's result is one buffer that all simulated
 //! nodes share, and is counted as if each had got its own.
 
-#[path = "../tests/logic/sim.rs"]
+#[path = "../tests/logic/sim/mod.rs"]
 mod sim;
 
 use bytes::BytesMut;

@@ -179,6 +179,7 @@ fn direct_modex_names_each_way_that_it_can_fail() {
     sim.wait(3);
     assert_eq!((sim.reply(proc(0, 4)), sim.reply(proc(0, 5))), (failed(Failure::Timeout), None));
     sim.kill_server(proc(0, 0));
+    sim.settle();
     assert_eq!(sim.reply(proc(0, 5)), failed(Failure::Unreachable));
 }
 

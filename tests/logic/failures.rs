@@ -3,7 +3,7 @@
 use crate::seeded;
 use crate::sim::*;
 use proptest::prelude::*;
-use slurm_brood::engine::hub::Verdict;
+use slurm_brood::engine::hub::FinalStatus;
 use slurm_brood::model::*;
 
 /// A parent on three nodes, its child and its grandchild.
@@ -28,7 +28,7 @@ proptest! {
         sim.exit(proc(world, 1), exit.0);
         sim.wait(3);
         sim.said_once(&format!("rank 1 of step 7.{world}"));
-        prop_assert_eq!(sim.verdicts.get(&0), Some(&Verdict::Override(exit.1)));
+        prop_assert_eq!(sim.verdicts.get(&0), Some(&FinalStatus::Override(exit.1)));
     }
 
     #[test]
@@ -37,13 +37,13 @@ proptest! {
         sim.cancel(step(world));
         sim.wait(3);
         sim.said_once(&format!("step 7.{world} was cancelled"));
-        prop_assert!(matches!(sim.verdicts[&0], Verdict::Override(137) | Verdict::Fallback(137)));
+        prop_assert!(matches!(sim.verdicts[&0], FinalStatus::Override(137) | FinalStatus::Fallback(137)));
     }
 
     #[test]
     fn the_end_of_the_job_is_reported_once_and_left_to_slurm(seed: u64) {
         let mut sim = three_generations(seed);
-        sim.fate = Some("reached its time limit".into());
+        sim.slurm.ending = Some("reached its time limit".into());
         sim.exit(proc(1, 0), Exit::Signal(15));
         sim.wait(30);
         prop_assert!((0..3).all(|world| sim.is_running(step(world))));
@@ -59,7 +59,7 @@ proptest! {
         sim.kill_server(proc(world, 0));
         sim.wait(3);
         sim.said_once(&format!("node server of step 7.{world}"));
-        prop_assert_eq!(sim.verdicts.get(&0), Some(&Verdict::Override(1)));
+        prop_assert_eq!(sim.verdicts.get(&0), Some(&FinalStatus::Override(1)));
     }
 
     #[test]
@@ -76,7 +76,7 @@ proptest! {
         sim.exit(proc(0, gone), Exit::Code(0));
         sim.wait(if fenced { 0 } else { 3 });
         sim.said_once(&format!("rank {gone} of"));
-        prop_assert_eq!(sim.verdicts.get(&0), Some(&Verdict::Override(1)));
+        prop_assert_eq!(sim.verdicts.get(&0), Some(&FinalStatus::Override(1)));
     }
 
     #[test]
@@ -91,7 +91,7 @@ proptest! {
             sim.exit(proc(0, rank), Exit::Code(0));
             sim.wait(10);
         }
-        prop_assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], Verdict::Own));
+        prop_assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], FinalStatus::Own));
     }
 }
 
@@ -102,7 +102,7 @@ fn an_abort_sets_the_status_even_if_a_server_is_lost_after_it() {
     sim.kill_server(proc(2, 0));
     sim.wait(6);
     sim.said_once("aborted with code 42: bad\\nnews");
-    assert_eq!(sim.verdicts[&0], Verdict::Override(42));
+    assert_eq!(sim.verdicts[&0], FinalStatus::Override(42));
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn a_world_that_has_disconnected_runs_on_and_gives_its_status() {
     sim.wait(100);
     assert_eq!([0, 1, 2].map(|world| sim.is_running(step(world))), [true, false, false]);
     sim.finish(step(0), 9);
-    assert_eq!(sim.verdicts[&0], Verdict::Override(5));
+    assert_eq!(sim.verdicts[&0], FinalStatus::Override(5));
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn a_step_that_speaks_no_protocol_is_left_alone() {
     assert!(sim.is_running(world));
     sim.cancel(world);
     sim.wait(3);
-    assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], Verdict::Own));
+    assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], FinalStatus::Own));
 }
 
 #[test]
@@ -135,5 +135,5 @@ fn ranks_that_all_exit_without_finalizing_are_no_failure() {
     let world = sim.srun(block(2, 2));
     sim.init(world);
     (0..4).for_each(|rank| sim.exit(proc(0, rank), Exit::Code(0)));
-    assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], Verdict::Own));
+    assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], FinalStatus::Own));
 }

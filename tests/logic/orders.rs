@@ -4,7 +4,6 @@ use crate::sim::*;
 use crate::spawns::status;
 use slurm_brood::model::*;
 use slurm_brood::wire::control::{Answer, Query, State, Verb};
-use slurm_brood::wire::link::Order;
 
 fn family() -> Sim {
     let mut sim = Sim::default();
@@ -66,19 +65,19 @@ fn a_step_that_has_ended_is_unknown_to_every_verb() {
 #[test]
 fn a_spawn_in_flight_gets_the_order_once_and_a_later_one_is_held() {
     let mut sim = family();
-    sim.controller_stalls = true;
+    sim.slurm.stalls = true;
     sim.ask(proc(0, 0), spawn_of("child", 1));
     assert_eq!(order(&mut sim, 0, Verb::Suspend), None);
     sim.ask(proc(0, 1), spawn_of("child", 1));
     sim.unstall();
     assert_eq!(sim.answers.pop(), Some(Answer::Done));
-    let suspended = sim.orders.iter().filter(|(_, order)| *order == Order::Suspend);
+    let suspended = sim.signals.iter().filter(|(_, signal)| *signal == libc::SIGTSTP);
     let mut worlds: Vec<_> = suspended.map(|(node, _)| node.world.number).collect();
     worlds.sort_unstable();
     assert_eq!(worlds, [0, 0, 1, 2]);
 
     sim.wait(10_000);
-    assert_eq!((sim.reply(proc(0, 1)), sim.launches.len()), (None, 2));
+    assert_eq!((sim.reply(proc(0, 1)), sim.slurm.launches.len()), (None, 2));
     order(&mut sim, 0, Verb::Resume);
     assert!(matches!(sim.reply(proc(0, 1)), Some(Reply::Spawned { .. })));
 }
@@ -87,7 +86,7 @@ fn a_spawn_in_flight_gets_the_order_once_and_a_later_one_is_held() {
 fn suspended_time_counts_against_no_deadline() {
     let by_brood =
         |sim: &mut Sim, on| _ = order(sim, 0, if on { Verb::Suspend } else { Verb::Resume });
-    let by_slurm = |sim: &mut Sim, on| sim.freeze(proc(0, 1), on);
+    let by_slurm = |sim: &mut Sim, on| sim.suspend_job(on);
     for suspend in [by_brood as fn(&mut Sim, bool), by_slurm] {
         let mut sim = family();
         sim.post(proc(0, 1), Request::Fetch { proc: proc(0, 0), timeout: None });
@@ -116,7 +115,7 @@ fn the_status_says_which_ranks_a_fence_waits_for_and_how_long() {
 #[test]
 fn a_wait_misses_no_child_that_is_about_to_start_and_skips_its_own_step() {
     let mut sim = family();
-    sim.controller_stalls = true;
+    sim.slurm.stalls = true;
     sim.ask(proc(0, 0), spawn_of("child", 1));
     assert_eq!(sim.query(Query::Wait { step: None, except: Some(step(0)) }), None);
     sim.finish(step(1), 0);

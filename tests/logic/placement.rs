@@ -2,7 +2,7 @@
 
 use crate::seeded;
 use proptest::prelude::*;
-use slurm_brood::engine::placement::{Demand, Slots};
+use slurm_brood::engine::placement::{Demand, Placement, Slots};
 use slurm_brood::model::*;
 
 /// Hosts n1, n2, ... with these slots and loads.
@@ -27,6 +27,10 @@ fn demand(sizes: &[u32], hosts: &str) -> Demand {
     }
 }
 
+fn placement(counts: &[u32], hosts: &[usize]) -> Result<Placement, String> {
+    Ok(Placement { counts: counts.into(), hosts: hosts.into() })
+}
+
 proptest! {
     #![proptest_config(seeded(256))]
 
@@ -37,7 +41,7 @@ proptest! {
         let free: u32 = hosts.iter().map(|(slots, load)| slots.saturating_sub(*load)).sum();
         let placed = slots(&hosts).place(&[demand(&[size], "")], 0, oversubscribe);
         prop_assert_eq!(placed.is_ok(), oversubscribe || size <= free);
-        for placed in placed.iter().flatten() {
+        if let Ok(Placement { hosts: placed, .. }) = placed {
             prop_assert_eq!(placed.len(), size as usize);
             let added = |index| placed.iter().filter(|&&host| host == index).count() as u32;
             let used = hosts.iter().enumerate().map(|(index, (slots, load))| added(index).min(slots.saturating_sub(*load)));
@@ -48,20 +52,20 @@ proptest! {
 
 #[test]
 fn oversubscription_goes_to_the_least_loaded_host_for_its_size() {
-    assert_eq!(slots(&[(2, 4), (8, 8)]).place(&[demand(&[4], "")], 0, true), Ok(vec![vec![1; 4]]));
+    assert_eq!(slots(&[(2, 4), (8, 8)]).place(&[demand(&[4], "")], 0, true), placement(&[4], &[1; 4]));
 }
 
 #[test]
 fn counts_in_a_host_list_are_followed_round_and_round() {
     let placed =
         slots(&[(4, 0), (4, 0)]).place(&[demand(&[5], "N2.example.org:2,localhost")], 0, true);
-    assert_eq!(placed, Ok(vec![vec![1, 1, 0, 1, 1]]));
+    assert_eq!(placed, placement(&[5], &[1, 1, 0, 1, 1]));
 }
 
 #[test]
 fn a_command_that_names_its_host_keeps_that_room() {
     let placed = slots(&[(2, 0), (2, 0)]).place(&[demand(&[2], ""), demand(&[2], "n1")], 0, false);
-    assert_eq!(placed, Ok(vec![vec![1, 1], vec![0, 0]]));
+    assert_eq!(placed, placement(&[2, 2], &[1, 1, 0, 0]));
 }
 
 #[test]
@@ -71,9 +75,7 @@ fn a_soft_size_shrinks_only_without_oversubscription_and_leaves_room_for_the_res
         slots(&[(4, 1), (4, 0)])
             .place(&demands, 0, over)
             .unwrap()
-            .iter()
-            .map(Vec::len)
-            .collect::<Vec<_>>()
+.counts
     };
     assert_eq!((sizes(true), sizes(false)), (vec![8, 2], vec![4, 2]));
 }

@@ -3,7 +3,7 @@
 use crate::seeded;
 use crate::sim::*;
 use proptest::prelude::*;
-use slurm_brood::engine::hub::Verdict;
+use slurm_brood::engine::hub::FinalStatus;
 use slurm_brood::model::*;
 use slurm_brood::wire::control::{Answer, Query, Status};
 
@@ -40,7 +40,7 @@ proptest! {
         }
         sim.finish(step(0), 0);
         sim.said_once("cannot spawn missing: no such program");
-        prop_assert_eq!((sim.replies.len(), sim.verdicts[&0]), (0, Verdict::Own));
+        prop_assert_eq!((sim.replies.len(), sim.verdicts[&0]), (0, FinalStatus::Own));
     }
 }
 
@@ -64,7 +64,7 @@ fn a_spawn_fails_at_its_deadline_whichever_stage_it_is_in() {
     for (stalls, stage) in [(true, "did not create its step"), (false, "did not start")] {
         let mut sim = parent(Sim::default());
         let before = status(&mut sim).hosts;
-        sim.controller_stalls = stalls;
+        sim.slurm.stalls = stalls;
         assert_eq!(sim.ask(proc(0, 0), spawn_of("slow", 2)), None);
         sim.wait(119);
         assert_eq!(sim.reply(proc(0, 0)), None);
@@ -73,19 +73,19 @@ fn a_spawn_fails_at_its_deadline_whichever_stage_it_is_in() {
         sim.said_once(stage);
         assert_eq!(status(&mut sim).hosts, before);
         sim.finish(step(0), 0);
-        assert_eq!(sim.verdicts[&0], Verdict::Own);
+        assert_eq!(sim.verdicts[&0], FinalStatus::Own);
     }
 }
 
 #[test]
 fn a_child_whose_step_comes_after_its_parent_has_died_is_killed() {
     let mut sim = parent(Sim::default());
-    sim.controller_stalls = true;
+    sim.slurm.stalls = true;
     sim.ask(proc(0, 0), spawn_of("child", 2));
     sim.exit(proc(0, 3), Exit::Code(4));
     assert!(sim.verdicts.is_empty());
     sim.unstall();
-    assert_eq!((sim.is_running(step(1)), sim.verdicts[&0]), (false, Verdict::Override(4)));
+    assert_eq!((sim.is_running(step(1)), sim.verdicts[&0]), (false, FinalStatus::Override(4)));
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn a_child_that_ends_before_mpi_init_does_not_leave_its_parent_waiting() {
     sim.ask(proc(0, 0), spawn_of("child", 1));
     sim.exit(proc(1, 0), Exit::Code(0));
     sim.said_once("before MPI_Init");
-    assert_eq!(sim.verdicts[&0], Verdict::Override(1));
+    assert_eq!(sim.verdicts[&0], FinalStatus::Override(1));
 }
 
 #[test]
@@ -105,5 +105,5 @@ fn the_family_waits_for_a_child_that_outlives_its_parent() {
     sim.wait(1_000_000);
     assert!(sim.verdicts.is_empty());
     sim.finish(child, 7);
-    assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], Verdict::Override(7)));
+    assert_eq!((&sim.said, sim.verdicts[&0]), (&vec![], FinalStatus::Override(7)));
 }
