@@ -14,10 +14,11 @@ pub fn parse_step(text: &str) -> Result<Target, String> {
 
 pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
     let (cluster, job) = target.open(1)?;
-    if job.record.suspended {
+    let kills = matches!(verb, Verb::Terminate | Verb::Signal(libc::SIGKILL));
+    if job.record.suspended && !kills {
         let id = job.leader();
         return Err(format!(
-            "job {id} is suspended by Slurm: try again once it is resumed, or end it with scancel"
+            "job {id} is suspended by Slurm: try again once it is resumed, or use `brood terminate`"
         ));
     }
     let step = StepId { job: job.leader(), step: target.step.unwrap_or_default() };

@@ -107,5 +107,8 @@ pub fn tell_hub(proc: Proc, contact: HubContact, hub: IpAddr, reason: &str) -> i
         Role::Node,
         limits::GREETING_TIME,
     )?;
-    line.send(&Message::Up(Up::Unserved { world: proc.world, reason: reason.into() }))
+    line.send(&Message::Up(Up::Unserved { world: proc.world, reason: reason.into() }))?;
+    // The hub closes the link once it has the reason, which so comes before this task's end.
+    let _ = line.receive(Some(limits::GREETING_TIME));
+    Ok(())
 }

@@ -120,7 +120,8 @@ pub enum Up {
         /// Whether its slurmstepd lets the server say goodbye, as it does with the SPANK hooks.
         orderly: bool,
     },
-    /// From a task, in place of a join: its node has no server, for this reason.
+    /// From a task, in place of a join: its node has no server, for this reason. The hub
+    /// then closes the link.
     Unserved {
         world: WorldId,
         reason: String,

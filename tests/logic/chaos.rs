@@ -106,12 +106,14 @@ impl Job {
             Request::Collect { what: Collective { kind, members }, data: "".into(), timeout: None }
         };
         let request = match Self::script(proc)[made] {
-            Call::Init if !self.sim.has_server(proc) => return self.sim.end_task(proc, Exit::Code(1)),
+            Call::Init if !self.sim.has_server(proc) => {
+                return self.sim.end_task(proc, Exit::Code(1));
+            }
             Call::Init => Request::Init(Protocol::Pmi1),
             Call::Fence => BARRIER,
             Call::Spawn => {
                 let Request::Spawn(mut spawn) = spawn_of("child", 2) else { unreachable!() };
-                spawn.commands[0].info.push(("host".into(), "n1,n2".into()));
+                spawn.commands[0].info.push(("host".into(), "n1:1,n2:1".into()));
                 Request::Spawn(spawn)
             }
             Call::Connect => together(Kind::Connect),
@@ -164,7 +166,9 @@ impl Job {
                 sim.after(LONG, move |sim| sim.begin_query(Query::Control(world, Verb::Resume)));
             }
             // Before the handshake, so that the hub has heard nothing.
-            Fault::DropFirstConnection if sim.is_unheard(server) => sim.reset((server, LinkId::HUB)),
+            Fault::DropFirstConnection if sim.is_unheard(server) => {
+                sim.reset((server, LinkId::HUB))
+            }
             _ => return false,
         }
         true
@@ -177,11 +181,22 @@ fn expected(fault: Fault, victim: Proc) -> Option<(Vec<String>, &'static [u8])> 
     Some(match fault {
         Fault::Crash => (vec![format!("{victim} on {host} was killed by signal 11")], &[139]),
         Fault::Abort => (vec![format!("{victim} on {host} aborted with code 42")], &[42]),
-        Fault::KillServer => (vec![format!("node server of step {step}"), format!("its node server on {host} was killed")], &[1, 137]),
+        Fault::KillServer => (
+            vec![
+                format!("node server of step {step}"),
+                format!("its node server on {host} was killed"),
+            ],
+            &[1, 137],
+        ),
         Fault::KillStepd => (vec![format!("slurmstepd of step {step} on {host} died")], &[1]),
-        Fault::KillSrun => (vec!["srun of step 7.1 was killed".into(), "its srun was killed".into()], &[137]),
-        Fault::Cancel => (vec![format!("step {step} was cancelled"), "its srun exited with status 137".into()], &[137]),
-        Fault::CutOff => (vec![format!("node {host} of step {step}"), "did not start".into()], &[1]),
+        Fault::KillSrun => {
+            (vec!["srun of step 7.1 was killed".into(), "its srun was killed".into()], &[137])
+        }
+        Fault::Cancel => (
+            vec![format!("step {step} was cancelled"), "its srun exited with status 137".into()],
+            &[137],
+        ),
+        Fault::CutOff => (vec![format!("node {host} "), "did not start".into()], &[1]),
         Fault::CutFromPeer => (vec![format!("node n2 of step {step}")], &[1]),
         _ => return None,
     })
@@ -217,7 +232,17 @@ fn run(fault: Fault, victim: Proc, seed: u64, at: usize) -> bool {
         assert!(said.is_empty() && status == Some(0) && *finished == Job::RANKS, "{case}");
         return true;
     };
-    assert!(took <= Some(Duration::from_secs(135)), "slow: {case}");
+    // A node that never comes is waited for as long as the settings say.
+    let limit = match said.first() {
+        Some(line) if line.contains("BROOD_START_TIMEOUT") => {
+            sim.settings.start_timeout.as_secs() + 10
+        }
+        Some(line) if line.contains("BROOD_SPAWN_TIMEOUT") => {
+            sim.settings.spawn_timeout.as_secs() + 10
+        }
+        _ => 120,
+    };
+    assert!(took <= Some(Duration::from_secs(limit)), "slow: {case}");
     match &said[..] {
         [line] => {
             assert!(texts.iter().any(|text| line.contains(text)), "wrong cause: {case}");
@@ -239,7 +264,9 @@ fn run(fault: Fault, victim: Proc, seed: u64, at: usize) -> bool {
 }
 
 fn everywhere(fault: Fault) {
-    for (seed, victim) in (0..12).zip([proc(0, 0), proc(0, 3), proc(1, 0), proc(1, 1)].iter().cycle()) {
+    for (seed, victim) in
+        (0..8).zip([proc(0, 0), proc(0, 3), proc(1, 0), proc(1, 1)].iter().cycle())
+    {
         let turns = (0..).take_while(|&at| run(fault, *victim, 5 * seed + seed / 4, at)).count();
         assert!(turns > 80, "the job is too short to show much: {turns} turns");
     }

@@ -4,6 +4,7 @@ mod chaos;
 mod codecs;
 mod collectives;
 mod failures;
+mod layering;
 mod links;
 mod model;
 mod orders;

@@ -52,7 +52,10 @@ proptest! {
 
 #[test]
 fn oversubscription_goes_to_the_least_loaded_host_for_its_size() {
-    assert_eq!(slots(&[(2, 4), (8, 8)]).place(&[demand(&[4], "")], 0, true), placement(&[4], &[1; 4]));
+    assert_eq!(
+        slots(&[(2, 4), (8, 8)]).place(&[demand(&[4], "")], 0, true),
+        placement(&[4], &[1; 4])
+    );
 }
 
 #[test]
@@ -71,12 +74,7 @@ fn a_command_that_names_its_host_keeps_that_room() {
 #[test]
 fn a_soft_size_shrinks_only_without_oversubscription_and_leaves_room_for_the_rest() {
     let demands = [demand(&[2, 4, 6, 8], ""), demand(&[2], "")];
-    let sizes = |over| {
-        slots(&[(4, 1), (4, 0)])
-            .place(&demands, 0, over)
-            .unwrap()
-.counts
-    };
+    let sizes = |over| slots(&[(4, 1), (4, 0)]).place(&demands, 0, over).unwrap().counts;
     assert_eq!((sizes(true), sizes(false)), (vec![8, 2], vec![4, 2]));
 }
 

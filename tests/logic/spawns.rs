@@ -85,7 +85,7 @@ fn a_child_whose_step_comes_after_its_parent_has_died_is_killed() {
     sim.exit(proc(0, 3), Exit::Code(4));
     assert!(sim.verdicts.is_empty());
     sim.unstall();
-    assert_eq!((sim.is_running(step(1)), sim.verdicts[&0]), (false, FinalStatus::Override(4)));
+    assert_eq!((sim.child_sruns(), sim.verdicts[&0]), (0, FinalStatus::Override(4)));
 }
 
 #[test]

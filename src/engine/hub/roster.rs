@@ -178,6 +178,11 @@ impl Roster {
         self.expected == 0
     }
 
+    /// Whether every node has joined, and none has been lost.
+    pub fn all_are_in_reach(&self) -> bool {
+        self.all_have_joined() && self.losses().next().is_none()
+    }
+
     pub fn any_is_joined(&self) -> bool {
         self.joined > 0
     }

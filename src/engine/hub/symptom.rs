@@ -102,7 +102,7 @@ impl Symptom {
 
     /// Whether ranks of a world wait for one of its ranks that has ended.
     pub fn of_waiting(world: &World) -> Option<Self> {
-        if !world.is_watched() {
+        if !world.is_watched() || world.roster().all_are_through() {
             return None;
         }
         if let Some(rank) = world.departures().missed_in_fence() {

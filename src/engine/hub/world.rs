@@ -282,7 +282,7 @@ impl World {
                 cx.command(Command::Stop { spawn, how: Stop::Kill });
             }
             // With all its nodes in reach it is only slow, as when it dumps core or feeds a pager.
-            (Life::Killed(Measure::GiveUp), None) if self.roster.losses().next().is_some() => {
+            (Life::Killed(Measure::GiveUp), None) if !self.roster.all_are_in_reach() => {
                 cx.act(Action::Abandon(status));
             }
             _ => {}

@@ -126,8 +126,9 @@ impl Sim {
         for task in self.servers[index].tasks_in(|task| task == Task::Held) {
             let reason = format!("the node server of step {} died as it started", task.world);
             let news = Up::Unserved { world: task.world, reason };
-            self.call_hub(self.servers[index].hub, Message::Up(news));
-            self.end_task(task, Exit::Code(1));
+            let end = self.call_hub(self.servers[index].hub, Message::Up(news));
+            let exit = move |sim: &mut Self| sim.end_task(task, Exit::Code(1));
+            self.net.push(end, Delivery::Later(Box::new(exit)));
         }
         for task in self.servers[index].tasks_in(|task| task == Task::Trampoline) {
             self.end_task(task, Exit::Code(127));
@@ -205,7 +206,10 @@ impl Sim {
             // Rank 0 never commits.
             Action::Provide(0) => {}
             Action::Provide(rank) => {
-                self.tell_server(index, Event::Provided(rank, Ok(format!("data of {rank}").into())));
+                self.tell_server(
+                    index,
+                    Event::Provided(rank, Ok(format!("data of {rank}").into())),
+                );
             }
             Action::Signal(signal) | Action::SignalAll(signal) => {
                 server.halted &= signal != libc::SIGCONT;
@@ -215,7 +219,10 @@ impl Sim {
             Action::Kill => self.soon(index, move |sim| sim.kill_tasks(index)),
             Action::Survey => {
                 server.halted = true;
-                self.tell_server(index, Event::Surveyed(Survey { running: false, catching: false }));
+                self.tell_server(
+                    index,
+                    Event::Surveyed(Survey { running: false, catching: false }),
+                );
             }
             Action::Examine(sequence) => {
                 self.tell_server(index, Event::Examined(sequence, Examination::default()));

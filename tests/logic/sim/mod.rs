@@ -272,7 +272,8 @@ impl Sim {
     }
 
     fn deadlines(&self) -> impl Iterator<Item = (Time, Actor)> {
-        let hubs = self.hubs.iter().enumerate().filter(|(index, _)| !self.verdicts.contains_key(index));
+        let hubs =
+            self.hubs.iter().enumerate().filter(|(index, _)| !self.verdicts.contains_key(index));
         let hubs = hubs.map(|(index, (_, hub))| (hub.next_deadline(), Actor::Hub(index)));
         let servers = self.servers.iter().enumerate();
         let servers = servers.map(|(index, server)| (server.next_deadline(), Actor::Node(index)));
@@ -289,7 +290,9 @@ impl Sim {
             return held.push((link, delivery));
         }
         match (actor, delivery) {
-            (Actor::Client, Delivery::Message(Message::Answer(answer))) => self.answers.push(answer),
+            (Actor::Client, Delivery::Message(Message::Answer(answer))) => {
+                self.answers.push(answer)
+            }
             (Actor::Hub(hub), Delivery::Message(message)) => {
                 let address = Ipv4Addr::LOCALHOST.into();
                 self.run_hub(hub, Some(hub::Event::Message(link, address, message)));

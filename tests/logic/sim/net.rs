@@ -95,7 +95,8 @@ impl Sim {
 
     /// Whether a node's greeting is still on its way to the hub.
     pub fn is_unheard(&self, node: Actor) -> bool {
-        let is_join = |delivery: &_| matches!(delivery, &Delivery::Message(Message::Up(Up::Join { .. })));
+        let is_join =
+            |delivery: &_| matches!(delivery, &Delivery::Message(Message::Up(Up::Join { .. })));
         let to = self.net.links.get(&(node, LinkId::HUB));
         self.net.queue.iter().any(|(end, delivery, _)| Some(end) == to && is_join(delivery))
     }
@@ -109,11 +110,13 @@ impl Sim {
         }
     }
 
-    pub(super) fn call_hub(&mut self, hub: usize, message: Message) {
+    /// Gives the hub's end of the link.
+    pub(super) fn call_hub(&mut self, hub: usize, message: Message) -> End {
         self.net.last_link += 2;
         let end = (Actor::Client, LinkId(self.net.last_link));
         self.connect(end, Actor::Hub(hub));
         self.send(end, message);
+        self.net.links[&end]
     }
 
     pub(super) fn dial(&mut self, from: End, address: SocketAddr) {
@@ -125,12 +128,14 @@ impl Sim {
             port => (Actor::Node(port), self.servers[port].is_alive()),
         };
         if self.net.is_cut(from.0, to) {
-            let late = move |sim: &mut Sim| sim.net.push(from, Delivery::Closed(LinkEnd::Unanswered));
+            let late =
+                move |sim: &mut Sim| sim.net.push(from, Delivery::Closed(LinkEnd::Unanswered));
             self.after(limits::GREETING_TIME.as_secs(), late);
         } else if listens {
             self.connect(from, to);
         } else {
-            self.net.push(from, Delivery::Closed(LinkEnd::Unreachable("Connection refused".into())));
+            self.net
+                .push(from, Delivery::Closed(LinkEnd::Unreachable("Connection refused".into())));
         }
     }
 

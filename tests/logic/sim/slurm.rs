@@ -102,7 +102,8 @@ impl Sim {
     pub fn stop_srun(&mut self, world: WorldId, stopped: bool) {
         let step = self.slurm.steps.get_mut(&world).unwrap();
         let state = if stopped { SrunState::Stopped } else { SrunState::Running };
-        if let Some(spawn) = step.spawn.filter(|_| ![state, SrunState::Ended].contains(&step.srun)) {
+        if let Some(spawn) = step.spawn.filter(|_| ![state, SrunState::Ended].contains(&step.srun))
+        {
             step.srun = state;
             let hub = step.hub;
             self.report(hub, Report::Stopped { spawn, stopped });
@@ -110,7 +111,12 @@ impl Sim {
         }
     }
 
-    pub(super) fn create_step(&mut self, hub: usize, spawn: Option<SpawnId>, layout: Layout) -> WorldId {
+    pub(super) fn create_step(
+        &mut self,
+        hub: usize,
+        spawn: Option<SpawnId>,
+        layout: Layout,
+    ) -> WorldId {
         let (id, done) = (step(self.slurm.steps.len() as u32), BTreeSet::new());
         let srun = SrunState::Running;
         let step = Step { hub, spawn, layout, first_server: 0, done, status: 0, srun };
@@ -119,7 +125,11 @@ impl Sim {
     }
 
     /// Notes where a step's servers are. Gives its hub, whether it is spawned, and its layout.
-    pub(super) fn place_step(&mut self, world: WorldId, first_server: usize) -> (usize, bool, Layout) {
+    pub(super) fn place_step(
+        &mut self,
+        world: WorldId,
+        first_server: usize,
+    ) -> (usize, bool, Layout) {
         let step = self.slurm.steps.get_mut(&world).unwrap();
         step.first_server = first_server;
         (step.hub, step.spawn.is_some(), step.layout.clone())
@@ -135,7 +145,10 @@ impl Sim {
     }
 
     pub(super) fn note_exit(&mut self, world: WorldId, exit: Exit) {
-        self.slurm.steps.entry(world).and_modify(|step| step.status = step.status.max(exit.status()));
+        self.slurm
+            .steps
+            .entry(world)
+            .and_modify(|step| step.status = step.status.max(exit.status()));
     }
 
     pub(super) fn node_is_done(&mut self, NodeId { world, node }: NodeId) {
@@ -155,7 +168,10 @@ impl Sim {
         match command {
             Command::Prepare { spawn, request, .. } => {
                 let demands = prepare::demands(&request, &|_| None);
-                self.report(hub, Report::Prepared { spawn, outcome: demands.map(|d| (*request, d)) });
+                self.report(
+                    hub,
+                    Report::Prepared { spawn, outcome: demands.map(|d| (*request, d)) },
+                );
             }
             Command::Start { spawn, launch } => {
                 self.slurm.dismissed.remove(&(hub, spawn));
@@ -180,7 +196,8 @@ impl Sim {
                 let others = (0..self.hubs.len()).filter(|index| {
                     !known.contains(&self.hubs[*index].0) && !self.verdicts.contains_key(index)
                 });
-                let place = |index| ((Ipv4Addr::LOCALHOST, FIRST_HUB_PORT + index as u16).into(), KEY);
+                let place =
+                    |index| ((Ipv4Addr::LOCALHOST, FIRST_HUB_PORT + index as u16).into(), KEY);
                 self.report(hub, Report::Hubs(Some(others.map(place).collect())));
             }
         }
@@ -201,7 +218,8 @@ impl Sim {
             return self.report(hub, Report::Ended { spawn, end });
         }
         let names: Vec<_> = hosts.iter().cloned().collect::<BTreeSet<_>>().into_iter().collect();
-        let nodes: Vec<_> = hosts.iter().map(|host| names.binary_search(host).unwrap() as u32).collect();
+        let nodes: Vec<_> =
+            hosts.iter().map(|host| names.binary_search(host).unwrap() as u32).collect();
         let layout = Layout::new(&names, &nodes);
         let world = self.create_step(hub, Some(spawn), layout.clone());
         self.slurm.launches.push(hosts);
@@ -243,7 +261,8 @@ impl Sim {
     fn end_srun(&mut self, world: WorldId, exit: Exit) {
         let step = self.slurm.steps.get_mut(&world).unwrap();
         if std::mem::replace(&mut step.srun, SrunState::Ended) != SrunState::Ended {
-            let child = |spawn| Event::Launcher(Report::Ended { spawn, end: LaunchEnd::quiet(exit) });
+            let child =
+                |spawn| Event::Launcher(Report::Ended { spawn, end: LaunchEnd::quiet(exit) });
             let event = step.spawn.map_or(Event::RootEnded { wait: None }, child);
             self.net.push((Actor::Hub(step.hub), LOCAL), Delivery::ToHub(event));
         }

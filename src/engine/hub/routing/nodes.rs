@@ -24,7 +24,10 @@ impl Hub {
                     self.cx.tell_node(link, Down::Kill { lost: None });
                 }
             }
-            (Up::Unserved { world, reason }, _) => self.note(world, Symptom::Failed(reason)),
+            (Up::Unserved { world, reason }, _) => {
+                self.note(world, Symptom::Failed(reason));
+                self.cx.act(Action::Close(link));
+            }
             (news, Some(node)) => self.member_reports(link, node, news),
             (_, None) => {}
         }

@@ -1,0 +1,130 @@
+"""A part of a job dies, is cut off or is taken away. The user reads the true cause, once."""
+
+import random
+
+import pytest
+
+from harness import FAILURE, mpis
+
+
+def test_a_spawn_uses_only_the_nodes_that_the_job_still_has(sh):
+    sh.client("""
+        pmi = connect()
+        touch("up")
+        await_file("go")
+        assert pmi.spawn(shell("echo $SLURMD_NODENAME", n=3))
+        pmi.finalize()
+    """)
+    done = sh("""
+        salloc -Q -N2 --ntasks-per-node=2 sh -c 'echo $SLURM_JOB_ID >job; srun -N1 -n1 -w n1 ./client' &
+        soon test -e up; scontrol update jobid=$(cat job) NumNodes=1 >/dev/null; touch go; wait $!
+    """)
+    assert (done.lines, done.complaints) == (["n1"] * 3, [])
+
+
+@pytest.mark.root
+@pytest.mark.cluster(fresh=True)
+def test_a_slurmstepd_that_dies_after_its_ranks_have_finalized_does_not_hang_srun(sh):
+    sh.client("pmi = connect(); pmi.fence(); pmi.finalize(); RANK and os.kill(os.getppid(), 9)")
+    sh("srun -N2 -n2 ./client", FAILURE, user="root").complained("slurmstepd", r"\bn2\b")
+
+
+@mpis("ompi5")
+def test_a_server_that_dies_before_any_rank_has_initialised_is_named(sh):
+    sh.write("task", '#!/bin/sh\n[ $PMI_RANK = 0 ] || pkill -KILL -P $PPID -f "brood [n]ode"\nexec "$@"')
+    sh("srun -N2 -n2 ./task $BIN/hello", FAILURE).complained("node server", r"\bn2\b")
+
+
+def test_a_server_that_is_out_of_descriptors_says_so(sh):
+    sh.client("""
+        if RANK == 0:
+            import resource, subprocess
+            server = int(subprocess.check_output(["pgrep", "-P", str(os.getppid()), "-f", "brood [n]ode"]))
+            resource.prlimit(server, resource.RLIMIT_NOFILE, (3, 3))
+            port = int(os.environ["PMIX_SERVER_URI4"].rpartition(":")[2])
+            client = socket.create_connection(("127.0.0.1", port))
+        time.sleep(300)
+    """)
+    sh("srun -N2 -n2 ./client", FAILURE).complained(r"node server.*\bn1\b.*out of descriptors")
+
+
+@pytest.mark.cluster(nodes=2, separate_hosts=True, fresh=True)
+def test_a_silent_cut_between_two_nodes_is_shown_and_ends_the_job(sh):
+    sh.client("""
+        pmi = connect()
+        pmi.fence()
+        touch(f"up{RANK}")
+        await_file("cut")
+        pmi.fence()
+    """)
+    running = sh.start("salloc -Q -N2 sh -c 'echo $SLURM_JOB_ID >job; srun ./client'")
+    sh(
+        """
+        soon test -e up0 -a -e up1
+        for pair in "n1 n2" "n2 n1"; do
+            set -- $pair
+            address=$(getent hosts $2 | cut -d' ' -f1)
+            on $1 sh -c 'ip neigh replace $0 lladdr 02:00:00:00:00:01 dev $(ip route get $0 | cut -d" " -f3)' $address
+        done
+        touch cut
+        named() { brood ps $(cat job) | grep 'n2 has had no answer from n1'; }
+        soon named
+        """,
+        user="root",
+    )
+    running.wait(FAILURE, timeout=120).complained("node n2 .* lost its connection to node n1")
+
+
+# A parent on two nodes fences, spawns a child on both, and all go on fencing. Each notes its stage.
+BUSY_FAMILY = """
+    def reach(stage):
+        os.symlink(f"{os.getpid()} {os.getppid()} {os.environ['SLURM_STEP_ID']}", f"{name}-{stage}")
+
+    name = f"{'child' if CHILD else 'parent'}{RANK}"
+    reach("start")
+    try:
+        pmi = connect()
+        pmi.fence()
+        reach("fenced")
+        if name == "parent0" and not pmi.spawn(Command(SELF, n=2, host="n1:1,n2:1"), PARENT_ROOT_PORT_NAME="port"):
+            sys.exit(15)
+        while True:
+            pmi.fence()
+            time.sleep(0.01)
+    except (EOFError, OSError):
+        time.sleep(300)
+"""
+# What is done to the rank, and what the line must then say.
+FAULTS = {
+    "crash": ("kill -SEGV $rank", r"rank {rank} of .* signal 11"),
+    "server": ("pkill -KILL -P $stepd -f 'brood [n]ode'", "node server"),
+    "cancel": ("scancel $JOB.$step", "cancelled|signal 9|status 137"),
+    "srun": ("pkill -KILL -of 'srun --comment=brood-[f]amily'", "srun .*killed by signal 9"),
+}
+
+
+def chaos_case(seed):
+    draw = random.Random(seed)
+    fault = list(FAULTS)[seed % len(FAULTS)]
+    world = "child" if fault == "srun" else draw.choice(["parent", "child"])
+    stage = draw.choice(["start", "fenced"]) if world == "child" else "fenced"
+    return fault, world, draw.randrange(2), stage, round(draw.expovariate(30), 3)
+
+
+@pytest.mark.parametrize("fault, world, rank, stage, delay", [chaos_case(seed) for seed in range(16)])
+def test_a_fault_at_a_random_moment_ends_the_job_with_its_one_line(sh, fault, world, rank, stage, delay):
+    """The simulator tries every moment. This shows that real daemons behave as it assumes."""
+    action, cause = FAULTS[fault]
+    sh.client(BUSY_FAMILY)
+    sh.env["JOB"] = sh("salloc -N2 -n16 --no-shell").err.split()[-1]
+    done = sh(
+        f"""
+        ulimit -c 0; srun --jobid=$JOB -N2 -n2 ./client &
+        until [ -L {world}{rank}-{stage} ]; do sleep 0.005; done
+        read -r rank stepd step < <(readlink {world}{rank}-{stage})
+        sleep {delay}; {action}; wait $!
+        """,
+        FAILURE,
+    )
+    done.complained(cause.format(rank=rank))
+    assert done.status in {"crash": [139], "server": [1, 15]}.get(fault, [15, 137])
