@@ -32,7 +32,8 @@ fn run() -> Result<(), String> {
     let include = prefix.join("include");
 
     let (year, month, micro, api) = slurm_release(&include)?;
-    println!("cargo::rustc-env=BROOD_SLURM_RELEASE={year}.{month:02}.{micro}");
+    println!("cargo::rustc-env=BROOD_SLURM_RELEASE={year}.{month:02}");
+    println!("cargo::rustc-env=BROOD_SLURM_VERSION={year}.{month:02}.{micro}");
     println!("cargo::rustc-env=BROOD_SLURM_API={api}");
     println!("cargo::rustc-env=BROOD_SLURM_PREFIX={}", prefix.display());
 

@@ -10,7 +10,7 @@ Version: %{brood_version}
 Release: 1.slurm%{slurm_version}%{?dist}
 Summary: %{brood_summary}
 License: MIT OR Apache-2.0
-%{?packaged_slurm:Requires: slurm = %{slurm_version}}
+%{?slurm_requirement:Requires: %{slurm_requirement}}
 Recommends: pmix
 
 %description

@@ -27,7 +27,7 @@ struct Cli {
 }
 
 const LONG_VERSION: &str =
-    concat!(env!("CARGO_PKG_VERSION"), " for Slurm ", env!("BROOD_SLURM_RELEASE"));
+    concat!(env!("CARGO_PKG_VERSION"), " for Slurm ", env!("BROOD_SLURM_VERSION"));
 
 #[derive(Subcommand)]
 enum Command {

@@ -37,7 +37,7 @@ impl Software {
             path.is_file().then_some(path).ok_or(missing)
         };
         let slurmd = slurm("sbin/slurmd")?;
-        let (srun, release) = (slurm("bin/srun")?, release(&slurmd)?);
+        let (srun, version) = (slurm("bin/srun")?, version(&slurmd)?);
 
         let mut path = user_path();
         for program in [&srun, &brood] {
@@ -47,9 +47,9 @@ impl Software {
             }
         }
         Ok(Self {
-            plugin: (!options.no_plugin).then(|| plugin(&brood, &release)).transpose()?,
+            plugin: (!options.no_plugin).then(|| plugin(&brood, &version)).transpose()?,
             slurm_plugins: slurm_plugins(&prefix)?,
-            slurm_year: release.split('.').next().and_then(|year| year.parse().ok()).unwrap_or(0),
+            slurm_year: version.split('.').next().and_then(|year| year.parse().ok()).unwrap_or(0),
             slurmctld: slurm("sbin/slurmctld")?,
             sinfo: slurm("bin/sinfo")?,
             munged: system_program("munged", "munge")?,
@@ -80,15 +80,15 @@ fn system_program(name: &str, package: &str) -> Result<PathBuf> {
 }
 
 /// Such as "22.05.8".
-fn release(slurmd: &Path) -> Result<String> {
+fn version(slurmd: &Path) -> Result<String> {
     let action = format!("run {} -V", slurmd.display());
     let output = Command::new(slurmd).arg("-V").output().or_cannot(&action)?;
     let text = String::from_utf8_lossy(&output.stdout);
     let complaint = String::from_utf8_lossy(&output.stderr);
-    installation::release_in(&text).map(str::to_owned).ok_or(complaint.trim()).or_cannot(action)
+    installation::version_in(&text).map(str::to_owned).ok_or(complaint.trim()).or_cannot(action)
 }
 
-fn plugin(brood: &Path, release: &str) -> Result<PathBuf> {
+fn plugin(brood: &Path, version: &str) -> Result<PathBuf> {
     let plugin = installation::plugin_of(brood);
     if !plugin.is_file() {
         return Err(format!(
@@ -97,13 +97,13 @@ fn plugin(brood: &Path, release: &str) -> Result<PathBuf> {
             plugin.display()
         ));
     }
-    match RELEASE {
-        built if built == release => Ok(plugin),
-        built => Err(format!(
-            "this brood was built for Slurm {built}, and Slurm {release} would refuse its plugin: \
+    if installation::release_of(version) != RELEASE {
+        return Err(format!(
+            "this brood was built for Slurm {RELEASE}, and Slurm {version} would refuse its plugin: \
              build it again with `make install SLURM_PREFIX=DIR`"
-        )),
+        ));
     }
+    Ok(plugin)
 }
 
 fn slurm_plugins(prefix: &Path) -> Result<PathBuf> {

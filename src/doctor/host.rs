@@ -41,10 +41,11 @@ impl Config {
 pub fn release(launcher: &Launcher) -> Finding {
     let fix = "put Slurm's commands on PATH, on a host that has its configuration";
     let text = launcher.ask("srun", &["--version"]).map_err(|why| failure(why, fix))?;
-    match installation::release_in(&text).unwrap_or(&text) {
-        RELEASE => Ok(format!("brood {} for Slurm {RELEASE}", env!("CARGO_PKG_VERSION"))),
-        other => Err(failure(format!("brood is built for Slurm {RELEASE}, not {other}"), REBUILD)),
+    let version = installation::version_in(&text).unwrap_or(&text);
+    if installation::release_of(version) != RELEASE {
+        return Err(failure(format!("brood is built for Slurm {RELEASE}, not {version}"), REBUILD));
     }
+    Ok(format!("brood {} for Slurm {RELEASE} suits {version}", env!("CARGO_PKG_VERSION")))
 }
 
 /// The one that Slurm would take, or else the one that belongs to this executable.

@@ -18,6 +18,7 @@ use crate::slurm::environment::Environment;
 use crate::slurm::{self, ffi};
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use srun::forget_outer_step;
 
@@ -30,8 +31,22 @@ pub static plugin_name: [u8; 6] = *b"brood\0";
 #[unsafe(no_mangle)]
 pub static plugin_type: [u8; 10] = *b"mpi/brood\0";
 
+/// Slurm refuses a plugin unless this is its own version, down to the patch level.
 #[unsafe(no_mangle)]
-pub static plugin_version: u32 = ffi::SLURM_VERSION_NUMBER as u32;
+pub static plugin_version: AtomicU32 = AtomicU32::new(ffi::SLURM_VERSION_NUMBER as u32);
+
+/// The loader calls this within Slurm's `dlopen`, and so before Slurm reads [`plugin_version`].
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = take_slurms_patch_level;
+
+extern "C" fn take_slurms_patch_level() {
+    guard((), || {
+        if let Some(version) = slurm::running_version(plugin_version.load(Ordering::Relaxed)) {
+            plugin_version.store(version, Ordering::Relaxed);
+        }
+    });
+}
 
 /// Tells slurmstepd which plugin `srun` chose. Slurm's own have numbers from 101 up.
 #[unsafe(no_mangle)]

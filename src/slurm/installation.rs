@@ -30,14 +30,41 @@ pub fn executable() -> Result<PathBuf, String> {
     })
 }
 
-/// The release in what one of Slurm's programs prints for `--version`, as `22.05.8`.
-pub fn release_in(output: &str) -> Option<&str> {
+/// The version in what one of Slurm's programs prints for `--version`, as `22.05.8`.
+pub fn version_in(output: &str) -> Option<&str> {
     output.lines().last()?.split_whitespace().nth(1)?.split('-').next()
 }
 
+/// A version without its patch level, as `22.05`.
+pub fn release_of(version: &str) -> &str {
+    version.match_indices('.').nth(1).map_or(version, |(end, _)| &version[..end])
+}
+
+/// Where libslurm may be, best first. It loads only plugins of its own patch level, so the one
+/// beside the user's `srun` comes before the one that brood was built with.
+pub fn libslurm_places(name: &str) -> Vec<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let srun =
+        std::env::split_paths(&path).find_map(|place| place.join("srun").canonicalize().ok());
+    let prefixes = srun.as_deref().and_then(|srun| srun.ancestors().nth(2));
+    let prefixes = prefixes.into_iter().chain([Path::new(env!("BROOD_SLURM_PREFIX"))]);
+    let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
+    let places =
+        |prefix: &Path| ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib).join(name));
+    prefixes.flat_map(places).chain([name.into()]).collect()
+}
+
 #[test]
-fn a_release_is_read_without_its_package_or_candidate() {
-    assert_eq!(release_in("slurm-wlm 22.05.8\n"), Some("22.05.8"));
-    assert_eq!(release_in("srun: a warning\nslurm 26.05.0-0rc1"), Some("26.05.0"));
-    assert_eq!(release_in(""), None);
+fn a_version_is_read_without_its_package_or_candidate() {
+    assert_eq!(version_in("slurm-wlm 22.05.8\n"), Some("22.05.8"));
+    assert_eq!(version_in("srun: a warning\nslurm 26.05.0-0rc1"), Some("26.05.0"));
+    assert_eq!(version_in(""), None);
+}
+
+#[test]
+fn a_release_is_a_version_without_its_patch_level() {
+    assert_eq!(
+        ["22.05.11", "22.05", "22.05.8.1", ""].map(release_of),
+        ["22.05", "22.05", "22.05", ""]
+    );
 }

@@ -1,11 +1,11 @@
 //! Slurm's functions, from the process that loaded this library or from libslurm.
 
-use super::RELEASE;
+use super::{RELEASE, installation};
 use crate::os::{self, c};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use once_cell::sync::OnceCell;
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::ptr::NonNull;
 
 pub fn required(name: &CStr) -> Result<NonNull<c_void>, String> {
@@ -42,10 +42,7 @@ pub fn load(failure: u8) -> Result<(), String> {
     static LIBRARY: OnceCell<Library> = OnceCell::new();
     let open = || {
         let name = concat!("libslurm.so.", env!("BROOD_SLURM_API"));
-        let prefix = Path::new(env!("BROOD_SLURM_PREFIX"));
-        let mut places =
-            [prefix.join("lib").join(name), prefix.join("lib64").join(name), name.into()]
-                .into_iter();
+        let mut places = installation::libslurm_places(name).into_iter();
         // SAFETY: libslurm's initialisers are meant for any program. Its plugins need its symbols.
         let open =
             |path: PathBuf| unsafe { Library::open(Some(&path), RTLD_LAZY | RTLD_GLOBAL) }.ok();

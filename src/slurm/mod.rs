@@ -15,13 +15,15 @@ pub mod log;
 pub mod options;
 pub mod spank;
 pub mod step;
+mod version;
 
 pub use conf::{cluster, conf, conf_path, name_and_admin, settings};
 pub use hostlist::{can_expand_hosts, expand_hosts};
 pub use library::load;
 pub use step::StepId;
+pub use version::running_version;
 
-/// The release whose headers this was built with, as `24.11.5`.
+/// The release that this build serves, as `24.11`.
 pub const RELEASE: &str = env!("BROOD_SLURM_RELEASE");
 
 /// Whether that is this release or a later one.

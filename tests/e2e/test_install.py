@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from harness import mpis
-from release import RELEASE, SLURM
+from release import RELEASE
 
 SOURCE = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("BROOD_TEST_TARGET_DIR", SOURCE / "target"))
 PROFILE = os.environ.get("BROOD_TEST_PROFILE", "dev")
+# The versions of Slurm that a package accepts: from the first, and below the second.
+FIRST, NEXT = (f"{RELEASE[0]}.{month:02}" for month in (RELEASE[1], RELEASE[1] + 1))
 EXTRAS = ["man/man1/brood-doctor.1", "bash-completion/completions/brood", "doc/brood/examples/hooks/spawn_policy.lua"]
 
 
@@ -75,7 +77,7 @@ if not os.environ.get("SLURM_PREFIX"):
         def test_a_job_spawns_and_removal_leaves_no_file_and_a_working_slurm(self, sh, prefix):
             check_installation(sh, prefix)
             status = self.dpkg(sh.dir, "--status", "slurm-brood")
-            assert f"(>= {SLURM})" in status and f"(<< {SLURM.rsplit('.', 1)[0]}.{RELEASE[2] + 1})" in status
+            assert f"(>= {FIRST})" in status and f"(<< {NEXT})" in status
             self.dpkg(sh.dir, "--purge", "slurm-brood")
             sh("srun --mpi=none echo ok").printed("ok")
             assert files(prefix) == []
@@ -96,7 +98,8 @@ if not os.environ.get("SLURM_PREFIX"):
         @mpis("mpich5")
         def test_a_job_spawns_and_removal_leaves_no_file_and_a_working_slurm(self, sh, prefix):
             check_installation(sh, prefix)
-            assert f"slurm = {SLURM}" in self.rpm(sh.dir, "--query", "--requires", "slurm-brood").splitlines()
+            required = self.rpm(sh.dir, "--query", "--requires", "slurm-brood").splitlines()
+            assert {line for line in required if line.startswith("slurm ")} == {f"slurm >= {FIRST}", f"slurm < {NEXT}"}
             self.rpm(sh.dir, "--erase", "slurm-brood")
             sh("srun --mpi=none echo ok").printed("ok")
             assert files(prefix) == []

@@ -17,6 +17,11 @@ SPAWNER = """
     say("ok")
     pmi.finalize()
 """
+SAY_HOOKED = """
+    local function fine() return slurm.SUCCESS end
+    slurm_runtime_setup, slurm_runtime_cleanup, slurm_runtime_run = fine, fine, fine
+    function slurm_runtime_task_init() slurm.log_user("hooked"); return slurm.SUCCESS end
+"""
 
 
 @pytest.mark.cluster(nodes=3, separate_hosts=True, ipv6=True)
@@ -178,22 +183,39 @@ class TestANodeThatDiffers:
 OTHER_JOBS = "srun -N2 echo ok; srun --mpi=pmi2 -N2 echo ok; sbatch -Q -o log --wrap 'touch ran'; soon test -e ran"
 
 
-@pytest.mark.cluster(conf=["MpiDefault=none"], fresh=True)
-class TestAfterSlurmIsUpgraded:
+def built_for(version, prefix, scratch):
+    """A copy of the installation, whose plugin says that it was built for another version of Slurm."""
+    plugin = shutil.copytree(prefix, scratch / "prefix", symlinks=True) / "lib/slurm/mpi_brood.so"
+    listing = subprocess.check_output(["objdump", "-DF", "--disassemble=plugin_version", "-j.data", plugin], text=True)
+    offset = int(re.search(r"<plugin_version> \(File Offset: (\w+)\)", listing)[1], 16)
+    with plugin.open("r+b") as file:
+        file.seek(offset)
+        assert file.read(3) == bytes(reversed(RELEASE))
+        file.seek(offset)
+        file.write(bytes(reversed(version)))
+    return scratch / "prefix"
+
+
+@pytest.mark.cluster(fresh=True)
+class TestOnAnotherPatchLevel:
     @pytest.fixture
     def prefix(self, prefix, scratch):
-        """An installation whose plugin says that it is for the previous year's Slurm."""
-        plugin = shutil.copytree(prefix, scratch / "prefix", symlinks=True) / "lib/slurm/mpi_brood.so"
-        listing = subprocess.check_output(
-            ["objdump", "-DF", "--disassemble=plugin_version", "-j.rodata", plugin], text=True
-        )
-        offset = int(re.search(r"<plugin_version> \(File Offset: (\w+)\)", listing)[1], 16)
-        with plugin.open("r+b") as file:
-            file.seek(offset)
-            assert file.read(3) == bytes(reversed(RELEASE))
-            file.seek(offset + 2)
-            file.write(bytes([RELEASE[0] - 1]))
-        return scratch / "prefix"
+        return built_for((*RELEASE[:2], RELEASE[2] + 1), prefix, scratch)
+
+    def test_the_same_build_spawns_and_runs_its_hooks(self, sh):
+        sh.write_conf("brood.lua", SAY_HOOKED)
+        sh.client(SPAWNER)
+        done = sh("job srun -N2 -n2 ./client; sbatch -Q -o log --wrap 'srun ./client; touch ran'; soon test -e ran")
+        assert (done.lines, done.err) == (["ok"] * 4, "hooked\n" * 4)
+        assert sh.read("log").split().count("ok") == 3
+        assert "Incompatible" not in sh.cluster.log_tails(1000)
+
+
+@pytest.mark.cluster(conf=["MpiDefault=none"], fresh=True)
+class TestOnAnotherRelease:
+    @pytest.fixture
+    def prefix(self, prefix, scratch):
+        return built_for((RELEASE[0] - 1, *RELEASE[1:]), prefix, scratch)
 
     def test_the_daemons_start_and_other_jobs_run(self, sh):
         assert sh(OTHER_JOBS).lines == ["ok"] * 4
