@@ -1,4 +1,4 @@
-//! Binds the public headers of one Slurm release and of libpmix, and compiles the C shim.
+//! Binds the public headers of one Slurm release, and compiles the C shim.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -52,26 +52,11 @@ fn run() -> Result<(), String> {
         &out.join("slurm.rs"),
     )?;
 
-    let pmix = pkg_config::Config::new()
-        .cargo_metadata(false)
-        .atleast_version("4")
-        .probe("pmix")
-        .map_err(|_| {
-        "the headers of libpmix 4 or later are missing: install libpmix-dev (pmix-devel), \
-             or add its lib/pkgconfig to PKG_CONFIG_PATH"
-    })?;
-    let libdir = pmix.link_paths.first().map_or(Path::new("/usr/lib"), PathBuf::as_path);
+    // The build needs no libpmix. If there is one, a node server also looks where it is.
+    let pmix = pkg_config::Config::new().cargo_metadata(false).probe("pmix");
+    let libdir = pmix.ok().and_then(|pmix| pmix.link_paths.into_iter().next());
+    let libdir = libdir.unwrap_or_else(|| "/usr/local/lib".into());
     println!("cargo::rustc-env=BROOD_PMIX_LIBDIR={}", libdir.display());
-    let includes = pmix.include_paths.iter();
-    generate(
-        bindgen::builder()
-            .header_contents("pmix_host.h", "#include <strings.h>\n#include <pmix_server.h>\n")
-            .clang_args(includes.map(|path| format!("-I{}", path.display())))
-            .allowlist_type("pmix_server_module_t|pmix_data_buffer_t|pmix_topology_t")
-            .allowlist_type("pmix_dmodex_response_fn_t|pmix_notification_fn_t")
-            .allowlist_var("PMIX_.*"),
-        &out.join("pmix.rs"),
-    )?;
 
     // Daemons unload plugins, which must not unmap code that a thread or an exit handler uses.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");

@@ -2,6 +2,7 @@
 
 use super::probe::{CHILD_DONE, PARENT_DONE, identity};
 use super::{Finding, Launcher, failure, warning};
+use crate::pmix::HOW_TO_GET_LIBPMIX;
 use std::path::Path;
 
 /// This step does without the plugin, so it also shows whether a step can run at all.
@@ -38,8 +39,7 @@ pub fn spawn(launcher: &Launcher, brood: &Path) -> Finding {
 
 /// Only a warning: MPICH needs no libpmix, and an Open MPI that has its own is served with that.
 pub fn libpmix(launcher: &Launcher, brood: &Path) -> Finding {
-    let fix =
-        "for Open MPI, install libpmix 4, 5 or 6 on the nodes, or set PmixLibrary in brood.conf";
+    let fix = format!("for an Open MPI that brings none of its own, {HOW_TO_GET_LIBPMIX}");
     launcher.probe("brood", brood, "pmix").map_err(|why| warning(why, fix))?;
     Ok("the nodes can serve PMIx".into())
 }

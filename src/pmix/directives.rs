@@ -1,7 +1,7 @@
 //! Reading the keys and values that come with an upcall.
 
 use super::ffi::*;
-use super::info::{Data, from_proc, name_bytes};
+use super::info::{from_proc, name_bytes};
 use super::library::api;
 use crate::model::{Proc, Value, join_pair};
 use crate::os::c::{array, copy_bytes, copy_text};

@@ -17,11 +17,19 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 static VETTED: Lazy<(Sender<TcpStream>, Receiver<TcpStream>)> =
     Lazy::new(crossbeam_channel::unbounded);
+
+/// Whether libpmix has called the executable's `accept`.
+static KNOCKED: AtomicBool = AtomicBool::new(false);
+
+/// How long libpmix's thread may take to answer the first knock.
+const PROOF_PATIENCE: Duration = Duration::from_secs(30);
 
 /// libpmix's header on a 64-bit host, and more than any client's greeting.
 const HEADER: usize = 16;
@@ -124,11 +132,23 @@ pub(super) fn admit(stream: TcpStream, port: u16) -> io::Result<()> {
     mio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port).into()).map(drop)
 }
 
-/// Whether libraries' calls of `accept` come to the executable's.
-pub(super) fn is_in_force() -> bool {
-    // SAFETY: a lookup has no other effect.
-    let next = unsafe { libc::dlsym(libc::RTLD_NEXT, c"accept".as_ptr()) };
-    os::c::symbol(c"accept").is_some_and(|first| first.as_ptr() != next)
+/// Checks that the libpmix which listens at `port` takes its connections from the executable's
+/// `accept`. One that used another call would be open to every user.
+pub(super) fn prove(port: u16) -> Result<(), String> {
+    let knock = || {
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        let mut stream = TcpStream::connect_timeout(&address, PROOF_PATIENCE)?;
+        stream.set_read_timeout(Some(PROOF_PATIENCE))?;
+        // Whoever accepts a connection that has nothing to say closes it.
+        stream.shutdown(Shutdown::Write)?;
+        io::copy(&mut stream, &mut io::sink())
+    };
+    let outcome = knock();
+    if KNOCKED.load(Ordering::Acquire) {
+        return Ok(());
+    }
+    outcome.map_err(|error| format!("its port does not answer: {}", os::describe(&error)))?;
+    Err("it accepts connections past brood's check".into())
 }
 
 /// The executable's `accept`. Rust's own code calls `accept4`, and is not affected.
@@ -146,6 +166,7 @@ pub unsafe fn accept(
         if knock < 0 || super::upcalls::LOOP.get().is_none() {
             return knock;
         }
+        KNOCKED.store(true, Ordering::Release);
         drop(OwnedFd::from_raw_fd(knock));
         let vetted = VETTED.1.try_recv().map(IntoRawFd::into_raw_fd);
         *libc::__errno_location() = libc::EAGAIN;

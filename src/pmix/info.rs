@@ -7,10 +7,6 @@ use std::any::Any;
 use std::ffi::{CStr, c_char};
 use std::ptr::NonNull;
 
-pub type Data = pmix_value__bindgen_ty_1;
-
-pub const WILDCARD: u32 = PMIX_RANK_WILDCARD as u32;
-
 /// A fixed-size name, cut to fit with its NUL.
 pub fn name<const N: usize>(text: &[u8]) -> [c_char; N] {
     let mut name = [0; N];

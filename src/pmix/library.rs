@@ -1,5 +1,6 @@
 //! Finding and loading libpmix.
 
+use super::destruct;
 use super::ffi::*;
 use crate::os::c;
 use bytes::Bytes;
@@ -12,7 +13,7 @@ use std::ptr::{null, null_mut};
 
 type Status = pmix_status_t;
 
-/// libpmix's functions. The ones used here have the same types in versions 4 to 6.
+/// libpmix's functions. The ones used here have the same types from version 4.1 on.
 pub struct Api {
     pub init: unsafe extern "C" fn(*mut c_void, *mut pmix_info_t, usize) -> Status,
     pub register_nspace: unsafe extern "C" fn(
@@ -79,16 +80,22 @@ pub fn api() -> &'static Api {
     API.get().expect("libpmix is loaded")
 }
 
-/// Loads the first of `candidates` that will do.
+/// Loads the first of `candidates` that will do, or says what is wrong with each.
 pub fn load(candidates: &[PathBuf]) -> Result<&'static Api, String> {
     API.get_or_try_init(|| {
         let mut reasons = Vec::new();
-        let found =
-            candidates.iter().find_map(|path| open(path).map_err(|why| reasons.push(why)).ok());
-        found.ok_or_else(|| reasons.into_iter().next().unwrap_or_default())
+        for path in candidates {
+            match open(path) {
+                Ok(api) => return Ok(api),
+                Err(why) if reasons.contains(&why) => {}
+                Err(why) => reasons.push(why),
+            }
+        }
+        Err(reasons.join("; "))
     })
 }
 
+/// Takes a library for what it exports, whatever its version says.
 fn open(path: &Path) -> Result<Api, String> {
     let explain =
         |error: libloading::Error| error.source().map_or(error.to_string(), ToString::to_string);
@@ -98,10 +105,10 @@ fn open(path: &Path) -> Result<Api, String> {
         let library = Library::new(path).map_err(explain)?;
         let version = library.get::<unsafe extern "C" fn() -> *const c_char>("PMIx_Get_version");
         let version = c::string(version.map_err(explain)?());
-        let number = version.trim_start_matches(|c: char| !c.is_ascii_digit());
-        // A later version might accept connections in a way that the gate cannot guard.
-        if !["4.", "5.", "6."].iter().any(|major| number.starts_with(major)) {
-            return Err(format!("{} is {version}", path.display()));
+        // This came with 4.1. Older versions export all that is called here, but serve less.
+        if library.get::<*const c_void>("PMIx_Data_load").is_err() {
+            let version = version.split(" (").next().unwrap_or_default();
+            return Err(format!("{} is too old: {version}", path.display()));
         }
         let bind = |library: Library| {
             Ok(Api {
@@ -115,7 +122,9 @@ fn open(path: &Path) -> Result<Api, String> {
                 register_handler: *library.get("PMIx_Register_event_handler")?,
                 pack: *library.get("PMIx_Data_pack")?,
                 unpack: *library.get("PMIx_Data_unpack")?,
-                destruct_value: *library.get("PMIx_Value_destruct")?,
+                destruct_value: library
+                    .get("PMIx_Value_destruct")
+                    .map_or(destruct::value as _, |own| *own),
                 error_string: *library.get("PMIx_Error_string")?,
                 _library: library,
             })

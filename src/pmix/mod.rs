@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod completion;
+mod destruct;
 mod directives;
 mod ffi;
 pub mod gate;
@@ -16,7 +17,7 @@ mod upcalls;
 mod world;
 
 pub use completion::Completion;
-pub use server::{Server, Setup};
+pub use server::{HOW_TO_GET_LIBPMIX, Server, Setup};
 
 use crate::model::{Failure, Request};
 use bytes::Bytes;

@@ -15,6 +15,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
+/// Red Hat 8 and 9, for example, package a libpmix that is too old.
+pub const HOW_TO_GET_LIBPMIX: &str = "install libpmix2 (Debian 12, Ubuntu 22.04 and later). Where \
+    the system's package is older, build OpenPMIx or take conda-forge's libpmix, and give the path \
+    of its libpmix.so.2 as PmixLibrary in brood.conf or as BROOD_PMIX_LIBRARY";
+
 pub struct Setup<'a> {
     /// Where to look for libpmix, in order.
     pub libraries: &'a [PathBuf],
@@ -45,23 +50,17 @@ impl Server {
         let hostname = world.layout.name(*node);
         let api = library::load(setup.libraries).map_err(|why| {
             format!(
-                "a rank on {hostname} speaks PMIx, but no libpmix of version 4, 5 or 6 can be \
-                 loaded ({why}): install libpmix2 (Debian) or pmix (Red Hat), or set \
-                 BROOD_PMIX_LIBRARY to its path"
+                "a rank on {hostname} speaks PMIx, but no libpmix of version 4.1 or later can be \
+                 loaded ({why}): {HOW_TO_GET_LIBPMIX}"
             )
         })?;
-        if !gate::is_in_force() {
-            return Err(
-                "this build of brood cannot guard libpmix's port: rebuild it with make".into()
-            );
-        }
         let _ = upcalls::LOOP.set(setup.mailbox);
 
         let directory = setup.directory.as_os_str().as_bytes();
         let mut infos = Infos::default();
         infos.text(PMIX_SERVER_NSPACE, PMIX_SERVER).rank(PMIX_SERVER_RANK, 0);
         infos.text(PMIX_SERVER_TMPDIR, directory).text(PMIX_SYSTEM_TMPDIR, directory);
-        infos.text(PMIX_HOSTNAME, hostname).u32(PMIX_NODEID, *node);
+        infos.text(PMIX_HOSTNAME, &hostname).u32(PMIX_NODEID, *node);
         let (mut module, mut code) = (upcalls::module(), PMIX_ERR_LOST_CONNECTION);
         // SAFETY: libpmix copies the table and the array; with no callback, the handler is
         // registered before the call returns.
@@ -81,14 +80,21 @@ impl Server {
             );
         }
         let mut server = Self { api, world: world.id, port: 0 };
-        server.register_own(setup.welcome, directory)?;
+        let local: Vec<_> = world.layout.ranks_on(*node).collect();
+        server.register(world.id, local.len(), world::own(setup.welcome, &local, directory))?;
         server.port = server.find_port().ok_or("libpmix does not say where it listens")?;
+        // libpmix takes no client that it has not been told of, so it is safe until then.
+        gate::prove(server.port).map_err(|why| {
+            format!(
+                "cannot keep other users out of libpmix on {hostname} ({why}): rebuild brood with \
+                 make, or set PmixLibrary to a libpmix of version 4.1 to 6"
+            )
+        })?;
+        server.register_clients(&local)?;
         Ok(server)
     }
 
-    fn register_own(&self, welcome: &Welcome, directory: &[u8]) -> Result<(), String> {
-        let local: Vec<_> = welcome.world.layout.ranks_on(welcome.node).collect();
-        self.register(self.world, local.len(), world::own(welcome, &local, directory))?;
+    fn register_clients(&self, local: &[u32]) -> Result<(), String> {
         let (uid, gid) = (crate::os::uid(), rustix::process::getgid().as_raw());
         for (index, &rank) in local.iter().enumerate() {
             let proc = info::to_proc(Proc { world: self.world, rank });
@@ -173,7 +179,7 @@ impl Server {
         let mut infos = Infos::default();
         infos.proc(PMIX_EVENT_AFFECTED_PROC, lost).flag(PMIX_EVENT_NON_DEFAULT);
         let (items, count, source) = (infos.items.as_ptr(), infos.items.len(), info::to_proc(lost));
-        let (code, range) = (PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_RANGE_LOCAL as _);
+        let (code, range) = (PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_RANGE_LOCAL);
         // SAFETY: libpmix copies the source, and the array stays alive until it is released.
         unsafe {
             (self.api.notify)(

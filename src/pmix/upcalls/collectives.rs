@@ -7,7 +7,7 @@ use crate::os::guard;
 use crate::pmix::completion::{Callback, GroupPart};
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
-use crate::pmix::info::{self, WILDCARD};
+use crate::pmix::info;
 use crate::pmix::library::api;
 use crate::wire;
 use bytes::Bytes;
@@ -19,7 +19,7 @@ fn collective(kind: Kind, procs: &[pmix_proc_t]) -> Result<Collective, Failure> 
     for proc in procs {
         let proc = info::from_proc(proc).ok_or(Failure::UnknownWorld)?;
         match (members.entry(proc.world).or_insert(Ranks::Listed(Vec::new())), proc.rank) {
-            (ranks, WILDCARD) => *ranks = Ranks::All,
+            (ranks, PMIX_RANK_WILDCARD) => *ranks = Ranks::All,
             (Ranks::Listed(ranks), rank) => ranks.push(rank),
             (Ranks::All, _) => {}
         }

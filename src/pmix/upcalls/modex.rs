@@ -20,7 +20,7 @@ pub unsafe extern "C" fn direct_modex(
         ask(ALL_LOCAL, Callback::Data(done), data, || {
             let proc = proc.as_ref().and_then(info::from_proc).ok_or(Failure::UnknownWorld)?;
             // libpmix has all that is known of a world as a whole, and no one rank can be asked.
-            if i64::from(proc.rank) > PMIX_RANK_VALID {
+            if proc.rank > PMIX_RANK_VALID {
                 return Err(Failure::NotFound);
             }
             Ok(Request::Fetch { proc, timeout: Directives::new(infos, count).timeout() })
