@@ -5,15 +5,19 @@
 //! ranks. So before any such file can exist, the server lists it on a socket that slurmstepd keeps.
 //! At its end the server takes the list back and removes the files; failing that, slurmstepd runs
 //! `brood sweep` as the user.
+//!
+//! Under `job_container/tmpfs` slurmstepd sees another /tmp and /dev/shm than the step. So an entry
+//! is no path: it comes with a descriptor of the directory that holds its files.
 
 use crate::model::WorldId;
 use crate::os::{self, fd};
 use crate::wire;
+use rustix::fs::{Mode, OFlags};
 use rustix::net::{RecvFlags, SendFlags};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use serde::{Deserialize, Serialize};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The names of Open MPI's files in /dev/shm start with one of these, and hold its job id in hex.
 const SEGMENTS: [&str; 5] = ["vader_segment.", "sm_segment.", "osc_sm.", "osc_rdma.", "open_mpi."];
@@ -21,8 +25,12 @@ const SEGMENTS: [&str; 5] = ["vader_segment.", "sm_segment.", "osc_sm.", "osc_rd
 /// Those of MPICH 5 go on with a hash of its world's name in hex, and an underscore.
 const MPICH_SEGMENTS: [&str; 2] = ["mpich_shm_", "mpich_vci_"];
 
-/// The step, and its directory if it has one.
-type Contents = (WorldId, Option<Vec<u8>>);
+#[derive(Serialize, Deserialize)]
+enum Entry {
+    /// The shared memory of a step.
+    Segments(WorldId),
+    Directory(String),
+}
 
 pub struct CleanupList {
     writer: OwnedFd,
@@ -36,22 +44,24 @@ impl CleanupList {
 
     /// Provides for the step's shared memory.
     pub fn cover(&self, step: WorldId) {
-        let _ = self.write(&(step, None));
+        let _ = self.write(Path::new("/dev/shm"), &Entry::Segments(step));
     }
 
-    fn write(&self, contents: &Contents) -> std::io::Result<()> {
-        fd::send_with(&self.writer, &wire::pack(contents), &[], SendFlags::DONTWAIT)
+    fn write(&self, place: &Path, entry: &Entry) -> std::io::Result<()> {
+        let place = rustix::fs::open(place, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        fd::send_with(&self.writer, &wire::pack(entry), &[place.as_fd()], SendFlags::DONTWAIT)
     }
 
     /// Makes the step's private directory, in the first of the usual places that takes it.
     pub fn make_directory(&self, step: WorldId) -> Result<PathBuf, String> {
         let random = os::random_key().map_err(|error| error.to_string())?;
         let suffix: String = random.0[..6].iter().map(|byte| format!("{byte:02x}")).collect();
-        let mut failure = String::new();
+        let (name, mut failure) = (format!("brood-{step}-{suffix}"), String::new());
+        self.cover(step);
         for place in [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()] {
-            let path = place.join(format!("brood-{step}-{suffix}"));
+            let path = place.join(&name);
             let made = self
-                .write(&(step, Some(path.as_os_str().as_bytes().into())))
+                .write(&place, &Entry::Directory(name.clone()))
                 .and_then(|()| std::fs::DirBuilder::new().mode(0o700).create(&path));
             match made {
                 Ok(()) => return Ok(path),
@@ -71,22 +81,25 @@ impl CleanupList {
 
 /// Removes what is listed on a socket. An entry is taken off only once it is done.
 pub fn execute(socket: impl AsFd) {
-    let mut buffer = [0; 8192];
+    let mut buffer = [0; 256];
     let mut next = |flags| {
-        let length = fd::receive_with(&socket, &mut buffer, flags).ok()?.length;
-        wire::unpack::<Contents>(&buffer[..length]).ok()
+        let mut received = fd::receive_with(&socket, &mut buffer, flags).ok()?;
+        Some((wire::unpack(&buffer[..received.length]).ok()?, received.fds.pop()?))
     };
-    while let Some((step, directory)) = next(RecvFlags::PEEK) {
-        directory.map(|path| std::fs::remove_dir_all(os::path(&path)));
-        remove_segments(step);
+    while let Some((entry, held)) = next(RecvFlags::PEEK) {
+        let place = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
+        match entry {
+            Entry::Segments(step) => remove_segments(&place, step),
+            Entry::Directory(name) => drop(std::fs::remove_dir_all(place.join(name))),
+        }
         next(RecvFlags::empty());
     }
 }
 
-fn remove_segments(step: WorldId) {
+fn remove_segments(place: &Path, step: WorldId) {
     let ids = open_mpi_job_ids(step).map(|id| format!("{id:x}"));
     let mpich = MPICH_SEGMENTS.map(|prefix| format!("{prefix}{:x}_", fnv_1a(&step.namespace())));
-    for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+    for entry in std::fs::read_dir(place).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let open_mpi = SEGMENTS.iter().any(|prefix| name.starts_with(prefix))
             && name.split('.').any(|part| ids.iter().any(|id| id == part));
