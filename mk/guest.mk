@@ -1,0 +1,7 @@
+# make test-guest   the tests that need cgroups, on Debian's kernel under emulation. See docs/testing.md.
+
+.PHONY: test-guest
+
+# ARGS go to pytest: make test-guest ARGS='-k v2'
+test-guest: setup-guest test-install
+	BROOD_TEST_PREFIX='$(TEST_PREFIX)' BROOD_TEST_CACHE='$(CACHE)' '$(TOOLS)/pytest' -n0 tests/guest $(ARGS)
