@@ -1,11 +1,12 @@
 //! Runs Slurm's commands, each within a deadline.
 
+use super::Files;
+use super::survey::PLUGIN_VARIABLE;
 use crate::os;
 use crate::os::process::{self, Change};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -32,7 +33,7 @@ impl Launcher {
     }
 
     /// Runs `brood probe` with one task on each node.
-    pub(super) fn probe(&self, mpi: &str, brood: &Path, what: &str) -> Result<String, String> {
+    pub(super) fn probe(&self, mpi: &str, files: &Files, what: &str) -> Result<String, String> {
         let mut srun = Command::new("srun");
         srun.args(["--quiet", "--job-name=brood-doctor", "--ntasks-per-node=1"]);
         srun.arg(format!("--mpi={mpi}")).arg(format!("--immediate={}", self.patience.as_secs()));
@@ -41,8 +42,9 @@ impl Launcher {
             Err(_) => srun.args(["--nodes", self.nodes_to_ask_for(), "--time=2"]),
         };
         // The child must start even where the site's default would want a free slot for it.
-        srun.env("BROOD_OVERSUBSCRIBE", "1");
-        run(srun.args(&self.options).arg(brood).args(["probe", what]), 2 * self.patience + GRACE)
+        srun.env("BROOD_OVERSUBSCRIBE", "1").env(PLUGIN_VARIABLE, &files.plugin);
+        srun.args(&self.options).arg(&files.brood).args(["probe", what]);
+        run(&mut srun, 2 * self.patience + GRACE)
     }
 }
 

@@ -87,6 +87,12 @@ pub fn executable(plugin: &Path) -> Result<PathBuf, Problem> {
     })
 }
 
+/// A line for each node, with its name and the CPUs that slurm.conf gives it.
+pub fn cpu_counts(launcher: &Launcher) -> Result<String, Problem> {
+    let counts = launcher.ask("sinfo", &["--all", "--Node", "--noheader", "--format=%N %c"]);
+    counts.map_err(|why| failure(why, "check that `sinfo` works on this host"))
+}
+
 pub fn settings() -> Finding {
     slurm::settings().map_err(|why| failure(why, "correct that setting, or remove it"))?;
     let path = slurm::conf_path("brood.conf");

@@ -9,10 +9,18 @@ mod host;
 mod nodes;
 mod plugstack;
 pub mod probe;
+mod survey;
 
 pub use command::Launcher;
 
 use std::io::Write;
+use std::path::PathBuf;
+
+/// What every node must have, at the same paths as this host.
+struct Files {
+    plugin: PathBuf,
+    brood: PathBuf,
+}
 
 /// What is wrong, and what to do about it.
 struct Problem {
@@ -73,7 +81,7 @@ fn run_checks(launcher: &Launcher, report: &mut Report) -> Option<()> {
     report.note("plugin", host::listed(launcher, &config, &plugin));
     let line = plugstack::Line::find(&config);
     report.note("plugstack", plugstack::check(line.as_ref(), &config, &plugin));
-    if let Some(line) = line {
+    if let Some(line) = &line {
         report.note("lua", line.script(&config));
     }
     report.note("settings", host::settings());
@@ -81,8 +89,12 @@ fn run_checks(launcher: &Launcher, report: &mut Report) -> Option<()> {
     if report.failed {
         return None;
     }
-    let brood = report.need("nodes", host::executable(&plugin))?;
-    report.note("nodes", nodes::executables(launcher, &brood))?;
-    report.note("spawn", nodes::spawn(launcher, &brood))?;
-    report.note("libpmix", nodes::libpmix(launcher, &brood))
+    let files = Files { brood: report.need("nodes", host::executable(&plugin))?, plugin };
+    let survey = report.need("nodes", nodes::survey(launcher, &files))?;
+    report.note("nodes", survey.installation(&files.brood, &files.plugin))?;
+    report.note("kernel", survey.kernels(line.is_some()));
+    let counts = report.need("binding", host::cpu_counts(launcher))?;
+    report.note("binding", survey.binding(config.get("TaskPlugin").unwrap_or_default(), &counts));
+    report.note("spawn", nodes::spawn(launcher, &files))?;
+    report.note("libpmix", nodes::libpmix(launcher, &files))
 }

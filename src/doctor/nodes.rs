@@ -1,14 +1,16 @@
 //! The checks that run [`super::probe`] as a step.
 
-use super::probe::{CHILD_DONE, PARENT_DONE, identity};
-use super::{Finding, Launcher, failure, warning};
+use super::probe::{CHILD_DONE, PARENT_DONE, SERVED_WITH, identity};
+use super::survey::Survey;
+use super::{Files, Finding, Launcher, Problem, failure, warning};
 use crate::pmix::HOW_TO_GET_LIBPMIX;
-use std::path::Path;
+use std::collections::BTreeSet;
 
 /// This step does without the plugin, so it also shows whether a step can run at all.
-pub fn executables(launcher: &Launcher, brood: &Path) -> Finding {
-    let install = format!("install this build of brood on every node, as {}", brood.display());
-    let text = launcher.probe("none", brood, "version").map_err(|why| {
+pub fn survey(launcher: &Launcher, files: &Files) -> Result<Survey, Problem> {
+    let install =
+        format!("install this build of brood on every node, as {}", files.brood.display());
+    let text = launcher.probe("none", files, "version").map_err(|why| {
         if why.contains(": task") {
             return failure(why, &install);
         }
@@ -16,21 +18,19 @@ pub fn executables(launcher: &Launcher, brood: &Path) -> Finding {
                    give srun options, as in `brood doctor -- -p PARTITION -A ACCOUNT`";
         failure(why, fix)
     })?;
-    let (mut hosts, own) = (Vec::new(), identity());
+    let own = identity();
     for (host, theirs) in text.lines().filter_map(|line| line.split_once(" has ")) {
         if theirs != own {
             return Err(failure(format!("{host} has {theirs}, and this host {own}"), install));
         }
-        hosts.push(host);
     }
-    hosts.sort_unstable();
-    Ok(format!("{} is the same on {}", brood.display(), hosts.join(",")))
+    Ok(Survey::read(&text))
 }
 
-pub fn spawn(launcher: &Launcher, brood: &Path) -> Finding {
+pub fn spawn(launcher: &Launcher, files: &Files) -> Finding {
     let fix = "restart slurmd on nodes that were running when brood was installed, and let the \
                nodes reach this host on the ports above. BROOD_TRACE=1 shows how far a step gets";
-    let text = launcher.probe("brood", brood, "spawn").map_err(|why| failure(why, fix))?;
+    let text = launcher.probe("brood", files, "spawn").map_err(|why| failure(why, fix))?;
     if !(text.contains(PARENT_DONE) && text.contains(CHILD_DONE)) {
         return Err(failure(format!("the probe did not finish\n{text}"), fix));
     }
@@ -38,8 +38,10 @@ pub fn spawn(launcher: &Launcher, brood: &Path) -> Finding {
 }
 
 /// Only a warning: MPICH needs no libpmix, and an Open MPI that has its own is served with that.
-pub fn libpmix(launcher: &Launcher, brood: &Path) -> Finding {
+pub fn libpmix(launcher: &Launcher, files: &Files) -> Finding {
     let fix = format!("for an Open MPI that brings none of its own, {HOW_TO_GET_LIBPMIX}");
-    launcher.probe("brood", brood, "pmix").map_err(|why| warning(why, fix))?;
-    Ok("the nodes can serve PMIx".into())
+    let text = launcher.probe("brood", files, "pmix").map_err(|why| warning(why, fix))?;
+    let paths: BTreeSet<_> = text.lines().filter_map(|l| l.strip_prefix(SERVED_WITH)).collect();
+    let with = if paths.is_empty() { "" } else { ", with " };
+    Ok(format!("the nodes can serve PMIx{with}{}", Vec::from_iter(paths).join(" or ")))
 }

@@ -18,8 +18,7 @@ pub struct Line {
 }
 
 fn main_file(config: &Config) -> PathBuf {
-    slurm::conf_path("plugstack.conf")
-        .with_file_name(config.get("PlugStackConfig").unwrap_or("plugstack.conf"))
+    slurm::conf_path(config.get("PlugStackConfig").unwrap_or("plugstack.conf"))
 }
 
 impl Line {

@@ -1,5 +1,7 @@
 //! What the doctor runs as the tasks of a step: a PMI-1 client that needs no MPI.
 
+use super::survey::Node;
+use crate::os::procfs::{self, Mapped};
 use crate::os::{self, fd};
 use crate::slurm::RELEASE;
 use crate::wire::link::VERSION;
@@ -9,6 +11,7 @@ use std::os::unix::net::UnixStream;
 
 pub(super) const PARENT_DONE: &str = "the parent has spawned";
 pub(super) const CHILD_DONE: &str = "the child has passed its fence";
+pub(super) const SERVED_WITH: &str = "PMIx is served with ";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Probe {
@@ -19,7 +22,7 @@ pub enum Probe {
 
 pub fn run(probe: Probe) -> Result<(), String> {
     let outcome = match probe {
-        Probe::Version => say(&format!("{} has {}", os::hostname(), identity())),
+        Probe::Version => describe_node(),
         Probe::Spawn => fence_and_spawn(),
         Probe::Pmix => knock_for_pmix(),
     };
@@ -28,6 +31,12 @@ pub fn run(probe: Probe) -> Result<(), String> {
 
 pub(super) fn identity() -> String {
     format!("brood {VERSION} for Slurm {RELEASE}")
+}
+
+/// The first line keeps its form in every version, so that any doctor can name any node's brood.
+fn describe_node() -> io::Result<()> {
+    say(&format!("{} has {}", os::hostname(), identity()))?;
+    say(&serde_json::to_string(&Node::this())?)
 }
 
 fn say(text: &str) -> io::Result<()> {
@@ -91,7 +100,12 @@ fn knock_for_pmix() -> io::Result<()> {
     // A header and one byte: whole enough to pass the gate.
     stream.write_all(&[&[0xff; 8][..], &1u32.to_ne_bytes(), &[0; 4], b"x"].concat())?;
     match io::copy(&mut stream, &mut io::sink()) {
-        Err(error) if error.kind() != io::ErrorKind::ConnectionReset => Err(error),
-        _ => Ok(()),
+        Err(error) if error.kind() != io::ErrorKind::ConnectionReset => return Err(error),
+        _ => {}
     }
+    // The server is another child of slurmstepd, which may have a libpmix for Slurm's own plugin.
+    let stepd = std::os::unix::process::parent_id() as i32;
+    let step = procfs::tree(&[stepd], &[]).into_iter().filter(|stat| stat.pid != stepd);
+    let mut loaded = step.filter_map(|stat| Mapped::find(stat.pid, "libpmix"));
+    loaded.try_for_each(|library| say(&format!("{SERVED_WITH}{}", library.path.display())))
 }

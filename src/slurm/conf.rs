@@ -27,13 +27,23 @@ pub fn conf_path(file: &str) -> PathBuf {
             function::<unsafe extern "C" fn(*const c_char) -> *mut c_char>(c"get_extra_conf_path");
         call.ok().zip(CString::new(file).ok()).and_then(|(call, name)| take(call(name.as_ptr())))
     };
-    let path = extra.map(|path| PathBuf::from(path.to_string_lossy().as_ref())).or_else(|| {
-        // SAFETY: the field is NULL or a string.
-        conf().map(|conf| Path::new(&unsafe { c::string(conf.slurm_conf) }).with_file_name(file))
-    });
-    // Without a slurm.conf on disk, Slurm keeps a copy in which no other file can lie.
-    let fetched = |path: &PathBuf| path.starts_with("/proc") || path.starts_with("/run/slurm/conf");
-    path.filter(|path| !fetched(path)).unwrap_or_else(|| Path::new("/etc/slurm").join(file))
+    // SAFETY: the field is NULL or a string.
+    let main = conf().map(|conf| PathBuf::from(unsafe { c::string(conf.slurm_conf) }));
+    let path = extra.map(|path| PathBuf::from(path.to_string_lossy().as_ref()));
+    let path = path.or_else(|| Some(main.as_ref()?.with_file_name(file)));
+    // The controller hands out Slurm's own files, such as plugstack.conf, and none of brood's.
+    let configless = path.iter().chain(&main).any(|path| is_fetched(path));
+    path.filter(|path| !configless || path.exists())
+        .unwrap_or_else(|| Path::new("/etc/slurm").join(file))
+}
+
+/// Whether this lies where a configless host keeps what the controller has sent: in a command's
+/// memory, in slurmd's spool directory, or in that of sackd or behind slurmd's link under /run.
+fn is_fetched(file: &Path) -> bool {
+    let place = file.parent().unwrap_or(file);
+    place.starts_with("/proc")
+        || place.ends_with("conf-cache")
+        || place.starts_with("/run") && place.ends_with("conf")
 }
 
 /// The site's `brood.conf`, overridden by this process's `BROOD_*` variables.
@@ -78,4 +88,12 @@ pub fn cluster() -> Result<Cluster, String> {
 pub fn name_and_admin() -> Option<(String, u32)> {
     // SAFETY: the name is NULL or a string.
     conf().map(|conf| (unsafe { c::string(conf.cluster_name) }, conf.slurm_user_id))
+}
+
+#[test]
+fn the_copies_of_a_configless_host_are_told_from_a_sites_files() {
+    let fetched = |file| is_fetched(Path::new(file));
+    assert!(fetched("/proc/71/fd/3") && fetched("/var/spool/slurmd/conf-cache/slurm.conf"));
+    assert!(fetched("/run/slurm/conf/slurm.conf") && fetched("/run/slurm-one/conf/slurm.conf"));
+    assert!(!fetched("/etc/slurm/slurm.conf") && !fetched("/opt/slurm/conf/slurm.conf"));
 }

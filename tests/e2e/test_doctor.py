@@ -1,10 +1,11 @@
 """`brood doctor` passes a sound installation, and gives the fix for each fault."""
 
+import os
 import re
 
 import pytest
 
-CHECKS = ["release", "plugin", "plugstack", "lua", "settings", "ports", "nodes", "spawn", "libpmix"]
+CHECKS = ["release", "plugin", "plugstack", "lua", "settings", "ports", "nodes", "kernel", "binding", "spawn", "libpmix"]
 
 
 def found(done, mark, check, what, fix):
@@ -15,7 +16,8 @@ def found(done, mark, check, what, fix):
 def test_a_sound_installation_passes_every_check(sh, launch):
     done = sh(f"{launch} brood doctor")
     assert [line.split()[:2] for line in done.lines] == [["ok", check] for check in CHECKS]
-    assert "n1,n2" in done.out
+    assert "n1,n2" in done.out and f"Linux {os.uname().release}:" in done.out
+    assert re.search(r"PMIx, with /usr/lib/\S*/libpmix\.so\S*$", done.out)
 
 
 def test_a_full_cluster_is_reported_and_not_waited_for(sh):
@@ -53,6 +55,25 @@ def test_a_missing_line_and_a_narrow_port_range_are_warnings(sh):
     done = sh("brood doctor")
     found(done, "warn", "plugstack", "no line", "add `optional /.*mpi_brood.so`")
     found(done, "warn", "ports", "61000-61039", "widen")
+
+
+def test_the_libpmix_that_is_set_is_named(sh):
+    assert re.search(r"PMIx, with \S*/pmix6/lib/libpmix\S*$", sh("BROOD_PMIX_LIBRARY=$LIBPMIX6 brood doctor").out)
+
+
+def test_a_kernel_that_is_too_old_is_a_warning(sh):
+    """A task inherits its personality from slurmd, so this starts the probe by hand, under the name of Linux 2.6."""
+    sh.write("bin/srun", """
+        #!/bin/bash
+        [ "${*: -1}" != version ] || set -- "${@:1:$#-3}" setarch --uname-2.6 "${@: -3}"
+        PATH=${PATH#*:} exec srun "$@"
+    """)
+    found(sh("PATH=$PWD/bin:$PATH brood doctor"), "warn", "kernel", r"2\.6.* n1,n2 ", "4.18")
+
+
+@pytest.mark.cluster(cpus=os.cpu_count() + 1, conf=["TaskPlugin=task/affinity"])
+def test_binding_to_cpus_that_a_node_lacks_is_a_warning(sh):
+    found(sh("brood doctor"), "warn", "binding", "more CPUs .* n1,n2", "slurmd -C")
 
 
 @pytest.mark.cluster(plugin=False)

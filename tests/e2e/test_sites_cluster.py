@@ -179,6 +179,41 @@ class TestANodeThatDiffers:
         sh("srun -N2 ./client", FAILURE).complained("bin/brood", r"\bn2\b")
         assert re.search(r"(?s)FAIL nodes.*n2.*fix: install", sh("brood doctor", 1).out)
 
+    def test_a_missing_plugin_is_named_by_the_doctor_which_drains_no_node(self, sh):
+        sh("mount -t tmpfs none $PREFIX/lib/slurm", user="root", host="n2")
+        assert re.search(r"FAIL nodes .*mpi_brood.so is missing on n2\n +fix: install", sh("brood doctor", 1).out)
+        assert sh("sinfo -hR").out == ""
+
+
+@pytest.mark.root
+@pytest.mark.cluster(nodes=1, conf=["SlurmctldParameters=enable_configless"], fresh=True)
+def test_a_configless_host_takes_broods_files_from_etc_slurm(sh):
+    sh.write("etc/brood.conf", "UniverseSize=77")
+    sh.write("etc/brood.lua", SAY_HOOKED)
+    sh.client("pmi = connect(); say(pmi.universe()); pmi.finalize()")
+    # Hooks run only from files that root alone can change.
+    provide = "mount -t tmpfs -o mode=755 none /etc/slurm; cp etc/* /etc/slurm"
+    sh(provide, user="root")
+    restart = """
+        slurmd=$(cat $CONF/../spool/n1.pid)
+        read -rd '' program </proc/$slurmd/cmdline
+        kill $slurmd; soon test ! -e /proc/$slurmd
+        env -u SLURM_CONF $program -N n1 --conf-server head
+        soon srun --mpi=none true
+    """
+    sh(provide + restart, user="root", host="n1")
+
+    batch = "echo $SLURM_CONF; srun ./client; brood doctor; touch ran"
+    sh(f"sbatch -Q -o log --wrap '{batch}'; soon test -e ran")
+    place, *lines = sh.read("log").splitlines()
+    assert place.endswith("/conf-cache/slurm.conf") and sorted(lines[:2]) == ["77", "hooked"]
+    assert {line.split()[0] for line in lines[2:]} == {"ok"}
+
+    # A login host fetches the configuration for each command, unless it finds the link of a slurmd.
+    sh("rm /run/slurm/conf", user="root")
+    done = sh("unset SLURM_CONF; export SLURM_CONF_SERVER=head; srun ./client; brood doctor")
+    assert done.lines[0] == "77" and {line.split()[0] for line in done.lines[1:]} == {"ok"}
+
 
 OTHER_JOBS = "srun -N2 echo ok; srun --mpi=pmi2 -N2 echo ok; sbatch -Q -o log --wrap 'touch ran'; soon test -e ran"
 
