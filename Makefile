@@ -49,9 +49,10 @@ install:: build
 	install -m 755 '$(BUILT)/brood' '$(ROOT)/bin/brood'
 	install -m 644 '$(BUILT)/libslurm_brood.so' '$(ROOT)/lib/slurm/mpi_brood.so'
 	ln -sf ../../bin/brood '$(ROOT)/libexec/brood/swait'
+	ln -sf ../../bin/brood '$(ROOT)/libexec/brood/hooked-task'
 
 uninstall::
-	rm -f '$(ROOT)/bin/brood' '$(ROOT)/lib/slurm/mpi_brood.so' '$(ROOT)/libexec/brood/swait'
+	rm -f '$(ROOT)/bin/brood' '$(ROOT)/lib/slurm/mpi_brood.so' '$(ROOT)/libexec/brood/swait' '$(ROOT)/libexec/brood/hooked-task'
 	[ ! -d '$(ROOT)/libexec/brood' ] || rmdir --ignore-fail-on-non-empty '$(ROOT)/libexec/brood'
 
 # Installs what the task needs: setup-build, setup-demo, setup-test or setup-lint.

@@ -81,7 +81,11 @@ struct StepArgument {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
-    if arguments.next().is_some_and(|name| Path::new(&name).ends_with("swait")) {
+    let name = arguments.next().unwrap_or_default();
+    if Path::new(&name).ends_with(crate::hooks::stand_in::NAME) {
+        return crate::hooks::stand_in::run();
+    }
+    if Path::new(&name).ends_with("swait") {
         return wait::run(&wait::Options::parse());
     }
     // These two are on the launch path, where building the parser would be felt.

@@ -11,6 +11,7 @@ mod options;
 pub mod sandbox;
 mod source;
 mod spawn;
+pub mod stand_in;
 mod state;
 mod task;
 #[cfg(test)]

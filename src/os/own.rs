@@ -98,6 +98,15 @@ pub unsafe fn forget_variable(name: &str) {
     unsafe { std::env::remove_var(name) };
 }
 
+/// Sets a variable in the environment.
+///
+/// # Safety
+/// No other thread may be using the environment.
+pub unsafe fn set_variable(name: &str, value: &std::ffi::OsStr) {
+    // SAFETY: the caller's promise, above.
+    unsafe { std::env::set_var(name, value) };
+}
+
 /// The file of the shared library, or the executable, that this code was loaded from.
 pub fn file() -> Option<PathBuf> {
     let here = (file as fn() -> _ as *const ()).cast();

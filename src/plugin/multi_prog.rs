@@ -1,7 +1,8 @@
-//! `MPI_APPNUM` under `srun --multi-prog`: the index of the line that a rank runs.
+//! The file of `srun --multi-prog`: the line that a rank runs, whose index is its `MPI_APPNUM`.
 #![forbid(unsafe_code)]
 
 use crate::os::{self, procfs};
+use bytes::Bytes;
 
 /// Slurm does not tell a plugin the file's name. It is the first argument that reads as such a
 /// file for `size` ranks.
@@ -32,6 +33,67 @@ fn parse(text: &str, size: u32) -> Option<Vec<(u32, u32)>> {
     let mut runs: Vec<_> = (0..).zip(appnums.into_iter().collect::<Option<Vec<u32>>>()?).collect();
     runs.dedup_by_key(|&mut (_, appnum)| appnum);
     Some(runs)
+}
+
+/// The words of a rank's line, as slurmstepd reads them: with `'...'` and backslashes for quoting,
+/// `%t` for the rank, and `%o` for its place among the line's ranks.
+pub fn command(text: &[u8], rank: u32) -> Option<Vec<Bytes>> {
+    let mut lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+    loop {
+        let mut line = lines.next()?.to_vec();
+        while line.ends_with(b"\\")
+            && let Some(next) = lines.next()
+        {
+            line.push(b'\n');
+            line.extend(next);
+        }
+        let line = line.trim_ascii_start();
+        let (ranks, rest) =
+            line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(0));
+        if let Some(offset) = offset_in(&String::from_utf8_lossy(ranks), rank) {
+            return Some(words(rest, rank, offset));
+        }
+    }
+}
+
+fn offset_in(ranks: &str, rank: u32) -> Option<u32> {
+    if ranks == "*" {
+        return Some(rank);
+    }
+    let mut before = 0_u32;
+    for range in ranks.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let (first, last): (u32, u32) = (first.parse().ok()?, last.parse().ok()?);
+        if (first..=last).contains(&rank) {
+            return before.checked_add(rank - first);
+        }
+        before = before.saturating_add(last.saturating_sub(first)).saturating_add(1);
+    }
+    None
+}
+
+fn words(line: &[u8], rank: u32, offset: u32) -> Vec<Bytes> {
+    let (mut words, mut word) = (Vec::new(), None::<Vec<u8>>);
+    let mut bytes = line.iter().copied();
+    while let Some(byte) = bytes.next() {
+        if byte.is_ascii_whitespace() {
+            words.extend(word.take().map(Bytes::from));
+            continue;
+        }
+        let word = word.get_or_insert_default();
+        match byte {
+            b'%' => match bytes.next() {
+                Some(b't') => word.extend(rank.to_string().bytes()),
+                Some(b'o') => word.extend(offset.to_string().bytes()),
+                _ => {}
+            },
+            b'\\' => word.extend(bytes.next().filter(|&next| next != b'\n')),
+            b'\'' => word.extend(bytes.by_ref().take_while(|&next| next != b'\'')),
+            _ => word.push(byte),
+        }
+    }
+    words.extend(word.map(Bytes::from));
+    words
 }
 
 #[test]

@@ -4,6 +4,8 @@
 //! ends the task or the command itself. With no script, each process makes one `stat`.
 
 mod client;
+mod command;
+mod last_steps;
 mod step_name;
 mod stepd;
 
@@ -55,6 +57,10 @@ pub unsafe extern "C" fn slurm_spank_init(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn slurm_spank_init_post_opt(_: Spank, _: c_int, _: *const *const c_char) -> c_int {
+    if spank::context() == Context::Srun {
+        // SAFETY: srun reads its options before it starts a thread.
+        guard((), || unsafe { command::announce_multi_prog() });
+    }
     with_script(|script| {
         if let context @ (Context::Srun | Context::Allocator) = spank::context() {
             client::after_options(context, script);
@@ -73,7 +79,8 @@ pub extern "C" fn slurm_spank_local_user_init(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn slurm_spank_task_init(handle: Spank, _: c_int, _: *const *const c_char) -> c_int {
-    if with_script(|script| stepd::start_task(&handle, script)) != 0 {
+    let multi_prog = guard(None, || command::take_announcement(&handle));
+    if with_script(|script| stepd::start_task(&handle, script, multi_prog)) != 0 {
         own::exit_now(1);
     }
     0

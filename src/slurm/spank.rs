@@ -3,7 +3,7 @@
 use super::{ffi, is_at_least};
 use crate::os::c::{self, copy_texts, symbol};
 use bytes::Bytes;
-use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::ptr::{self, NonNull};
 
 /// A function of Slurm's as the given type, if the process has it.
@@ -13,6 +13,9 @@ macro_rules! function {
         unsafe { super::library::function::<$type>($name) }.ok()
     };
 }
+
+/// Whether this Slurm has `spank_prepend_task_argv`.
+pub const CAN_PREPEND: bool = is_at_least(23, 11);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Context {
@@ -92,68 +95,51 @@ impl Spank {
         (status == 0).then_some(())
     }
 
-    /// In a task, the argv that Slurm is about to exec.
-    pub fn task_argv(&self) -> Option<Vec<Bytes>> {
-        // SAFETY: `task` has checked the record, whose argv ends with NULL.
-        Some(unsafe { copy_texts(self.task()?.as_ref().argv.cast()) })
+    /// The megabytes that the step has on this node, or 0.
+    pub fn memory(&self) -> u64 {
+        let mut megabytes = 0_u64;
+        if let Some(get) = function!(c"spank_get_item", GetItem) {
+            // SAFETY: the item takes one pointer to 64 bits.
+            unsafe { get(self.0, ffi::S_STEP_ALLOC_MEM, &raw mut megabytes) };
+        }
+        megabytes
     }
 
-    /// In a task, replaces that argv. Under `--container` Slurm frees the words, but not the list.
-    pub fn set_task_argv(&self, argv: &[Bytes]) -> Option<()> {
-        type Copy = unsafe extern "C" fn(*const c_char) -> *const c_char;
-        let copy = function!(c"slurm_xstrdup", Copy)?;
-        // SAFETY: it copies a string into memory from Slurm's allocator.
-        let copy = |word: &Bytes| Some(unsafe { copy(CString::new(&word[..]).ok()?.as_ptr()) });
-        let list: Vec<_> =
-            argv.iter().map(copy).chain([Some(ptr::null())]).collect::<Option<_>>()?;
-        // SAFETY: `task` has checked the record, and no other thread in a task's process uses it.
-        let task = unsafe { self.task()?.as_mut() };
-        (task.argc, task.argv) = (argv.len() as u32, list.leak().as_ptr());
+    fn argv_list(&self) -> Option<NonNull<*mut c_char>> {
+        let get = function!(c"spank_get_item", GetItem)?;
+        let (mut count, mut list): (c_int, *mut *mut c_char) = (0, ptr::null_mut());
+        // SAFETY: the item takes a pointer to a count, and one to a list.
+        unsafe { get(self.0, ffi::S_JOB_ARGV, &raw mut count, &raw mut list) };
+        NonNull::new(list).filter(|_| count > 0)
+    }
+
+    /// The step's argv. Under `--multi-prog` that is the file's name, its text, and the arguments
+    /// that all programs get.
+    pub fn argv(&self) -> Option<Vec<Bytes>> {
+        // SAFETY: Slurm ends the list with NULL.
+        Some(unsafe { copy_texts(self.argv_list()?.as_ptr()) })
+    }
+
+    /// In a task, replaces the first word of that argv, which is all that SPANK allows before
+    /// 23.11. Those releases exec this very list, except under `--multi-prog`.
+    pub fn set_program(&self, program: &[u8]) -> Option<()> {
+        type Copy = unsafe extern "C" fn(*const c_char) -> *mut c_char;
+        let (copy, program) = (function!(c"slurm_xstrdup", Copy)?, CString::new(program).ok()?);
+        // SAFETY: the list has a first word, which Slurm may free, and a task has one thread.
+        unsafe { self.argv_list()?.write(copy(program.as_ptr())) };
         Some(())
     }
 
-    /// Slurm's record of the task. SPANK tells only the step's argv, which is not the task's under
-    /// `--multi-prog` or another plugin's wrapper, and before 23.11 has no way to change it.
-    fn task(&self) -> Option<NonNull<TaskRecord>> {
-        let ids = (self.number(Item::LocalTask)?, self.number(Item::GlobalTask)?);
-        // SAFETY: Slurm has just accepted the handle as a task's. The layouts are those of the
-        // release that this library was built for, and Slurm loads it into no other.
-        unsafe {
-            let task = NonNull::new((*self.0.cast::<Handle>()).task)?;
-            let TaskRecord { local_id, global_id, argc, argv, .. } = *task.as_ptr();
-            let sound = (local_id, global_id) == ids && argc > 0 && !argv.is_null();
-            sound.then_some(task)
-        }
+    /// In a task, puts words before its argv, if Slurm [`CAN_PREPEND`].
+    pub fn prepend(&self, words: &[Bytes]) -> Option<()> {
+        type Prepend = unsafe extern "C" fn(ffi::spank_t, c_int, *const *const c_char) -> c_int;
+        let prepend = function!(c"spank_prepend_task_argv", Prepend)?;
+        let words = words.iter().map(|word| CString::new(&word[..]).ok());
+        let words: Vec<_> = words.collect::<Option<_>>()?;
+        let list: Vec<_> = words.iter().map(|word| word.as_ptr()).collect();
+        // SAFETY: it copies as many strings as it is told.
+        (unsafe { prepend(self.0, list.len().try_into().ok()?, list.as_ptr()) } == 0).then_some(())
     }
-}
-
-/// The start of what a `spank_t` points to. This and the next are not in the public headers.
-#[repr(C)]
-struct Handle {
-    _magic: c_int,
-    _plugin: *const c_void,
-    _hook: c_int,
-    _step: *const c_void,
-    task: *mut TaskRecord,
-}
-
-#[repr(C)]
-struct TaskRecord {
-    _lock: libc::pthread_mutex_t,
-    _state: c_int,
-    /// A pointer, with the padding before it.
-    _cpus: [[u32; size_of::<usize>() / 2 - 1]; is_at_least(23, 2) as usize],
-    local_id: u32,
-    global_id: u32,
-    _pid: libc::pid_t,
-    _file_names: [*const c_char; 3],
-    _descriptors: [c_int; 6],
-    _streams: [*const c_void; 3],
-    _flags: [u8; 4],
-    _status: c_int,
-    _usage: [libc::rusage; is_at_least(25, 5) as usize],
-    argc: u32,
-    argv: *const *const c_char,
 }
 
 /// Slurm's result codes by name: all of them where Slurm has a table, which 22.05 has not.
@@ -185,4 +171,27 @@ pub fn codes() -> Vec<(&'static str, i64)> {
         }
     }
     codes
+}
+
+/// What slurm.conf says of a task's last moments before its exec.
+#[derive(Default)]
+pub struct TaskSettings {
+    pub prolog: String,
+    /// `PropagateResourceLimits`, and `PropagateResourceLimitsExcept`.
+    pub limits: String,
+    pub limits_except: String,
+    pub vsize_percent: u16,
+}
+
+pub fn task_settings() -> TaskSettings {
+    // SAFETY: the fields are NULL or strings.
+    let read = |conf: &ffi::slurm_conf_t| unsafe {
+        TaskSettings {
+            prolog: c::string(conf.task_prolog),
+            limits: c::string(conf.propagate_rlimits),
+            limits_except: c::string(conf.propagate_rlimits_except),
+            vsize_percent: conf.vsize_factor,
+        }
+    };
+    super::conf().map(read).unwrap_or_default()
 }

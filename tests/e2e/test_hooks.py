@@ -1,5 +1,6 @@
 """A site's Lua hooks, as docs/hooks.md describes them."""
 
+import os
 import re
 import subprocess
 import textwrap
@@ -190,13 +191,55 @@ def test_a_task_gets_its_changed_environment_under_its_wrappers(sh):
     sh.write("show", '#!/bin/sh\necho "$#:$1:$ADDED:${GONE:-unset}:$INNER:$(nice):${LATE:-}:$(ulimit -n)"\n')
     sh.write("prolog", "#!/bin/sh\necho export LATE=prolog\n")
     done = sh("ulimit -n 321; GONE=1 srun --task-prolog=$PWD/prolog show 'a b' ''")
-    assert done.out == "2:a b:1 %s\n2:unset:1:7:prolog:321\n"
+    assert done.out == f"2:a b:1 %s\n2:unset:1:{min(os.nice(0) + 7, 19)}:prolog:321\n"
     assert notes(sh, 1) == ["env|INNER=1|./show|a b| 0"]
 
     sh.write("programs", "0 echo first %t\n1 /bin/echo second %t\n")
     done = sh("GONE=1 srun -N1 -n2 --multi-prog programs; GONE=1 srun --bcast=$PWD/ echo copied")
     assert sorted(done.lines) == ["copied", "first 0", "second 1"]
     assert {"env|INNER=1|echo|first|0 0", "env|INNER=1|/bin/echo|second|1 1"} < set(notes(sh, 3))
+
+
+@pytest.mark.parametrize("change", ['wrap{"env", "--"}', "exec(brood.argv())"])
+def test_a_changed_multi_prog_task_gets_what_slurm_gives_an_unchanged_one(sh, change):
+    sh.write(
+        "show",
+        '#!/bin/sh\necho "$(printf "<%s>" "$@") $(ulimit -n) $(ulimit -m) $(env | grep -E "$WATCHED" | sort | xargs)"\n',
+    )
+    sh.write(
+        "prolog", "#!/bin/sh\necho export LATE=$SLURM_PROCID $SLURM_SCRIPT_CONTEXT; echo unset GONE; echo print hi\n"
+    )
+    sh.write("programs", "# 0 no\n\n 4,1-2 ./show %t:%o 'a %t' b\\ c\\\n d\n0 show '' x\n* ./show rest%o\n")
+    run = """
+        ulimit -n 321; export GONE=1 WATCHED='^(LATE|GONE|SLURM_RLIMIT|SLURM_BROOD)'
+        srun -N1 -n5 --mem=100 --task-prolog=$PWD/prolog --multi-prog programs 'for all'
+    """
+    unchanged = sorted(sh(run).lines)
+    assert len(unchanged) == 10 and any(line.startswith("<2:2><a %t><b c><d><for all> 321 ") for line in unchanged)
+    install(sh, f"function slurm_runtime_run() note(#brood.argv()) return brood.{change} end")
+    assert sorted(sh(run).lines) == unchanged
+    assert sorted(notes(sh, 5)) == ["3", "4", "6", "6", "6"]
+
+
+SITE_PROLOG = "#!/bin/sh\necho export SITE=prolog\nexit ${STATUS:-0}\n"
+
+
+@pytest.mark.cluster(conf=[f"TaskProlog={CONF}/task-prolog"], files={"task-prolog": SITE_PROLOG})
+def test_the_sites_task_prolog_runs_before_a_wrapped_task_and_may_fail_it(sh):
+    install(sh, 'function slurm_runtime_run() return brood.wrap{"env", "WRAPPED=yes"} end')
+    sh.write("programs", "0 printenv SITE WRAPPED\n")
+    for command in ("srun printenv SITE WRAPPED", "srun --multi-prog programs"):
+        assert sh(command).lines == ["prolog", "yes"]
+        done = sh(f"STATUS=3 {command}", 3)
+        assert done.out == "" and "TaskProlog failed" in done.err
+    assert sh("sbatch -Q -W -o log --wrap 'printenv SITE WRAPPED'; cat log").lines == ["prolog", "yes"]
+
+
+def test_a_missing_replacement_is_named(sh):
+    install(sh, 'function slurm_runtime_run() return brood.exec{"no-such-program"} end')
+    sh.write("programs", "0 true\n")
+    for command in ("srun true", "srun --multi-prog programs"):
+        assert "cannot run no-such-program" in sh(command, 2).err
 
 
 def test_the_commands_call_the_optional_hooks(sh):

@@ -3,15 +3,15 @@
 //! An error from slurmstepd itself would drain the node, and the user would not see it. So a failed
 //! setup is only remembered, and each task, which inherits that memory, reports it and ends.
 
+use super::command::{MultiProg, TaskCommand};
 use super::{relay, step_name, tell};
 use crate::hooks::sandbox::Place;
 use crate::hooks::{Call, Changes, Hook, Level, Script, Subject, Task};
 use crate::model::{shown, variable};
-use crate::os::{own::exit_now, path, say};
+use crate::os::{own::exit_now, say};
 use crate::slurm::StepId;
 use crate::slurm::spank::{Item, Spank};
 use crate::slurm::{controller, ffi};
-use bytes::Bytes;
 use std::sync::OnceLock;
 
 static STEP: OnceLock<ThisStep> = OnceLock::new();
@@ -77,7 +77,7 @@ pub fn cleanup(script: &Script) {
 }
 
 /// Returns if Slurm is to go on and exec the task.
-pub fn start_task(handle: &Spank, script: &Result<Script, String>) {
+pub fn start_task(handle: &Spank, script: &Result<Script, String>, multi_prog: Option<MultiProg>) {
     let Some(step) = STEP.get() else { fail(1, "the hooks of this step were not set up") };
     let task = handle.number(Item::LocalTask).unwrap_or_default();
     if task == 0 {
@@ -95,10 +95,15 @@ pub fn start_task(handle: &Spank, script: &Result<Script, String>) {
         exit_now(1);
     };
 
-    if let Err((_, fault)) = run_in_task(handle, script, step, Hook::TaskInit, task) {
+    let command = TaskCommand::read(handle, StepId { job: step.job, step: step.id }, multi_prog);
+    let mut command = command.unwrap_or_else(|| fail(1, "Slurm has no command for this task"));
+    if let Err((_, fault)) = run_in_task(handle, script, step, Hook::TaskInit, &mut command) {
         log::error!("{fault}");
     }
-    if let Err((status, fault)) = run_in_task(handle, script, step, Hook::Run, task) {
+    if let Err((status, fault)) = run_in_task(handle, script, step, Hook::Run, &mut command) {
+        fail(status, &fault);
+    }
+    if let Err((status, fault)) = command.apply(handle) {
         fail(status, &fault);
     }
 }
@@ -109,25 +114,18 @@ fn fail(status: u8, message: &str) -> ! {
     exit_now(status)
 }
 
-/// Calls a hook and makes its changes. An error comes with an exit status for the task.
+/// Calls a hook and notes its changes. An error comes with an exit status for the task.
 fn run_in_task(
     handle: &Spank,
     script: &Script,
     step: &ThisStep,
     hook: Hook,
-    id: u32,
+    command: &mut TaskCommand,
 ) -> Result<(), (u8, String)> {
     let fault = |message: String| (1, message);
-    let unknown = "this Slurm keeps its tasks in a form that brood does not know: rebuild brood";
-    let mut argv = handle.task_argv().ok_or_else(|| fault(unknown.into()))?;
-    let environment = handle.environment();
-    if let Some(program) = argv.first_mut().filter(|program| program.ends_with(b"/")) {
-        // `--bcast=DIRECTORY/`: Slurm would complete the name only just before the exec.
-        let node = variable(&environment, "SLURMD_NODENAME").unwrap_or_default();
-        let file = format!("slurm_bcast_{}.{}_", step.job, step.id);
-        *program = [program, file.as_bytes(), node].concat().into();
-    }
-    let subject = Subject::Task(step.name.clone(), id, Task { argv: argv.clone(), environment });
+    let id = handle.number(Item::LocalTask).unwrap_or_default();
+    let task = Task { argv: command.argv(), environment: handle.environment() };
+    let subject = Subject::Task(step.name.clone(), id, task);
     let outcome = script.call(step.call(hook, subject, Place::Thread), relay).map_err(fault)?;
     if outcome.exited {
         exit_now(outcome.code as u8);
@@ -136,32 +134,11 @@ fn run_in_task(
     if outcome.code != 0 && !declined {
         return Err(((outcome.code as u8).max(1), script.refusal(hook, &outcome)));
     }
-    change(handle, argv, outcome.changes)
-        .ok_or_else(|| fault(format!("Slurm did not take the changes of {}", hook.name())))
-}
-
-fn change(handle: &Spank, argv: Vec<Bytes>, changes: Changes) -> Option<()> {
-    for (name, value) in &changes.environment {
-        handle.set_variable(name, value.as_deref())?;
+    let Changes { environment, command: replacement, wrapper } = outcome.changes;
+    for (name, value) in &environment {
+        let refused = || fault(format!("Slurm did not take the changes of {}", hook.name()));
+        handle.set_variable(name, value.as_deref()).ok_or_else(refused)?;
     }
-    if changes.command.is_none() && changes.wrapper.is_empty() {
-        return Some(());
-    }
-    let mut argv = changes.command.unwrap_or(argv);
-    // Slurm falls back on the working directory for a program; a wrapper's `execvp` does not.
-    if let Some(program) = argv.first_mut()
-        && !changes.wrapper.is_empty()
-        && only_here(program, &handle.environment())
-    {
-        *program = [&b"./"[..], program].concat().into();
-    }
-    handle.set_task_argv(&[changes.wrapper, argv].concat())
-}
-
-/// Whether a bare name is a file in the working directory and none on the task's PATH.
-fn only_here(program: &[u8], environment: &[Bytes]) -> bool {
-    let mut search = variable(environment, "PATH").unwrap_or_default().split(|&byte| byte == b':');
-    !program.contains(&b'/')
-        && path(program).is_file()
-        && !search.any(|place| !place.is_empty() && path(place).join(path(program)).is_file())
+    command.change(replacement, wrapper, &handle.environment());
+    Ok(())
 }
