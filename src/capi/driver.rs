@@ -45,7 +45,7 @@ impl Child {
         let (sender, reports) = crossbeam_channel::unbounded();
         Self {
             slots: Slots::of_named(&demands),
-            id: spawns.submit(&mut cx, ((), None), request.into(), Some(demands)),
+            id: spawns.submit(&mut cx, ((), None), request.into(), Some(demands), None),
             spawns,
             cx,
             job: Job::default(),

@@ -6,7 +6,7 @@ use super::placement::Demand;
 use crate::model::{Exit, Host, Key, Layout, Proc, Programs, SpawnRequest, WorldId};
 use crate::wire::link::Note;
 use bytes::Bytes;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 /// The sequence number of a spawn.
 pub type SpawnId = u64;
@@ -21,6 +21,7 @@ pub enum Command {
     Cancel(WorldId),
     CheckJob,
     FindHubs { known: Vec<WorldId> },
+    Resolve(String),
 }
 
 /// The ways to end a spawn's process, from the mildest.
@@ -41,6 +42,8 @@ pub struct Launch {
     /// The host of each rank; empty to let the launcher choose.
     pub hosts: Vec<String>,
     pub component: Option<u32>,
+    /// The GPUs of each rank, out of those in [`Report::Gpus`].
+    pub gpus: Vec<Vec<u32>>,
     pub environment: Vec<Bytes>,
     pub programs: Programs,
 }
@@ -51,6 +54,9 @@ pub enum Report {
         spawn: SpawnId,
         outcome: Result<(SpawnRequest, Vec<Demand>), String>,
     },
+    /// The job's GPUs that children may have on each host. It comes once, if there are any, before
+    /// the first spawn is prepared.
+    Gpus(Vec<(String, Vec<u32>)>),
     /// The world has its number and its nodes. Those may join before this is reported.
     Created {
         spawn: SpawnId,
@@ -77,6 +83,8 @@ pub enum Report {
     Job(Result<JobState, String>),
     /// Absent if the search failed.
     Hubs(Option<Vec<(SocketAddr, Key)>>),
+    /// A host's name, and the address by which the cluster reaches it, if that is known.
+    Resolved(String, Option<IpAddr>),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,6 +5,7 @@
 //! other modules are what they are built from.
 #![forbid(unsafe_code)]
 
+pub mod binding;
 pub mod dmdx;
 pub mod gather;
 pub mod hub;

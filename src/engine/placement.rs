@@ -1,11 +1,12 @@
 //! Where spawned processes go: free slots first, then the least loaded nodes. It never waits for
 //! room, since the parent that holds the room may be waiting for its children.
 
+use super::binding::Ledger;
 use super::launch::Launch;
-use crate::model::{Allocation, Command, Host, HostSlots, Proc, Programs, SpawnRequest};
-use crate::model::{shown, soft_sizes};
+use crate::model::{Allocation, Binding, Command, Host, HostSlots, Proc, Programs, SpawnRequest};
+use crate::model::{TaskNeeds, shown, soft_sizes};
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap, HashSet};
+use std::collections::{BTreeMap, BinaryHeap, HashMap, HashSet};
 
 /// What one command asks for.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +30,8 @@ impl Demand {
 pub struct Slots {
     allocation: Allocation,
     load: Vec<u32>,
+    /// For the hosts where any rank has been bound.
+    ledgers: HashMap<usize, Ledger>,
     by_name: HashMap<String, usize>,
     /// The hosts that the job no longer has. They keep their indices.
     left: HashSet<usize>,
@@ -45,6 +48,13 @@ pub struct Placement {
     pub hosts: Vec<usize>,
 }
 
+/// The host and the GPUs of each rank of a spawn, until its world takes them over.
+#[derive(Default)]
+pub struct Held {
+    pub hosts: Vec<usize>,
+    pub gpus: Vec<Vec<u32>>,
+}
+
 /// One spawn while it is being placed.
 struct Attempt<'a> {
     slots: &'a Slots,
@@ -58,6 +68,7 @@ impl Slots {
         Self {
             by_name: names.zip(0..).collect(),
             load: vec![0; allocation.hosts.len()],
+            ledgers: HashMap::new(),
             allocation,
             left: HashSet::new(),
             known: true,
@@ -75,10 +86,14 @@ impl Slots {
         let (mut hosts, mut seen) = (Vec::new(), HashSet::new());
         for HostSlots { name, .. } in demands.iter().flat_map(|demand| &demand.hosts) {
             if seen.insert(name.to_ascii_lowercase()) {
-                hosts.push(Host { name: name.clone(), slots: 1, component: None });
+                hosts.push(Host { name: name.clone(), slots: 1, ..Host::default() });
             }
         }
         Self::new(Allocation { hosts, most_per_host: u32::MAX })
+    }
+
+    pub fn set_needs(&mut self, needs: impl Fn(&str) -> TaskNeeds) {
+        self.allocation.hosts.iter_mut().for_each(|host| host.needs = needs(&host.name));
     }
 
     pub fn are_known(&self) -> bool {
@@ -142,23 +157,43 @@ impl Slots {
         self.load[host] -= count;
     }
 
-    /// Takes a slot for each process that has been placed, and gives their hosts.
-    pub fn hold(&mut self, placement: &Placement) -> Vec<usize> {
-        placement.hosts.iter().for_each(|&host| self.take(host, 1));
-        placement.hosts.clone()
+    pub fn ledger(&mut self, host: usize) -> &mut Ledger {
+        self.ledgers.entry(host).or_default()
     }
 
-    pub fn give_back_each(&mut self, hosts: &[usize]) {
-        hosts.iter().for_each(|&host| self.give_back(host, 1));
+    /// Takes a slot, and any GPUs, for each process that has been placed.
+    pub fn hold(&mut self, placement: &Placement) -> Held {
+        let mut ranks_on: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for (rank, &host) in placement.hosts.iter().enumerate() {
+            self.take(host, 1);
+            ranks_on.entry(host).or_default().push(rank);
+        }
+        let mut gpus = vec![Vec::new(); placement.hosts.len()];
+        for (host, ranks) in ranks_on {
+            let Some(ledger) = self.ledgers.get_mut(&host) else { continue };
+            let taken = ledger.take_gpus(&self.allocation.hosts[host].needs.gpus, ranks.len());
+            ranks.into_iter().zip(taken).for_each(|(rank, taken)| gpus[rank] = taken);
+        }
+        Held { hosts: placement.hosts.clone(), gpus }
     }
 
-    /// What the launcher needs to start a request that has been placed.
+    pub fn release(&mut self, held: &Held) {
+        for (&host, gpus) in held.hosts.iter().zip(&held.gpus) {
+            self.give_back(host, 1);
+            if let Some(ledger) = self.ledgers.get_mut(&host) {
+                ledger.give_back(&Binding { gpus: gpus.clone(), ..Binding::default() });
+            }
+        }
+    }
+
+    /// What the launcher needs to start a request that has been placed, but for its GPUs.
     pub fn launch(&self, request: &SpawnRequest, at: &Placement, parent: Option<Proc>) -> Launch {
         Launch {
             name: request.name(),
             counts: at.counts.clone(),
             hosts: at.hosts.iter().map(|&host| self.host(host).name.clone()).collect(),
             component: at.hosts.first().and_then(|&host| self.host(host).component),
+            gpus: Vec::new(),
             environment: request.environment.clone(),
             programs: Programs::new(request, &at.counts, parent),
         }

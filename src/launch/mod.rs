@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod prepare;
+pub mod script;
 pub mod step;
 
 use crate::engine::launch::{Command, Launch, Report, SpawnId, Stop};
@@ -36,6 +37,9 @@ pub trait Launcher {
     /// Looks for the job's other hubs, for [`Report::Hubs`].
     fn find_hubs(&mut self, known: Vec<WorldId>);
 
+    /// Looks up the address by which the cluster reaches a host, for [`Report::Resolved`].
+    fn resolve(&mut self, host: String);
+
     fn obey(&mut self, command: Command) {
         match command {
             Command::Prepare { spawn, parent, request } => self.prepare(spawn, parent, *request),
@@ -45,6 +49,7 @@ pub trait Launcher {
             Command::Cancel(world) => self.cancel(world),
             Command::CheckJob => self.check_job(),
             Command::FindHubs { known } => self.find_hubs(known),
+            Command::Resolve(host) => self.resolve(host),
         }
     }
 }

@@ -159,3 +159,13 @@ pub fn ranges(numbers: &[u32]) -> String {
     });
     runs.collect::<Vec<_>>().join(",")
 }
+
+/// Reads what [`ranges`] writes, for numbers as small as those of a node's CPUs.
+pub fn parse_ranges(text: &str) -> Option<Vec<u32>> {
+    let mut numbers = Vec::new();
+    for range in text.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        numbers.extend((first.parse::<u16>().ok()?..=last.parse().ok()?).map(u32::from));
+    }
+    Some(numbers)
+}

@@ -75,5 +75,8 @@ pub const SPAWN_PROCESSES: u32 = 1 << 22;
 /// A packed spawn request: a PMI message and an environment.
 pub const SPAWN_BYTES: usize = 4 * PMI_MESSAGE;
 
+/// The script that starts a spawned program in a container. Linux takes 128 KiB in one variable.
+pub const CONTAINED_COMMAND: usize = 127 << 10;
+
 /// A host file or a settings file.
 pub const TEXT_FILE: u64 = 16 << 20;

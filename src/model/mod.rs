@@ -1,7 +1,9 @@
 //! The values that every other layer speaks of: ids, layouts, requests, settings and limits.
 #![forbid(unsafe_code)]
 
+mod binding;
 mod collective;
+pub mod gpu_variables;
 mod hosts;
 mod ids;
 mod layout;
@@ -13,10 +15,11 @@ mod text;
 pub mod variables;
 mod world;
 
+pub use binding::{Binding, Cpu, GpuRule, Share, TaskNeeds};
 pub use collective::{Collective, Kind, Ranks, Segment};
 pub use hosts::{Expand, HostSlots, parse_hosts};
 pub use ids::{Proc, WorldId};
-pub use layout::{Layout, ranges};
+pub use layout::{Layout, parse_ranges, ranges};
 pub use request::{Failure, Group, Lifetime, Name, Protocol, Reply, Request, Value};
 pub use settings::{Settings, Trace};
 pub use spawn::{Command, Program, SpawnRequest, soft_sizes};

@@ -15,6 +15,8 @@ pub struct Settings {
     pub modex_timeout: Duration,
     pub suspend_grace: Duration,
     pub pmix_library: Option<String>,
+    /// The words to put before each spawned program.
+    pub spawn_wrapper: Vec<String>,
     pub trace: Trace,
 }
 
@@ -37,6 +39,7 @@ impl Default for Settings {
             modex_timeout: Duration::from_secs(60),
             suspend_grace: Duration::from_secs(2),
             pmix_library: None,
+            spawn_wrapper: Vec::new(),
             trace: Trace::Off,
         }
     }
@@ -46,7 +49,7 @@ impl Default for Settings {
 type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
 
 /// Each setting's key, variable and parser.
-const TABLE: [(&str, &str, Setter); 9] = [
+const TABLE: [(&str, &str, Setter); 10] = [
     ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
     ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| {
         let size = text.parse().ok().filter(|size| (1..=i32::MAX as u32).contains(size));
@@ -71,6 +74,10 @@ const TABLE: [(&str, &str, Setter); 9] = [
     ("PmixLibrary", "BROOD_PMIX_LIBRARY", |s, text| {
         let path = (!text.is_empty()).then(|| text.to_owned());
         path.map(|path| s.pmix_library = Some(path)).ok_or("the path of libpmix.so")
+    }),
+    ("SpawnWrapper", "BROOD_SPAWN_WRAPPER", |s, text| {
+        let words = if text == "none" { Some(Vec::new()) } else { shlex::split(text) };
+        words.map(|words| s.spawn_wrapper = words).ok_or("a command whose quotes are closed")
     }),
     ("Trace", "BROOD_TRACE", |s, text| {
         s.trace = match switch(text) {

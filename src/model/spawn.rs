@@ -14,6 +14,10 @@ pub struct SpawnRequest {
     pub environment: Vec<Bytes>,
     /// The parent's working directory; empty for that of `srun`.
     pub directory: Bytes,
+    /// Whether the parent has another root directory than its host, as in a container.
+    pub contained: bool,
+    /// The words of `SpawnWrapper`.
+    pub wrapper: Vec<Bytes>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +43,11 @@ pub struct Program {
     pub base: Bytes,
     pub wdir: Option<Bytes>,
     pub path: Option<Bytes>,
+    /// As in [`SpawnRequest`].
+    pub contained: bool,
+    pub wrapper: Vec<Bytes>,
+    /// The CPUs to bind to, if any. The node fills them in for each rank.
+    pub cpus: Vec<u32>,
 }
 
 // Environments hold users' secrets, so traces show none.
@@ -79,7 +88,7 @@ impl SpawnRequest {
                     limits::SPAWN_PROCESSES
                 ));
             }
-            let program = command.to_program(&self.directory);
+            let program = command.to_program(self);
             let texts = program.argv.iter().chain(&program.environment);
             let mut texts = texts.chain(&program.wdir).chain(&program.path);
             if let Some(text) = texts.find(|text| text.contains(&0)) {
@@ -127,8 +136,8 @@ impl Command {
         (!value.is_empty()).then_some(value)
     }
 
-    /// What the trampoline runs for a parent that works in `base`.
-    pub fn to_program(&self, base: &Bytes) -> Program {
+    /// What the trampoline runs for this command of `request`.
+    pub fn to_program(&self, request: &SpawnRequest) -> Program {
         let listed = self.info("env").into_iter().flat_map(|text| {
             let lines = text.split(|&byte| byte == b'\n');
             lines.filter(|line| !line.is_empty()).map(|line| text.slice_ref(line))
@@ -136,9 +145,12 @@ impl Command {
         Program {
             argv: [&self.program].into_iter().chain(&self.arguments).cloned().collect(),
             environment: listed.chain(self.environment.iter().cloned()).collect(),
-            base: base.clone(),
+            base: request.directory.clone(),
             wdir: self.info("wdir").cloned(),
             path: self.info("path").cloned(),
+            contained: request.contained,
+            wrapper: request.wrapper.clone(),
+            cpus: Vec::new(),
         }
     }
 }

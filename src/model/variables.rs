@@ -2,11 +2,27 @@
 
 use super::Proc;
 
-/// What MPI libraries need, unless the user has said otherwise. MPICH 5 refuses to choose between
-/// PMI and PMIx when it sees the variables of both. Intel MPI would guess the layout from Slurm's
-/// variables, and guesses an uneven one wrongly.
-pub const MPI_DEFAULTS: [(&str, &str); 2] =
-    [("MPIR_CVAR_PMI_VERSION", "1"), ("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping")];
+/// What MPI libraries need in a job, unless the user has said otherwise.
+pub fn defaults(job: u32) -> [(&'static str, String); 3] {
+    // Any sixteen digits that no other job has. The second half keeps them apart from Slurm's own.
+    let key = format!("{job:08x}62726f6f");
+    [
+        // MPICH 5 refuses to choose between PMI and PMIx when it sees the variables of both.
+        ("MPIR_CVAR_PMI_VERSION", "1".into()),
+        // Intel MPI would guess the layout from Slurm's variables, and guesses an uneven one wrongly.
+        ("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping".into()),
+        // On Omni-Path, only ranks of Open MPI that have the same key can talk.
+        ("OMPI_MCA_orte_precondition_transports", format!("{key}-{key}")),
+    ]
+}
+
+pub const SLINGSHOT_VNIS: &str = "SLINGSHOT_VNIS";
+
+/// Slurm lists a step's own virtual network, and then the job's if there is one. libfabric takes
+/// the first, on which no other step can be reached.
+pub fn job_vni_first(list: &str) -> Option<String> {
+    list.split_once(',').map(|(step, job)| format!("{job},{step}"))
+}
 
 /// The PMIx server's own name, which is in the address that clients are given.
 pub const PMIX_SERVER: &str = "brood-server";

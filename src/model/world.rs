@@ -1,6 +1,6 @@
 //! Worlds, the allocation that they run in, and how their ranks end.
 
-use super::{Layout, Proc, Program, SpawnRequest, WorldId};
+use super::{Layout, Proc, Program, SpawnRequest, TaskNeeds, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -27,8 +27,7 @@ pub struct Programs {
 impl Programs {
     /// For a request whose commands get `counts` processes.
     pub fn new(request: &SpawnRequest, counts: &[u32], parent: Option<Proc>) -> Self {
-        let programs =
-            request.commands.iter().map(|command| command.to_program(&request.directory));
+        let programs = request.commands.iter().map(|command| command.to_program(request));
         Self {
             parent,
             programs: counts.iter().copied().zip(programs).collect(),
@@ -64,13 +63,17 @@ pub struct Allocation {
     pub most_per_host: u32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     pub name: String,
     /// How many tasks the job was given room for.
     pub slots: u32,
     /// The component of a heterogeneous job that it belongs to.
     pub component: Option<u32>,
+    /// The job's CPUs there, which Slurm may count in cores or in threads.
+    pub cpus: u32,
+    /// What the first step asks for each task that runs there.
+    pub needs: TaskNeeds,
 }
 
 /// How a process ended.

@@ -56,7 +56,8 @@ impl Server {
             Action::Survey => self.node.handle(Event::Surveyed(processes::survey(&self.ranks))),
             Action::Examine(sequence) => {
                 let (stepd_is_stopped, stalled) = (self.stepd_is_stopped(), self.net.stalled());
-                let examination = Examination { stepd_is_stopped, stalled };
+                let tasks = processes::describe(&self.ranks);
+                let examination = Examination { stepd_is_stopped, tasks, stalled };
                 self.node.handle(Event::Examined(sequence, examination));
             }
 

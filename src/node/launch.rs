@@ -7,28 +7,31 @@ use crate::engine::node::Event;
 use crate::launch::step::plan;
 use crate::model::variables::SERVER_ENVIRONMENT;
 use crate::model::{Program, SpawnRequest};
+use crate::os::events::watch;
 use crate::os::procfs;
 use crate::wire::frame;
 use bytes::{Buf, Bytes};
 use mio::Interest;
 use mio::unix::SourceFd;
 use rustix::net::SendFlags;
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-/// The socket of a task that waits for its program. The task closes it by exec, or first writes
-/// why it cannot.
+/// The socket of a task that waits for its program: see [`crate::wire::local::TRAMPOLINE`].
 pub struct Trampoline {
     socket: UnixStream,
+    /// The pipe of the shell that starts it in a container.
+    report: Option<File>,
     /// What is left to send, once the program is known.
     unsent: Option<Bytes>,
     complaint: Vec<u8>,
 }
 
 impl Trampoline {
-    pub fn new(socket: UnixStream) -> Self {
-        Self { socket, unsent: None, complaint: Vec::new() }
+    pub fn new(socket: UnixStream, report: Option<OwnedFd>) -> Self {
+        Self { socket, report: report.map(File::from), unsent: None, complaint: Vec::new() }
     }
 
     /// Sends and reads what it can, and gives the outcome once there is one.
@@ -41,11 +44,18 @@ impl Trampoline {
                 Err(_) => return None,
             }
         }
-        match self.socket.read_to_end(&mut self.complaint) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => None,
-            _ if self.complaint.is_empty() => Some(Ok(())),
-            _ => Some(Err(String::from_utf8_lossy(&self.complaint).into_owned())),
-        }
+        let finished = match &mut self.report {
+            Some(pipe) => {
+                let _ = pipe.read_to_end(&mut self.complaint);
+                self.complaint.pop_if(|byte| *byte == b'\n').is_some()
+            }
+            None => {
+                let read = self.socket.read_to_end(&mut self.complaint);
+                !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            }
+        };
+        let complaint = String::from_utf8_lossy(&self.complaint).into_owned();
+        finished.then_some(if complaint.is_empty() { Ok(()) } else { Err(complaint) })
     }
 }
 
@@ -61,6 +71,7 @@ impl Rank {
         spawn.environment.retain(|entry| plan::is_heritable(entry));
         let directory = pids().find_map(procfs::directory).or_else(|| procfs::directory("self"));
         spawn.directory = directory.unwrap_or_default();
+        spawn.contained = pids().any(procfs::has_other_root);
         // Open MPI always names a directory. The parent's own need not exist on every node.
         for command in &mut spawn.commands {
             if command.info("wdir") == Some(&spawn.directory) {
@@ -80,6 +91,10 @@ impl Server {
         let source = &mut SourceFd(&trampoline.socket.as_raw_fd());
         let both = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(source, token(slot, EXEC), both)?;
+        if let Some(pipe) = &trampoline.report {
+            rustix::io::ioctl_fionbio(pipe, true)?;
+            watch(self.poll.registry(), pipe, token(slot, EXEC))?;
+        }
         self.read_launch(slot);
         Ok(())
     }

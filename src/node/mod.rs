@@ -15,9 +15,11 @@ pub mod sweep;
 pub mod trampoline;
 
 use crate::engine::node::{Asker, Event, Node, Setup};
+use crate::model::gpu_variables::StepGpus;
 use crate::model::{Reply, Request, Time, WorldId};
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, ports};
+use crate::os::cpus::Topology;
 use crate::os::events::{Clock, Mailbox, watch};
 use crate::os::signal::SignalFd;
 use crate::os::{self, own};
@@ -80,6 +82,7 @@ struct Server {
 
     /// In the order that they came. A rank's index here is its slot.
     ranks: Vec<Rank>,
+    topology: Topology,
     /// The slots that have more to read, and those that have answers to write.
     unread: BTreeSet<usize>,
     unwritten: Vec<usize>,
@@ -143,6 +146,7 @@ impl Server {
         logger::install(mailbox);
         let reserved = std::env::var("SLURM_STEP_RESV_PORTS").ok();
         let attributes = reserved.map(|ports| ("mpi_reserved_ports".into(), ports.into()));
+        let mut topology = Topology::default();
         let node = Node::new(Setup {
             contact: first.contact,
             hub: first.hub,
@@ -152,6 +156,8 @@ impl Server {
             tasks: first.local_size,
             orderly: first.orderly,
             attributes: attributes.into_iter().collect(),
+            cpus: if first.contact.spawned { topology.pool(first.pid) } else { Vec::new() },
+            gpus: StepGpus::read(|name| std::env::var(name).ok()),
         });
         Ok(Self {
             node,
@@ -167,6 +173,7 @@ impl Server {
             orderly: first.orderly,
             stepd_may_go: false,
             ranks: Vec::new(),
+            topology,
             unread: BTreeSet::new(),
             unwritten: Vec::new(),
             farewells: Vec::new(),
@@ -261,9 +268,9 @@ impl Server {
     }
 
     fn add_task(&mut self, task: Task) -> io::Result<()> {
-        let rank = task.call.rank;
+        let (rank, binding) = (task.call.rank, self.topology.binding(task.call.pid));
         self.ranks.push(Rank::new(task, self.ranks.len(), self.poll.registry())?);
-        self.handle(Event::Task(rank));
+        self.handle(Event::Task(rank, binding));
         Ok(())
     }
 

@@ -3,7 +3,8 @@
 use super::{Server, rank::Rank};
 use crate::engine::node::{Event, Survey};
 use crate::model::Exit;
-use crate::os::{cgroup, process, procfs};
+use crate::os::{cgroup, cpus, process, procfs};
+use crate::wire::link::Task;
 use libc::{SIGKILL, SIGSTOP, SIGTSTP};
 use std::collections::HashSet;
 
@@ -15,6 +16,14 @@ pub fn all(ranks: &[Rank]) -> Vec<procfs::Stat> {
     let groups = live.iter().filter_map(|&pid| procfs::stat(pid)).map(|stat| stat.group);
     let led = |group: &i32| ranks.iter().any(|rank| rank.process.pid == *group);
     procfs::tree(&live, &groups.filter(led).collect::<Vec<_>>())
+}
+
+pub fn describe(ranks: &[Rank]) -> Vec<Task> {
+    let describe = |rank: &Rank| {
+        let pid = rank.process.pid;
+        Task { rank: rank.rank, pid, cpus: cpus::allowed(pid) }
+    };
+    ranks.iter().filter(|rank| !rank.ended).map(describe).collect()
 }
 
 pub fn signal_all(ranks: &[Rank], signal: i32) {

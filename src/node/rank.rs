@@ -105,15 +105,16 @@ impl Rank {
     }
 
     /// Reads once. Until the rank has spoken, what comes with the bytes matters too.
-    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<(usize, Option<Trampoline>)> {
         let mut socket = self.socket.as_ref().ok_or(ErrorKind::WouldBlock)?;
         if self.speaker.is_some() {
             return Ok((socket.read(buffer)?, None));
         }
-        let fd::Received { length, mut fds, sender } =
+        let fd::Received { length, fds, sender } =
             fd::receive_with(socket, buffer, RecvFlags::empty())?;
-        if buffer[..length] == [TRAMPOLINE] && !fds.is_empty() {
-            return Ok((length, fds.pop()));
+        let mut fds = fds.into_iter();
+        if let ([TRAMPOLINE], Some(socket)) = (&buffer[..length], fds.next()) {
+            return Ok((length, Some(Trampoline::new(socket.into(), fds.next()))));
         }
         if length > 0 {
             self.speaker = Some(sender.map_or(0, |sender| sender.pid.as_raw_nonzero().get()));
@@ -150,8 +151,8 @@ impl Server {
             match rank.receive(&mut buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Ok((0, _)) | Err(_) => return self.close_rank(slot),
-                Ok((_, Some(socket))) => {
-                    rank.trampoline = Some(Trampoline::new(socket.into()));
+                Ok((_, Some(trampoline))) => {
+                    rank.trampoline = Some(trampoline);
                     self.handle(Event::Trampoline(self.ranks[slot].rank));
                 }
                 Ok((length, None)) => {

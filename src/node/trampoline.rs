@@ -8,7 +8,7 @@ use rustix::fs::Access;
 use rustix::net::SendFlags;
 use std::ffi::OsStr;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -19,12 +19,8 @@ pub fn run() -> io::Result<()> {
     let number = std::env::var("PMI_FD").ok().and_then(|number| number.parse().ok());
     let number = number
         .ok_or_else(|| io::Error::other("`brood exec` is started by a spawn, not by hand"))?;
-    let (mut socket, theirs) = UnixStream::pair()?;
-    let asked = fd::duplicate(number)
-        .and_then(|pmi| fd::send_with(pmi, &[TRAMPOLINE], &[theirs.as_fd()], SendFlags::empty()));
-    drop(theirs);
-    let program = match asked.and_then(|()| fd::receive_value(&socket, limits::SPAWN_BYTES)) {
-        Ok(program) => program,
+    let (program, mut socket) = match fd::duplicate(number).and_then(|pmi| ask(pmi.as_fd(), None)) {
+        Ok(answer) => answer,
         Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK)) => {
             return Err(io::Error::other(
                 "cannot reach the node server on PMI_FD, which a wrapper must keep open",
@@ -34,6 +30,20 @@ pub fn run() -> io::Result<()> {
         Err(_) => return Ok(()),
     };
     socket.write_all(exec(&program).as_bytes())
+}
+
+/// Gets this task's program, and binds to its CPUs. `report` is the pipe of a shell that will
+/// start it.
+pub fn ask(pmi: BorrowedFd, report: Option<OwnedFd>) -> io::Result<(Program, UnixStream)> {
+    let (socket, theirs) = UnixStream::pair()?;
+    let fds: Vec<_> =
+        [theirs.as_fd()].into_iter().chain(report.as_ref().map(AsFd::as_fd)).collect();
+    fd::send_with(pmi, &[TRAMPOLINE], &fds, SendFlags::empty())?;
+    drop(theirs);
+    let program: Program = fd::receive_value(&socket, limits::SPAWN_BYTES)?;
+    // They are among those that the task has, unless an admin has just taken some away.
+    let _ = os::cpus::bind(&program.cpus);
+    Ok((program, socket))
 }
 
 /// Returns why it could not.

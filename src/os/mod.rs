@@ -3,6 +3,7 @@
 
 pub mod c;
 pub mod cgroup;
+pub mod cpus;
 pub mod events;
 pub mod fd;
 pub mod own;

@@ -99,6 +99,11 @@ pub fn directory(pid: impl std::fmt::Display) -> Option<Bytes> {
     Some(std::fs::read_link(format!("/proc/{pid}/cwd")).ok()?.into_os_string().into_vec().into())
 }
 
+pub fn has_other_root(pid: i32) -> bool {
+    let identity = |path: &str| std::fs::metadata(path).map(|root| (root.dev(), root.ino())).ok();
+    identity(&format!("/proc/{pid}/root")).is_some_and(|root| Some(root) != identity("/"))
+}
+
 /// A file that a process has mapped, whose name starts with `name`.
 pub struct Mapped {
     pub path: PathBuf,

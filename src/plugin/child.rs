@@ -1,6 +1,5 @@
 //! In a child `srun`: the other end of the step launcher.
 
-use crate::launch::step::plan;
 use crate::model::split_pair;
 use crate::os::{self, fd, own, process, signal};
 use crate::slurm::environment::Environment;
@@ -26,8 +25,8 @@ pub fn meet_launcher(
     let (socket, orders) = meet(&numbers, step).map_err(|error| {
         format!("step {} has lost its parent: {}", step.id, os::describe(&error))
     })?;
-    let heritable = orders.environment.iter().filter(|entry| plan::is_heritable(entry));
-    for (name, value) in heritable.filter_map(split_pair).filter(|(name, _)| !name.is_empty()) {
+    let variables = orders.environment.iter().filter_map(split_pair);
+    for (name, value) in variables.filter(|(name, _)| !name.is_empty()) {
         environment.set(name, value)?;
     }
     Ok(Some(Launcher { socket, role: orders.role }))

@@ -64,9 +64,8 @@ pub unsafe fn forget_outer_step() {
     let Some(world) = WorldId::from_namespace(namespace.as_bytes()) else { return };
     let pmix = variables::for_pmix(Proc { world, rank: 0 }, 0, "");
     let pmi = ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
-    let is_ours =
-        |&(name, value): &(&str, &str)| std::env::var_os(name).is_some_and(|v| v == value);
-    let defaults = variables::MPI_DEFAULTS.into_iter().filter(is_ours).map(|(name, _)| name);
+    let is_ours = |(name, value): &(&str, String)| std::env::var(name).as_ref() == Ok(value);
+    let defaults = variables::defaults(world.job).into_iter().filter(is_ours).map(|(name, _)| name);
     for name in pmix.iter().map(|&(name, _)| name).chain(pmi).chain(defaults) {
         // SAFETY: the caller's promise.
         unsafe { own::forget_variable(name) };
@@ -135,28 +134,23 @@ fn lead(
     };
     let program = shown(options.get("job-name").unwrap_or_default().as_bytes());
     let mut inheritance = Inheritance::new(options, step, &state.components);
-    let cpus_per_task = |host: &str| inheritance.cpus_per_task(host);
-    let slots = allocation::discover(step.id.job, &step.layout, cpus_per_task);
+    let mut slots = allocation::discover(step.id.job, &step.layout, |host| inheritance.needs(host));
     inheritance.extend_to(&slots);
+    slots.set_needs(|host| inheritance.needs(host));
     let family = Family {
         root: contact.world,
         port,
         key,
         cluster: cluster.clone(),
         policy: POLICY.get().cloned(),
+        wrapper: settings.spawn_wrapper.clone(),
         trace: settings.trace != Trace::Off,
     };
     let spawned = spawned.map(Arc::new);
     let engine = engine::Setup {
         id: contact.world,
         layout: step.layout.clone(),
-        description: Description {
-            program,
-            apps: apps.into(),
-            spawned,
-            spawn: None,
-            awaited: false,
-        },
+        description: Description { program, apps: apps.into(), spawned, ..Description::default() },
         slots,
         descriptors: hub::spare_descriptors(step.layout.nodes()),
         settings,

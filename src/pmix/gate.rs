@@ -22,8 +22,7 @@ use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-static VETTED: Lazy<(Sender<TcpStream>, Receiver<TcpStream>)> =
-    Lazy::new(crossbeam_channel::unbounded);
+static VETTED: Lazy<(Sender<OwnedFd>, Receiver<OwnedFd>)> = Lazy::new(crossbeam_channel::unbounded);
 
 /// Whether libpmix has called the executable's `accept`.
 static KNOCKED: AtomicBool = AtomicBool::new(false);
@@ -32,8 +31,8 @@ static KNOCKED: AtomicBool = AtomicBool::new(false);
 const PROOF_PATIENCE: Duration = Duration::from_secs(30);
 
 /// libpmix's header on a 64-bit host, and more than any client's greeting.
-const HEADER: usize = 16;
-const GREETING: usize = 8192;
+pub(super) const HEADER: usize = 16;
+pub(super) const GREETING: usize = 8192;
 
 /// The port that ranks connect to.
 pub struct Gate {
@@ -128,7 +127,7 @@ fn has_greeted(stream: &TcpStream) -> Option<bool> {
 /// Hands a connection to the libpmix that listens at `port`. On loopback a connection is made at
 /// once, unless strangers have filled the queue, and then one of theirs serves as the knock.
 pub(super) fn admit(stream: TcpStream, port: u16) -> io::Result<()> {
-    let _ = VETTED.0.send(stream);
+    let _ = VETTED.0.send(super::remapped::correct(stream)?);
     mio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port).into()).map(drop)
 }
 

@@ -12,6 +12,7 @@ mod ffi;
 pub mod gate;
 mod info;
 mod library;
+mod remapped;
 mod server;
 mod upcalls;
 mod world;

@@ -7,7 +7,8 @@ use crate::net::munge::Munge;
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
 use crate::os::{self, c};
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 /// slurm.conf, as this process read it.
@@ -82,6 +83,29 @@ pub fn cluster() -> Result<Cluster, String> {
             .map_or(ports::DEFAULT_RANGE, |&[low, high]| low..=high),
         munge: Munge { socket: socket.and_then(|socket| CString::new(socket).ok()) },
     })
+}
+
+/// The name of the cluster that `-M` has chosen for this process, if any.
+pub fn chosen_cluster() -> Option<String> {
+    let record = c::symbol(c"working_cluster_rec")?;
+    // SAFETY: the shim expects that variable, and gives NULL or a string.
+    unsafe { c::text(ffi::shim_cluster_name(record.as_ptr())) }?.to_str().ok().map(String::from)
+}
+
+/// The address at which Slurm reaches a node: its `NodeAddr`. This may wait for DNS.
+pub fn node_address(name: &str) -> Option<IpAddr> {
+    type Get = unsafe extern "C" fn(*const c_char, *mut c_void, u16) -> c_int;
+    let name = CString::new(name).ok()?;
+    // SAFETY: this is the function's type, and on success it has filled in a sockaddr_storage.
+    let (_, address) = unsafe {
+        let get = function::<Get>(c"slurm_conf_get_addr").ok()?;
+        socket2::SockAddr::try_init(|storage, _| match get(name.as_ptr(), storage.cast(), 0) {
+            0 => Ok(()),
+            _ => Err(std::io::ErrorKind::NotFound.into()),
+        })
+    }
+    .ok()?;
+    Some(address.as_socket()?.ip().to_canonical()).filter(|address| !address.is_unspecified())
 }
 
 /// The cluster's name and SlurmUser's uid, if this is one of Slurm's processes.

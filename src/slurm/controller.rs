@@ -163,6 +163,21 @@ pub fn generic_resources(job: u32) -> Result<Vec<Gres>, Error> {
     ask([c"slurm_load_job", c"slurm_free_job_info_msg"], request, read)
 }
 
+/// Whether Slurm confines each task to its devices, by cgroup.conf's `ConstrainDevices`.
+pub fn confines_devices() -> Result<bool, Error> {
+    // SAFETY: the field is NULL or a string.
+    let plugins = super::conf().map(|conf| unsafe { string(conf.task_plugin) });
+    if !plugins.is_some_and(|plugins| plugins.contains("cgroup")) {
+        return Ok(false);
+    }
+    let find = required(c"slurm_list_find_first")?.as_ptr();
+    // SAFETY: the functions are those that the shim expects.
+    let request = |call, out| unsafe { ffi::shim_load_conf(call, out) };
+    // SAFETY: as above, and the answer is whole.
+    let read = |answer: &ffi::slurm_conf_t| unsafe { ffi::shim_confines_devices(find, answer) };
+    ask([c"slurm_load_ctl_conf", c"slurm_free_ctl_conf"], request, read)
+}
+
 fn why_ending(state: u32, preempted: bool) -> Option<&'static str> {
     Some(match state {
         ffi::JOB_SUSPENDED => return None,

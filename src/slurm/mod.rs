@@ -17,7 +17,7 @@ pub mod spank;
 pub mod step;
 mod version;
 
-pub use conf::{cluster, conf, conf_path, name_and_admin, settings};
+pub use conf::{chosen_cluster, cluster, conf, conf_path, name_and_admin, node_address, settings};
 pub use hostlist::{can_expand_hosts, expand_hosts};
 pub use library::load;
 pub use step::StepId;

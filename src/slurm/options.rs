@@ -42,6 +42,30 @@ fn component_sets() -> Vec<*mut c_void> {
     sets
 }
 
+/// The options of SPANK plugins that are set, as the variables from which `srun` reads them.
+pub fn spank_variables() -> Vec<(OsString, OsString)> {
+    type Text = *mut *mut c_char;
+    type Next = unsafe extern "C" fn(Text, Text, Text, *mut *mut c_void) -> bool;
+    let mut variables = Vec::new();
+    // SAFETY: this is the function's type, it frees its cursor at the end, and the strings are ours.
+    unsafe {
+        let Ok(next) = function::<Next>(c"spank_option_get_next_set") else { return variables };
+        let (mut plugin, mut name, mut value) = (null_mut(), null_mut(), null_mut());
+        let mut cursor = null_mut();
+        while next(&raw mut plugin, &raw mut name, &raw mut value, &raw mut cursor) {
+            if let [Some(plugin), Some(name), Some(value)] = [plugin, name, value].map(|t| take(t))
+            {
+                let name = [plugin.as_bytes(), b"_", name.as_bytes()].concat().into_iter();
+                let name = name.map(|byte| if byte.is_ascii_alphanumeric() { byte } else { b'_' });
+                let name =
+                    b"SLURM_SPANK__SLURM_SPANK_OPTION_".iter().copied().chain(name).collect();
+                variables.push((OsString::from_vec(name), OsString::from_vec(value.into_bytes())));
+            }
+        }
+    }
+    variables
+}
+
 /// How many components the step has.
 pub fn components() -> usize {
     component_sets().len().max(1)
@@ -102,6 +126,13 @@ impl Options {
             let item = item.trim_start_matches("gres/").trim_start_matches("gres:");
             item.strip_prefix(resource)?.strip_prefix([':', '='])
         })
+    }
+
+    /// What `--tres-bind` says of a resource.
+    pub fn of_binding(&self, resource: &str) -> Option<&str> {
+        let items = self.get("tres-bind")?.to_str()?.split('+');
+        let mut items = items.map(|item| item.trim_start_matches("gres/"));
+        items.find_map(|item| item.strip_prefix(resource)?.strip_prefix(':'))
     }
 
     pub fn cpus_per_task(&self) -> u32 {

@@ -1,5 +1,7 @@
 #include "shim.h"
 #include <errno.h>
+#include <slurm/slurmdb.h>
+#include <strings.h>
 
 #define SINCE(year, month) (SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(year, month, 0))
 #define AS(function) ((__typeof__(&function))call)
@@ -91,4 +93,33 @@ uint32_t shim_job_id(const slurm_job_info_t *job)
 #else
 	return job->job_id;
 #endif
+}
+
+int shim_load_conf(void *call, slurm_conf_t **out)
+{
+	return AS(slurm_load_ctl_conf)(0, out);
+}
+
+/* An item of the public lists in slurm_conf_t. */
+struct setting {
+	const char *name, *value;
+};
+
+static int confines_devices(void *item, void *unused)
+{
+	const struct setting *setting = item;
+	(void)unused;
+	return setting->value && !strcasecmp(setting->name, "ConstrainDevices") && !strcasecmp(setting->value, "yes");
+}
+
+bool shim_confines_devices(void *call, const slurm_conf_t *conf)
+{
+	void *(*find)(void *list, int (*matches)(void *, void *), void *key) = call;
+	return conf->cgroup_conf && find(conf->cgroup_conf, confines_devices, NULL);
+}
+
+const char *shim_cluster_name(void *record)
+{
+	const slurmdb_cluster_rec_t *cluster = *(slurmdb_cluster_rec_t **)record;
+	return cluster ? cluster->name : NULL;
 }

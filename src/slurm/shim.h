@@ -29,3 +29,10 @@ int shim_allocation(void *call, uint32_t job, resource_allocation_response_msg_t
 /* Loads by SLUID if `sluid` is not 0, which fails with ENOTSUP where Slurm cannot. */
 int shim_load_job(void *call, uint32_t job, uint64_t sluid, bool detail, job_info_msg_t **out);
 uint32_t shim_job_id(const slurm_job_info_t *job);
+
+int shim_load_conf(void *call, slurm_conf_t **out);
+/* Takes slurm_list_find_first. */
+bool shim_confines_devices(void *call, const slurm_conf_t *conf);
+
+/* Takes the address of working_cluster_rec. NULL unless the process talks to another cluster. */
+const char *shim_cluster_name(void *record);

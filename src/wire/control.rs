@@ -58,6 +58,17 @@ pub struct StepStatus {
     pub waits: Vec<WaitStatus>,
     /// Its parts that are dead, stopped or cut off, a line each.
     pub problems: Vec<String>,
+    /// The ranks that run, on the nodes that have answered.
+    pub processes: Vec<RankStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankStatus {
+    pub rank: u32,
+    pub pid: i32,
+    pub node: String,
+    pub cpus: Vec<u32>,
+    pub gpus: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,8 +2,8 @@
 
 use super::control::{Answer, Query};
 use crate::model::{
-    Collective, Exit, Failure, Lifetime, Name, Proc, Programs, Protocol, Reply, Request, Settings,
-    WorldId, WorldInfo,
+    Binding, Collective, Cpu, Exit, Failure, Lifetime, Name, Proc, Programs, Protocol, Reply,
+    Request, Settings, WorldId, WorldInfo,
 };
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/4");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -119,6 +119,14 @@ pub enum Up {
         hostname: String,
         /// Whether its slurmstepd lets the server say goodbye, as it does with the SPANK hooks.
         orderly: bool,
+        /// The job's CPUs on the node, if the world is spawned.
+        cpus: Vec<Cpu>,
+    },
+    /// How Slurm has bound some of the node's tasks, and the step's GPUs there. It is not sent if
+    /// there is nothing to say.
+    Bound {
+        tasks: Vec<(u32, Binding)>,
+        gpus: Vec<u32>,
     },
     /// From a task, in place of a join: its node has no server, for this reason. The hub
     /// then closes the link.
@@ -198,6 +206,15 @@ pub struct Findings {
     pub silent: Vec<u32>,
     /// Lines for the user.
     pub problems: Vec<String>,
+    pub tasks: Vec<Task>,
+}
+
+/// A task that runs, and the CPUs that it may run on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub rank: u32,
+    pub pid: i32,
+    pub cpus: Vec<u32>,
 }
 
 /// An unfinished collective on one node.
@@ -247,6 +264,8 @@ pub struct Welcome {
     /// The first rank and the `MPI_APPNUM` of each run of ranks, ascending.
     pub apps: Arc<[(u32, u32)]>,
     pub spawned: Option<Arc<Programs>>,
+    /// What the hub has chosen for each of the node's ranks in turn, if it has a parent.
+    pub bindings: Vec<Binding>,
     pub settings: Settings,
 }
 

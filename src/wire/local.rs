@@ -74,7 +74,14 @@ pub struct TaskCall {
 /// The first byte that the trampoline sends on the PMI socket, which no PMI message starts with.
 /// It comes with a socket, on which the server sends a frame with the `Program`. The trampoline
 /// closes that by `exec`, or first writes why it could not.
+///
+/// A task that starts a shell instead also sends a pipe. On that the shell writes one line: an empty
+/// one just before its `exec`, or why it cannot go on.
 pub const TRAMPOLINE: u8 = 1;
+
+/// The variable with the script that such a shell runs. The launcher sets it empty, and the task
+/// hook fills it in.
+pub const SCRIPT_VARIABLE: &str = "SLURM_BROOD_SCRIPT";
 
 /// The variable that names a child `srun`'s control socket, its true standard error, and the file
 /// of its [`Orders`].
@@ -97,7 +104,7 @@ pub struct Orders {
     pub role: Role,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     /// The step joins the family whose hub listens here.
     Join { job: u32, port: u16, key: Key },

@@ -10,7 +10,7 @@ fn slots(hosts: &[(u32, u32)]) -> Slots {
     let host = |(index, &(slots, _)): (usize, &(u32, u32))| Host {
         name: format!("n{}", index + 1),
         slots,
-        component: None,
+        ..Host::default()
     };
     let mut slots = Slots::new(Allocation {
         hosts: hosts.iter().enumerate().map(host).collect(),

@@ -2,7 +2,7 @@
 
 use super::{Listing, Row, state_name};
 use crate::model::WorldId;
-use crate::wire::control::{SpawnStatus, WaitStatus};
+use crate::wire::control::{RankStatus, SpawnStatus, WaitStatus};
 use serde_json::{Value, json};
 
 pub fn render(listing: &Listing, job: u32, rows: &[Row]) -> Value {
@@ -29,7 +29,12 @@ fn step((_, step): &Row) -> Value {
         "seconds": step.age.as_secs_f64(),
         "problems": step.problems,
         "waits": step.waits.iter().map(wait).collect::<Value>(),
+        "processes": step.processes.iter().map(process).collect::<Value>(),
     })
+}
+
+fn process(RankStatus { rank, pid, node, cpus, gpus }: &RankStatus) -> Value {
+    json!({"rank": rank, "pid": pid, "node": node, "cores": cpus, "gpus": gpus})
 }
 
 fn wait(wait: &WaitStatus) -> Value {

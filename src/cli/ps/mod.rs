@@ -20,6 +20,9 @@ pub struct Options {
     /// A job, or a step with its descendants [default: this shell's job]
     #[arg(value_name = "JOB")]
     target: Option<Target>,
+    /// Also list each rank, with its pid, node, cores and GPUs
+    #[arg(short, long)]
+    long: bool,
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
@@ -58,7 +61,7 @@ pub fn run(options: &Options) -> Result<(), String> {
     let text = if options.json {
         format!("{:#}\n", json::render(&listing, job.leader(), &rows))
     } else {
-        table::render(&listing, &rows)
+        table::render(&listing, &rows, options.long)
     };
     // A reader that has seen enough, as `head`, is no error.
     let _ = fd::write_all(std::io::stdout(), text.as_bytes());
@@ -77,6 +80,7 @@ fn foreign(step: &StepRecord) -> StepStatus {
         age: Duration::from_secs(step.seconds),
         waits: Vec::new(),
         problems: Vec::new(),
+        processes: Vec::new(),
     }
 }
 

@@ -2,22 +2,47 @@
 
 use super::{Listing, Row, state_name};
 use crate::model::{WorldId, ranges};
-use crate::wire::control::{SpawnStatus, WaitStatus};
+use crate::wire::control::{RankStatus, SpawnStatus, WaitStatus};
 use std::time::Duration;
 
 const HEADER: [&str; 7] = ["STEP", "PROGRAM", "RANKS", "NODES", "PROTOCOL", "STATE", "AGE"];
 
-pub fn render(listing: &Listing, rows: &[Row]) -> String {
-    let cells: Vec<_> =
-        [HEADER.map(String::from)].into_iter().chain(rows.iter().map(cells)).collect();
+const RANK_HEADER: [&str; 6] = ["STEP", "RANK", "PID", "NODE", "CORES", "GPUS"];
+
+pub fn render(listing: &Listing, rows: &[Row], long: bool) -> String {
+    let mut parts = vec![columns(HEADER, rows.iter().map(cells))];
+    if long {
+        parts.push(columns(RANK_HEADER, rows.iter().flat_map(rank_cells)));
+    }
+    let notes = notes(listing, rows);
+    parts.extend((!notes.is_empty()).then(|| notes.join("\n") + "\n"));
+    parts.join("\n")
+}
+
+fn columns<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let cells: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
     let width = |column: usize| cells.iter().map(|row| row[column].chars().count()).max();
-    let widths: Vec<_> = (0..HEADER.len()).filter_map(width).collect();
-    let line = |row: &[String; 7]| {
+    let widths: Vec<_> = (0..N).filter_map(width).collect();
+    let line = |row: &[String; N]| {
         let padded = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}"));
         format!("{}\n", padded.collect::<Vec<_>>().join("  ").trim_end())
     };
-    let (table, notes) = (cells.iter().map(line).collect(), notes(listing, rows));
-    if notes.is_empty() { table } else { format!("{table}\n{}\n", notes.join("\n")) }
+    cells.iter().map(line).collect()
+}
+
+fn rank_cells(&(_, step): &Row) -> Vec<[String; 6]> {
+    let list = |numbers: &[u32]| if numbers.is_empty() { "-".into() } else { ranges(numbers) };
+    let cells = |RankStatus { rank, pid, node, cpus, gpus }: &RankStatus| {
+        [
+            step.id.to_string(),
+            rank.to_string(),
+            pid.to_string(),
+            node.clone(),
+            list(cpus),
+            list(gpus),
+        ]
+    };
+    step.processes.iter().map(cells).collect()
 }
 
 fn cells(&(depth, step): &Row) -> [String; 7] {

@@ -7,7 +7,8 @@
 //! |---|---|
 //! | `context` | The timer table and the queue of actions |
 //! | `job` | Whether the job runs, is suspended or is ending |
-//! | `roster`, `departures`, `world` | One world: its nodes, its ranks that have ended, and its life |
+//! | `addresses` | Where nodes reach each other |
+//! | `roster`, `bindings`, `departures`, `world` | One world: its nodes, its cores and GPUs, its ranks that have ended, and its life |
 //! | `worlds` | All worlds, and how they are related |
 //! | `spawns` | From a request to a running child |
 //! | `mesh` | The hubs of the job's other steps |
@@ -19,6 +20,8 @@
 //! The routing itself is in `routing`, with a file for each source of events.
 
 mod account;
+mod addresses;
+mod bindings;
 mod collectives;
 mod context;
 mod departures;

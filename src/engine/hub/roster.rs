@@ -74,7 +74,6 @@ impl Roster {
     /// False unless the node was expected.
     pub fn join(
         &mut self,
-        cx: &mut Context,
         node: u32,
         (link, address): (LinkId, SocketAddr),
         orderly: bool,
@@ -86,7 +85,6 @@ impl Roster {
         (state.presence, state.orderly) = (Presence::Joined(link, address), orderly);
         self.expected -= 1;
         self.joined += 1;
-        self.answer_seekers(cx, node, Some(address));
         true
     }
 
@@ -100,28 +98,27 @@ impl Roster {
     pub fn close(&mut self, cx: &mut Context, slots: &mut Slots) {
         for node in 0..self.nodes.len() as u32 {
             self.release(slots, node, u32::MAX);
-            self.answer_seekers(cx, node, None);
+            for seeker in self.take_seekers(node) {
+                cx.send(seeker, Message::Located(NodeId { world: self.world, node }, None));
+            }
             self.nodes[node as usize].presence = Presence::Done;
         }
         (self.expected, self.unfinished) = (0, 0);
     }
 
-    /// Tells `seeker` where a node listens, once that is known.
-    pub fn locate(&mut self, cx: &mut Context, seeker: LinkId, id: NodeId) {
-        let address = match self.nodes.get_mut(id.node as usize) {
-            Some(Node { presence: Presence::Joined(_, address), .. }) => Some(*address),
-            Some(Node { presence: Presence::Expected, seekers, .. }) => {
-                return seekers.push(seeker);
-            }
-            _ => None,
-        };
-        cx.send(seeker, Message::Located(id, address));
+    /// Where a node has joined from. Otherwise `seeker` is told that it is gone, or noted until it
+    /// joins.
+    pub fn locate(&mut self, cx: &mut Context, seeker: LinkId, id: NodeId) -> Option<SocketAddr> {
+        match self.nodes.get_mut(id.node as usize) {
+            Some(Node { presence: Presence::Joined(_, address), .. }) => return Some(*address),
+            Some(Node { presence: Presence::Expected, seekers, .. }) => seekers.push(seeker),
+            _ => cx.send(seeker, Message::Located(id, None)),
+        }
+        None
     }
 
-    fn answer_seekers(&mut self, cx: &mut Context, node: u32, address: Option<SocketAddr>) {
-        for seeker in std::mem::take(&mut self.nodes[node as usize].seekers) {
-            cx.send(seeker, Message::Located(NodeId { world: self.world, node }, address));
-        }
+    pub fn take_seekers(&mut self, node: u32) -> Vec<LinkId> {
+        std::mem::take(&mut self.nodes[node as usize].seekers)
     }
 
     pub fn usage(&self, node: u32) -> Usage {

@@ -13,8 +13,9 @@ use super::Action;
 use super::context::{Context, Timer};
 use super::job::Job;
 use super::world::Description;
+use crate::engine::binding::Width;
 use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
-use crate::engine::placement::{Demand, Placement, Slots};
+use crate::engine::placement::{Demand, Held, Placement, Slots};
 use crate::model::{Layout, Proc, Programs, SpawnRequest, Time, WorldId, limits};
 use crate::wire::control::SpawnStatus;
 use crate::wire::link::{Edge, Note};
@@ -68,8 +69,9 @@ struct Spawn<R> {
     processes: u32,
     since: Time,
     stage: Stage,
-    /// The host of each rank, whose slots are held until the world takes them over.
-    hosts: Vec<usize>,
+    /// How its parent is bound.
+    width: Option<Width>,
+    held: Held,
     descriptors: u64,
     /// Whether a signal has stopped its launch.
     stopped: bool,
@@ -155,6 +157,7 @@ impl<R> Spawns<R> {
         (requester, parent): (R, Option<Proc>),
         request: Box<SpawnRequest>,
         demands: Option<Vec<Demand>>,
+        width: Option<Width>,
     ) -> SpawnId {
         self.last += 1;
         let sizes = request.commands.iter().map(|c| u32::try_from(c.processes).unwrap_or(0));
@@ -168,7 +171,8 @@ impl<R> Spawns<R> {
                 Some(demands) => Stage::Ready(Order { request, demands }),
                 None => Stage::Queued(request),
             },
-            hosts: Vec::new(),
+            width,
+            held: Held::default(),
             descriptors: 0,
             stopped: false,
         };
@@ -247,8 +251,9 @@ impl<R> Spawns<R> {
             }
         };
         let Some(spawn) = self.spawns.get_mut(&id) else { return false };
-        let launch = slots.launch(&order.request, &placed, spawn.parent);
-        (spawn.hosts, spawn.descriptors) = (slots.hold(&placed), descriptors);
+        let mut launch = slots.launch(&order.request, &placed, spawn.parent);
+        (spawn.held, spawn.descriptors) = (slots.hold(&placed), descriptors);
+        launch.gpus.clone_from(&spawn.held.gpus);
         if let (true, Some(proc)) = (self.rules.trace, spawn.parent) {
             let text = format!("placed {} on {}", spawn.label, launch.hosts.join(","));
             cx.act(Action::Trace(Note { micros: None, proc, edge: Edge::Moment, text }));
@@ -283,7 +288,8 @@ impl<R> Spawns<R> {
             stage => return spawn.stage = stage,
         };
         cx.timers.cancel(Timer::Stage(id));
-        let changed = job.is_suspended() || spawn.hosts.iter().any(|&host| slots.has_left(host));
+        let changed =
+            job.is_suspended() || spawn.held.hosts.iter().any(|&host| slots.has_left(host));
         spawn.release(slots);
         let why = match end {
             Some(end) if !changed => Why::LaunchEnded(end),
@@ -329,7 +335,8 @@ impl<R> Spawns<R> {
             stage => return spawn.stage = stage,
         };
         cx.timers.cancel(Timer::Stage(id));
-        slots.give_back_each(&std::mem::take(&mut spawn.hosts));
+        let held = std::mem::take(&mut spawn.held);
+        slots.release(&held);
         let counts = programs.programs.iter().map(|&(count, _)| count);
         let asked = request.commands.iter().map(|command| command.processes as u32);
         spawn.stage = Stage::Starting(world, counts.zip(asked).collect());
@@ -339,6 +346,8 @@ impl<R> Spawns<R> {
             spawned: Some(Arc::new(programs)),
             spawn: Some(id),
             awaited: request.parent_waits(),
+            width: spawn.width,
+            gpus: held.gpus,
         };
         self.outcomes.push_back(Outcome::Created { world, layout, description });
     }
@@ -527,7 +536,7 @@ impl<R> Spawn<R> {
 
     /// Gives back what its launch held.
     fn release(&mut self, slots: &mut Slots) {
-        slots.give_back_each(&std::mem::take(&mut self.hosts));
+        slots.release(&std::mem::take(&mut self.held));
         (self.descriptors, self.stopped) = (0, false);
     }
 }

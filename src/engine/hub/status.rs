@@ -9,8 +9,8 @@ use super::world::World;
 use super::worlds::Worlds;
 use crate::engine::placement::Slots;
 use crate::model::{Collective, Lifetime, Proc, Protocol, Time, WorldId, shown};
-use crate::wire::control::{Status, StepStatus, WaitStatus};
-use crate::wire::link::{Findings, NodeId};
+use crate::wire::control::{RankStatus, Status, StepStatus, WaitStatus};
+use crate::wire::link::{Findings, NodeId, Task};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -23,10 +23,16 @@ pub struct Inspection {
     silent: BTreeMap<WorldId, BTreeSet<u32>>,
     problems: Vec<(WorldId, String)>,
     unanswered: Vec<NodeId>,
+    tasks: BTreeMap<WorldId, BTreeMap<u32, Task>>,
 }
 
 impl Inspection {
-    pub fn add(&mut self, world: WorldId, Findings { waits, silent, problems }: Findings) {
+    pub fn add(&mut self, world: WorldId, findings: Findings) {
+        let Findings { waits, silent, problems, tasks } = findings;
+        self.tasks
+            .entry(world)
+            .or_default()
+            .extend(tasks.into_iter().map(|task| (task.rank, task)));
         for wait in waits {
             let (arrived, age) = self.waits.entry(wait.what).or_default();
             arrived.extend(wait.arrived.into_iter().map(|rank| Proc { world, rank }));
@@ -59,6 +65,7 @@ impl Inspection {
             age: now - world.born(),
             waits: self.waits_of(worlds, world, now),
             problems: self.problems_of(spawns, world),
+            processes: self.processes_of(world),
         };
         let lasting = directory.names().filter(|(_, lifetime)| *lifetime == Lifetime::Step);
         let names = lasting.map(|(name, _)| (shown(&name.key), name.publisher.world));
@@ -68,6 +75,21 @@ impl Inspection {
             spawns: spawns.status(now),
             names: names.filter(|&(_, world)| worlds.get(world).is_some()).collect(),
         }
+    }
+
+    fn processes_of(&self, world: &World) -> Vec<RankStatus> {
+        let tasks = self.tasks.get(&world.id()).into_iter().flat_map(BTreeMap::values);
+        let status = |&Task { rank, pid, ref cpus }: &Task| {
+            let node = world.host(world.info().layout.node_of(rank)?);
+            Some(RankStatus {
+                rank,
+                pid,
+                node,
+                cpus: cpus.clone(),
+                gpus: world.bindings().of(rank).gpus,
+            })
+        };
+        tasks.filter_map(status).collect()
     }
 
     fn problems_of(&self, spawns: &Spawns<Requester>, world: &World) -> Vec<String> {

@@ -8,12 +8,16 @@
 //! ```
 
 use super::Action;
+use super::bindings::Bindings;
 use super::context::{Context, Timer};
 use super::departures::Departures;
 use super::roster::{Loss, Roster, Usage};
+use crate::engine::binding::Width;
 use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
 use crate::engine::placement::Slots;
-use crate::model::{Exit, Proc, Programs, Protocol, Settings, Time, WorldId, WorldInfo};
+use crate::model::{
+    Binding, Cpu, Exit, Proc, Programs, Protocol, Settings, Time, WorldId, WorldInfo,
+};
 use crate::wire::control::State;
 use crate::wire::link::{Down, LinkId, NodeId, Phase, Welcome};
 use std::net::SocketAddr;
@@ -27,6 +31,7 @@ const MEASURE_TIME: Duration = Duration::from_secs(5);
 const LINGER: Duration = Duration::from_secs(2);
 
 /// What a world runs.
+#[derive(Default)]
 pub struct Description {
     pub program: String,
     /// As in [`Welcome::apps`].
@@ -37,6 +42,18 @@ pub struct Description {
     pub spawn: Option<SpawnId>,
     /// Whether its parent waits for every rank to connect.
     pub awaited: bool,
+    /// How its parent is bound, and the GPUs that were chosen for each rank.
+    pub width: Option<Width>,
+    pub gpus: Vec<Vec<u32>>,
+}
+
+/// A node that joins.
+pub struct Arrival {
+    pub node: u32,
+    pub link: LinkId,
+    pub address: SocketAddr,
+    pub orderly: bool,
+    pub cpus: Vec<Cpu>,
 }
 
 pub struct World {
@@ -46,6 +63,7 @@ pub struct World {
     born: Time,
     life: Life,
     roster: Roster,
+    bindings: Bindings,
     departures: Departures,
     protocol: Option<Protocol>,
     /// Whether Slurm has suspended it, which can happen at any point of its life.
@@ -90,15 +108,23 @@ enum Measure {
 impl World {
     pub fn new(
         info: Arc<WorldInfo>,
-        description: Description,
+        mut description: Description,
         slots: &mut Slots,
         born: Time,
     ) -> Self {
+        let (roster, mut bindings) =
+            (Roster::new(info.id, &info.layout, slots), Bindings::default());
+        for (rank, gpus) in (0..).zip(std::mem::take(&mut description.gpus)) {
+            if let Some(host) = info.layout.node_of(rank).and_then(|node| roster.host(node)) {
+                bindings.add(slots, (host, rank), Binding { gpus, ..Binding::default() });
+            }
+        }
         let spawned = description.spawned.as_deref();
         Self {
             parent: spawned.and_then(|programs| Some(programs.parent?.world)),
             life: spawned.map_or(Life::Running, |_| Life::Starting(info.layout.nodes())),
-            roster: Roster::new(info.id, &info.layout, slots),
+            roster,
+            bindings,
             info,
             description,
             born,
@@ -113,26 +139,24 @@ impl World {
     pub fn join(
         &mut self,
         cx: &mut Context,
-        node: u32,
-        place: (LinkId, SocketAddr),
-        orderly: bool,
-        (settings, slots): (&Settings, u32),
+        (settings, slots): (&Settings, &mut Slots),
+        Arrival { node, link, address, orderly, cpus }: Arrival,
     ) -> bool {
-        if self.has_exited() || !self.roster.join(cx, node, place, orderly) {
+        if self.has_exited() || !self.roster.join(node, (link, address), orderly) {
             return false;
         }
         if self.roster.all_have_joined() {
             cx.timers.cancel(Timer::Join(self.id()));
         }
-        let link = place.0;
         if self.is_killed() {
             cx.tell_node(link, Down::Kill { lost: None });
             return true;
         }
         let welcome = Welcome {
+            bindings: self.bind(slots, node, &cpus),
             world: self.info.clone(),
             node,
-            universe: settings.universe_size.unwrap_or(slots.max(self.info.layout.size())),
+            universe: settings.universe_size.unwrap_or(slots.total().max(self.info.layout.size())),
             apps: self.description.apps.clone(),
             spawned: self.description.spawned.clone(),
             settings: settings.clone(),
@@ -147,8 +171,49 @@ impl World {
         true
     }
 
-    pub fn locate(&mut self, cx: &mut Context, seeker: LinkId, node: NodeId) {
-        self.roster.locate(cx, seeker, node);
+    /// Chooses the cores of a node's ranks, and gives all that was chosen for each.
+    fn bind(&mut self, slots: &mut Slots, node: u32, pool: &[Cpu]) -> Vec<Binding> {
+        let Some(host) = self.roster.host(node).filter(|_| self.parent.is_some()) else {
+            return Vec::new();
+        };
+        let bind = |rank| {
+            if let Some(width) = self.description.width {
+                self.bindings.choose_cores(slots, (host, rank), pool, width);
+            }
+            self.bindings.of(rank)
+        };
+        self.info.layout.ranks_on(node).map(bind).collect()
+    }
+
+    /// A node says what Slurm has given its tasks. That counts where the hub has not chosen.
+    pub fn node_is_bound(
+        &mut self,
+        slots: &mut Slots,
+        node: u32,
+        tasks: Vec<(u32, Binding)>,
+        gpus: &[u32],
+    ) {
+        let Some(host) = self.roster.host(node) else { return };
+        let local: Vec<_> = self.info.layout.ranks_on(node).collect();
+        for (rank, binding) in tasks {
+            let mut binding = if self.parent.is_none() { binding } else { Binding::default() };
+            if self.bindings.of(rank).gpus.is_empty() {
+                let task = local.partition_point(|&other| other < rank);
+                binding.gpus = slots.host(host).needs.gpus.apply(task, gpus);
+            }
+            if self.departures.exit(rank).is_none() {
+                self.bindings.add(slots, (host, rank), binding);
+            }
+        }
+    }
+
+    pub fn locate(&mut self, cx: &mut Context, seeker: LinkId, node: NodeId) -> Option<SocketAddr> {
+        self.roster.locate(cx, seeker, node)
+    }
+
+    /// The links that have asked where a node listens, before it joined.
+    pub fn take_seekers(&mut self, node: u32) -> Vec<LinkId> {
+        self.roster.take_seekers(node)
     }
 
     /// A node has exec'd its programs. True if it is the last.
@@ -205,6 +270,7 @@ impl World {
         (exit, phase, epoch): (Exit, Phase, u64),
     ) {
         self.roster.release(slots, node, 1);
+        self.bindings.release(slots, rank);
         let watched = self.is_watched();
         self.departures.add(rank, exit, phase, epoch);
         self.start_watch(cx, watched);
@@ -308,6 +374,7 @@ impl World {
         self.description.spawned = None;
         self.departures = Departures::default();
         self.roster.close(cx, slots);
+        self.bindings.release_all(slots);
         for timer in [Timer::Linger, Timer::Vanished, Timer::Reaction] {
             cx.timers.cancel(timer(self.id()));
         }
@@ -335,6 +402,10 @@ impl World {
 
     pub fn roster(&self) -> &Roster {
         &self.roster
+    }
+
+    pub fn bindings(&self) -> &Bindings {
+        &self.bindings
     }
 
     pub fn departures(&self) -> &Departures {

@@ -1,7 +1,10 @@
 //! What a node's engine is told, and what it asks for.
 
-use crate::model::{Exit, Failure, Key, Proc, Program, Reply, Request, WorldId, WorldInfo};
-use crate::wire::link::{LinkEnd, LinkId, Message, Note};
+use crate::model::gpu_variables::StepGpus;
+use crate::model::{
+    Binding, Cpu, Exit, Failure, Key, Proc, Program, Reply, Request, WorldId, WorldInfo,
+};
+use crate::wire::link::{LinkEnd, LinkId, Message, Note, Task};
 use crate::wire::local::HubContact;
 use bytes::Bytes;
 use std::net::{IpAddr, SocketAddr};
@@ -22,6 +25,9 @@ pub struct Setup {
     pub orderly: bool,
     /// PMI job attributes that only this host knows.
     pub attributes: Vec<(Bytes, Bytes)>,
+    /// The CPUs that a spawned world's tasks start with, which are the job's.
+    pub cpus: Vec<Cpu>,
+    pub gpus: StepGpus,
 }
 
 /// Whom the answer to a request is for.
@@ -33,8 +39,8 @@ pub trait Asker {
 pub enum Event<T> {
     Message(LinkId, Message),
     Closed(LinkId, LinkEnd),
-    /// A rank's task has come, and waits for [`Action::Release`].
-    Task(u32),
+    /// A rank's task has come, bound to these CPUs, and waits for [`Action::Release`].
+    Task(u32, Binding),
     Request(T, Request),
     UnknownCommand(T, String),
     /// A rank has sent more, and stopped inside a message or between two.
@@ -80,6 +86,7 @@ pub struct Survey {
 #[derive(Debug, Default)]
 pub struct Examination {
     pub stepd_is_stopped: bool,
+    pub tasks: Vec<Task>,
     /// The links whose other host has acknowledged nothing for some time.
     pub stalled: Vec<(LinkId, IpAddr, Duration)>,
 }

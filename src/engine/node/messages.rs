@@ -60,6 +60,9 @@ impl<T: Asker> Node<T> {
         let State::Dialling(_, early) = std::mem::replace(&mut self.state, state) else { return };
         self.cx.timers.cancel(Timer::ReleaseStepd);
         self.tasks.release(&mut self.cx);
+        if self.tasks.all_have_come() {
+            self.report_bindings();
+        }
         early.into_iter().for_each(|event| self.take(event));
     }
 
@@ -81,6 +84,7 @@ impl<T: Asker> Node<T> {
     pub(super) fn examined(&mut self, sequence: u64, examination: &Examination) {
         let Some(service) = self.service() else { return };
         let mut findings = service.inspect();
+        findings.tasks.clone_from(&examination.tasks);
         let host = service.welcome().world.layout.name(service.welcome().node);
         if examination.stepd_is_stopped {
             findings.problems.push(format!("slurmstepd on {host} is stopped"));

@@ -15,7 +15,7 @@ mod uplink;
 
 pub use interface::{Action, Asker, Event, Examination, Setup, Survey};
 
-use crate::model::{Exit, Proc, Reply, Time, Trace, WorldInfo, limits};
+use crate::model::{Binding, Exit, Proc, Reply, Time, Trace, WorldInfo, limits};
 use crate::wire::link::{Down, Edge, LinkId, Message, Up, Welcome};
 use context::{Context, Timer};
 use control::Control;
@@ -33,6 +33,8 @@ pub struct Node<T> {
     setup: Setup,
     state: State<T>,
     tasks: Tasks,
+    /// How the tasks are bound that the hub has not been told of.
+    unreported: Vec<(u32, Binding)>,
     control: Control,
     /// Whether a rank has used PMI, and whether one has used PMIx.
     spoken: bool,
@@ -56,6 +58,7 @@ impl<T: Asker> Node<T> {
         Self {
             state: State::Dialling(Dialler::default(), Vec::new()),
             tasks: Tasks::new(&mut cx, setup.tasks, setup.orderly),
+            unreported: Vec::new(),
             control: Control::default(),
             spoken: false,
             pmix: false,
@@ -127,7 +130,7 @@ impl<T: Asker> Node<T> {
             Event::Message(link, message) => self.message(link, message),
             Event::Closed(LinkId::HUB, end) => self.hub_closed(&end),
             Event::Closed(link, end) => self.serve(|service| service.link_closed(link, end)),
-            Event::Task(rank) => self.task_came(rank),
+            Event::Task(rank, binding) => self.task_came(rank, binding),
             Event::Request(asker, request) => self.request(asker, request),
             Event::UnknownCommand(asker, command) => self.unknown_command(asker, &command),
             Event::Progress { rank, mid_message } => self.progress(rank, mid_message),
@@ -236,7 +239,7 @@ fn waits_for_hub<T>(event: &Event<T>) -> bool {
         event,
         Event::Message(LinkId::HUB, Message::Down(Down::Welcome(_) | Down::Kill { .. }))
             | Event::Closed(LinkId::HUB, _)
-            | Event::Task(_)
+            | Event::Task(..)
             | Event::StepdDied
     )
 }

@@ -3,7 +3,7 @@
 use super::context::Timer;
 use super::tasks::Launch;
 use super::{Action, Asker, Node, State};
-use crate::model::{Exit, Failure, Proc, Reply, Request, limits};
+use crate::model::{Binding, Exit, Failure, Proc, Program, Reply, Request, limits};
 use crate::wire::link::{Edge, Phase, Up};
 use std::time::Duration;
 
@@ -12,17 +12,36 @@ use std::time::Duration;
 const HANG_UP_TIME: Duration = Duration::from_secs(1);
 
 impl<T: Asker> Node<T> {
-    pub(super) fn task_came(&mut self, rank: u32) {
+    pub(super) fn task_came(&mut self, rank: u32, binding: Binding) {
         if self.control.is_killing() {
             self.cx.act(Action::Kill);
         }
         self.tasks.arrive(&mut self.cx, rank);
+        if !binding.cpus.is_empty() || !self.setup.gpus.indices.is_empty() {
+            self.unreported.push((rank, binding));
+        }
+        if self.tasks.all_have_come() {
+            self.report_bindings();
+        }
         self.report_unannounced();
+    }
+
+    /// In one message, unless a rank spawns before all tasks have come.
+    pub(super) fn report_bindings(&mut self) {
+        if self.welcome().is_some() && !self.unreported.is_empty() {
+            let tasks = std::mem::take(&mut self.unreported);
+            self.cx.tell(Up::Bound { tasks, gpus: self.setup.gpus.indices.clone() });
+        }
     }
 
     pub(super) fn request(&mut self, asker: T, request: Request) {
         self.spoken = true;
         self.refuse_if_alone();
+        // A container may have cut a rank off from saying that it runs.
+        self.execed(asker.rank(), Ok(()));
+        if let Request::Spawn(_) = request {
+            self.report_bindings();
+        }
         self.trace(asker.rank(), Edge::Request, &request);
         self.serve(|service| service.request(asker.rank(), request, asker));
     }
@@ -106,24 +125,41 @@ impl<T: Asker> Node<T> {
     }
 
     fn report_exit(&mut self, rank: u32, exit: Exit) {
-        let unlaunched = self.setup.contact.spawned && self.tasks.launch(rank) == Launch::Awaited;
-        if unlaunched && !self.control.is_killing() {
+        let unlaunched = match self.tasks.launch(rank) {
+            Launch::Awaited => self.setup.contact.spawned,
+            Launch::Execing => exit != Exit::Code(0),
+            Launch::Done | Launch::Failed => false,
+        };
+        if !unlaunched {
+            self.execed(rank, Ok(()));
+        } else if !self.control.is_killing() {
             self.fail(format!("{} {exit} before it could run the program", self.name(rank)));
         }
         self.serve(|service| service.gone(rank, exit));
     }
 
     pub(super) fn give_program(&mut self, rank: u32) {
-        let program = self.welcome().and_then(|welcome| {
-            welcome.spawned.as_ref()?.programs.get(welcome.appnum(rank) as usize).cloned()
-        });
-        if let (Some((_, program)), Launch::Awaited) = (program, self.tasks.launch(rank)) {
+        if let (Some(program), Launch::Awaited) = (self.program(rank), self.tasks.launch(rank)) {
             self.tasks.set_launch(rank, Launch::Execing);
             self.cx.act(Action::GiveProgram(rank, program));
         }
     }
 
+    /// A spawned rank's program, with its cores and GPUs. The spawn's own variables go last.
+    fn program(&self, rank: u32) -> Option<Program> {
+        let welcome = self.welcome()?;
+        let (_, program) = welcome.spawned.as_ref()?.programs.get(welcome.appnum(rank) as usize)?;
+        let task = welcome.world.layout.ranks_on(welcome.node).position(|local| local == rank)?;
+        let Binding { cpus, gpus, .. } = welcome.bindings.get(task).cloned().unwrap_or_default();
+        let mut environment = self.setup.gpus.variables(task, &gpus);
+        environment.extend(program.environment.iter().cloned());
+        Some(Program { cpus, environment, ..program.clone() })
+    }
+
     pub(super) fn execed(&mut self, rank: u32, outcome: Result<(), String>) {
+        if self.tasks.launch(rank) != Launch::Execing {
+            return;
+        }
         self.tasks.set_launch(rank, if outcome.is_ok() { Launch::Done } else { Launch::Failed });
         match outcome {
             Ok(()) if self.tasks.all_run_their_program() => self.cx.tell(Up::Started),

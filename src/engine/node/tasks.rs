@@ -85,6 +85,10 @@ impl Tasks {
         cx.timers.cancel(Timer::Tasks);
     }
 
+    pub fn all_have_come(&self) -> bool {
+        self.missing == 0
+    }
+
     pub fn has_come(&self, rank: u32) -> bool {
         self.tasks.contains_key(&rank)
     }

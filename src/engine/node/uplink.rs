@@ -24,7 +24,8 @@ impl Dialler {
         let address = SocketAddr::new(hub, contact.port);
         cx.act(Action::Dial { link: LinkId::HUB, address, key: contact.key });
         let proc = Proc { world: contact.world, rank };
-        cx.tell(Up::Join { proc, port, hostname: setup.hostname.clone(), orderly });
+        let (hostname, cpus) = (setup.hostname.clone(), setup.cpus.clone());
+        cx.tell(Up::Join { proc, port, hostname, orderly, cpus });
     }
 
     /// Dials again after a try has ended, if that is worth it.

@@ -2,7 +2,7 @@
 //! launch asks the controller nothing.
 
 use crate::engine::placement::Slots;
-use crate::model::{Allocation, Host, Layout, variable};
+use crate::model::{Allocation, Host, Layout, TaskNeeds, variable};
 use crate::os::{self, procfs};
 use crate::slurm::{conf, controller, expand_hosts};
 
@@ -21,9 +21,9 @@ fn counts(text: &str) -> Option<Vec<u32>> {
 const FIRST_UNALLOCATED_JOB: u32 = 0xffff_0000;
 
 /// The job's slots. If they cannot be read, the step's own stand for them until they can.
-pub fn discover(job: u32, layout: &Layout, cpus_per_task: impl Fn(&str) -> u32) -> Slots {
+pub fn discover(job: u32, layout: &Layout, needs: impl Fn(&str) -> TaskNeeds) -> Slots {
     let most_per_host = conf().map_or(512, |conf| conf.max_tasks_per_node.into());
-    match first_hosts(job, cpus_per_task) {
+    match first_hosts(job, needs) {
         Ok(hosts) => return Slots::new(Allocation { hosts, most_per_host }),
         Err(_) if job >= FIRST_UNALLOCATED_JOB => {}
         Err(why) => os::say(&format!(
@@ -31,19 +31,20 @@ pub fn discover(job: u32, layout: &Layout, cpus_per_task: impl Fn(&str) -> u32) 
         )),
     }
     let slots = |node| layout.ranks_on(node).count() as u32;
-    let host = |node| Host { name: layout.name(node), slots: slots(node), component: None };
+    let host = |node| Host { name: layout.name(node), slots: slots(node), ..Host::default() };
     Slots::guessed(Allocation { hosts: (0..layout.nodes()).map(host).collect(), most_per_host })
 }
 
 /// The hosts that the job has now, by the controller's word.
 pub fn current_hosts(
     job: u32,
-    cpus_per_task: impl Fn(&str) -> u32,
+    needs: impl Fn(&str) -> TaskNeeds,
 ) -> Result<Vec<Host>, controller::Error> {
     let mut hosts = Vec::new();
     for component in components() {
         for (name, cpus) in nodes_of(job, component)? {
-            hosts.push(Host { slots: cpus / cpus_per_task(&name), name, component });
+            let needs = needs(&name);
+            hosts.push(Host { slots: cpus / needs.cpus, name, component, cpus, needs });
         }
     }
     Ok(hosts)
@@ -63,7 +64,7 @@ fn nodes_of(job: u32, component: Option<u32>) -> Result<Vec<(String, u32)>, cont
 /// that, as one on whole nodes may, has as many slots as it asked for.
 fn first_hosts(
     job: u32,
-    cpus_per_task: impl Fn(&str) -> u32,
+    needs: impl Fn(&str) -> TaskNeeds,
 ) -> Result<Vec<Host>, controller::Error> {
     // srun overwrites the job's variables with its step's, so the job's are read as they were.
     let original = procfs::entries("self", "environ").unwrap_or_default();
@@ -86,9 +87,9 @@ fn first_hosts(
         let tasks =
             tasks.filter(|tasks| !in_step && tasks.len() == nodes.len()).unwrap_or_default();
         for (index, (name, cpus)) in nodes.into_iter().enumerate() {
-            let slots =
-                (cpus / cpus_per_task(&name)).min(tasks.get(index).copied().unwrap_or(u32::MAX));
-            hosts.push(Host { name, slots, component });
+            let needs = needs(&name);
+            let slots = (cpus / needs.cpus).min(tasks.get(index).copied().unwrap_or(u32::MAX));
+            hosts.push(Host { name, slots, component, cpus, needs });
         }
     }
     Ok(hosts)

@@ -1,92 +1,257 @@
-//! The GPUs of children whose parent has `--gpus`, by its own option or by its job's.
+//! The GPUs of child steps, in Slurm's terms.
 //!
-//! That is a total, which suits no step on other nodes. Slurm gives it to every step that names no
-//! GPUs, and then refuses the step. So children ask for a number on each node: as many as the job
-//! has on all of theirs.
+//! Slurm gives an overlapping step the job's first GPUs. So a child step takes all that the job has
+//! on its nodes, and `--gpu-bind` confines each task to those that the hub has chosen.
 
-use crate::model::{split_pair, variable};
+use crate::engine::launch::Launch;
+use crate::model::gpu_variables::OPEN_GPUS;
+use crate::model::{GpuRule, Share, parse_ranges, split_pair, variable};
 use crate::os::procfs;
-use crate::slurm::controller;
 use crate::slurm::options::Options;
+use crate::slurm::{self, controller};
 use bytes::Bytes;
-use once_cell::sync::OnceCell;
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
 
-#[derive(Default)]
-pub struct GpuShare {
-    job: u32,
+/// Slurm reads a mask into an `int`.
+const MASK_BITS: u32 = 31;
+
+/// What the options of a parent's `srun` say of GPUs.
+#[derive(Clone)]
+pub struct Request {
     /// The type of GPU with its colon, or nothing.
     kind: String,
-    /// Each node's share of the parent's total, if that narrows what the job has.
-    most: Option<u32>,
-    /// Whether only the controller can say if there is a total.
+    pub rule: GpuRule,
+    /// Whether only the controller can say if the job has asked for a total. Slurm gives that to
+    /// every step that names no GPUs, and then refuses a step on fewer nodes.
     unsure: bool,
-    /// What the job has of that type on each host.
-    of_host: OnceCell<HashMap<String, u32>>,
 }
 
-impl GpuShare {
-    /// For a parent on so many nodes. Absent unless a total may be all that it asks for.
-    pub fn of(parent: &Options, job: u32, nodes: u32) -> Option<Self> {
-        let others = ["gres", "gpus-per-task", "gpus-per-node"].map(|name| parent.get(name));
-        if others.iter().any(Option::is_some)
-            || parent.of_resource("tres-per-task", "gpu").is_some()
-        {
-            return None;
-        }
+impl Request {
+    /// For a parent on so many nodes. Absent if its children can do with the same options: when it
+    /// names no GPUs, and so has all of the job's, or names several types.
+    pub fn of(parent: &Options, nodes: u32) -> Option<Self> {
+        let text = |name| parent.get(name)?.to_str();
         let of_job = procfs::entries("self", "environ").unwrap_or_default();
         let in_job = variable(&of_job, "SLURM_JOB_ID").is_some();
         let from_outside = !in_job && parent.get("jobid").is_some();
-        let Some(total) = parent.get("gpus").and_then(OsStr::to_str) else {
-            return from_outside.then(|| Self { job, unsure: true, ..Self::default() });
+        let listed = |option| gpu_items(text(option).unwrap_or_default()).collect::<Vec<_>>();
+        let (in_gres, in_tres) = (listed("gres"), listed("tres-per-task"));
+        if text("gres").is_some_and(|gres| gres.contains("none")) || in_gres.len() > 1 {
+            return None;
+        }
+
+        let per_task = text("gpus-per-task").or(in_tres.first().copied());
+        let per_node = in_gres.first().copied().or(text("gpus-per-node"));
+        let asked = per_task.or(per_node).or(text("gpus"));
+        let (kind, count) = kind_and_count(asked.filter(|text| !text.contains(',')).unwrap_or(""));
+        let is_jobs_total = |(name, value): (Bytes, Bytes)| {
+            (name == "SLURM_GPUS" || name.starts_with(b"SLURM_GPUS_HET_GROUP_"))
+                && Some(&value[..]) == asked.map(str::as_bytes)
         };
-        let is_whole = |(name, value): (Bytes, Bytes)| {
-            (name == "SLURM_GPUS" || name.starts_with(b"SLURM_GPUS_HET_GROUP_")) && value == total
+        let narrows =
+            from_outside || in_job && !of_job.iter().filter_map(split_pair).any(is_jobs_total);
+        let share = match asked {
+            Some(text) if text.contains(',') && per_task.or(per_node).is_some() => return None,
+            Some(_) if per_task.is_some() => Share::PerTask(count),
+            Some(_) if per_node.is_some() => Share::PerNode(count),
+            Some(total) if narrows && !total.contains(',') => {
+                Share::PerNode((count / nodes).max(1))
+            }
+            _ => Share::All,
         };
-        let narrows = from_outside || in_job && !of_job.iter().filter_map(split_pair).any(is_whole);
-        // Of several types, children take any.
-        let single = if total.contains(',') { "" } else { total };
-        let (kind, count) = single.split_at(single.rfind(':').map_or(0, |at| at + 1));
-        let most = count.parse::<u32>().ok().filter(|_| narrows).map(|all| (all / nodes).max(1));
-        Some(Self { job, kind: kind.into(), most, ..Self::default() })
+
+        let bind = text("gpu-bind").or_else(|| parent.of_binding("gpu"));
+        let tasks = text("ntasks-per-gpu").and_then(|tasks| tasks.parse().ok());
+        let rule = match (bind.map(|text| read_binding(text, share)), tasks, share) {
+            (Some(rule), ..) => rule,
+            (None, Some(tasks @ 1..), _) => GpuRule::Each { count: 1, tasks },
+            (None, _, Share::PerTask(count)) => GpuRule::Each { count, tasks: 1 },
+            (None, ..) => GpuRule::Shared(share),
+        };
+        let unsure = asked.is_none() && rule == GpuRule::Shared(Share::All);
+        (!unsure || from_outside).then_some(Self { kind, rule, unsure })
     }
 
-    /// Asks the controller, the first time only. So a step that never spawns does not.
-    pub fn learn(&self) -> Result<(), String> {
-        let ask = || {
-            let mut parts = controller::generic_resources(self.job)?;
-            parts.retain(|part| !self.unsure || part.totals.contains("gpu"));
-            let hosts = parts.into_iter().flat_map(|part| part.of_hosts);
-            Ok(hosts.map(|(host, list)| (host, count(&list, &self.kind))).collect())
-        };
-        let failed = |why: controller::Error| format!("cannot look up the job's GPUs: {why}");
-        self.of_host.get_or_try_init(ask).map(drop).map_err(failed)
+    /// The GPUs that children may have on one host, out of the job's `list` there.
+    pub fn pool(&self, list: &str, job_has_total: bool) -> Option<Vec<u32>> {
+        (!self.unsure || job_has_total).then(|| indices(list, &self.kind))
     }
+}
 
-    /// For a child on these hosts, after [`GpuShare::learn`].
-    pub fn argument(&self, hosts: &[String]) -> Option<OsString> {
-        let of_host = self.of_host.get()?;
-        // Before 23.02, Slurm holds the step's number against the job's other nodes too.
-        let counts: Vec<_> = match crate::slurm::is_at_least(23, 2) {
-            true => hosts.iter().filter_map(|host| of_host.get(host)).collect(),
-            false => of_host.values().collect(),
-        };
-        let least = counts.into_iter().chain(&self.most).min()?;
-        Some(format!("--gpus-per-node={}{least}", self.kind).into())
+/// What follows `gpu` in each such item of a list like `gres/gpu:a100:2,nic:1` or `cpu=2,gres/gpu=1`.
+fn gpu_items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').filter_map(|item| match without_prefix(item).strip_prefix("gpu")? {
+        "" => Some("1"),
+        rest => rest.strip_prefix([':', '=']),
+    })
+}
+
+fn without_prefix(item: &str) -> &str {
+    item.trim_start_matches("gres/").trim_start_matches("gres:")
+}
+
+/// Such a list without its GPUs.
+pub fn without_gpus(list: &str) -> String {
+    let others = list.split(',').filter(|item| gpu_items(item).next().is_none());
+    others.collect::<Vec<_>>().join(",")
+}
+
+/// Reads `2`, `a100` or `a100:2`.
+fn kind_and_count(text: &str) -> (String, u32) {
+    let (kind, last) = text.rsplit_once([':', '=']).unwrap_or(("", text));
+    let (kind, count) = last.parse().map_or((text, 1), |count| (kind, count));
+    (if kind.is_empty() { String::new() } else { format!("{kind}:") }, count)
+}
+
+/// Reads the value of `--gpu-bind`.
+fn read_binding(text: &str, share: Share) -> GpuRule {
+    let text = text.trim_start_matches("verbose,");
+    let (kind, value) = text.split_once(':').unwrap_or((text, ""));
+    let number = value.parse().unwrap_or(1).max(1);
+    let list = |gpus: fn(u64) -> Vec<u32>| {
+        let items = value.split(',').filter_map(|item| {
+            let (number, times) = item.split_once('*').unwrap_or((item, "1"));
+            let hexadecimal =
+                number.strip_prefix("0x").map(|digits| u64::from_str_radix(digits, 16));
+            let number = hexadecimal.unwrap_or_else(|| number.parse()).ok()?;
+            Some(vec![gpus(number); times.parse::<u16>().ok()?.max(1).into()])
+        });
+        GpuRule::Listed(items.flatten().collect())
+    };
+    match kind {
+        "per_task" => GpuRule::Each { count: number, tasks: 1 },
+        "single" => GpuRule::Each { count: 1, tasks: number },
+        "map_gpu" | "map" => list(|index| vec![index as u32]),
+        "mask_gpu" | "mask" => list(|mask| (0..64).filter(|bit| mask >> bit & 1 == 1).collect()),
+        "closest" => GpuRule::Closest,
+        _ => GpuRule::Shared(share),
     }
 }
 
 /// The GPUs of a type in a list such as `gpu:a100:2(IDX:0,3),nic:1(CNT:1)`.
-fn count(list: &str, kind: &str) -> u32 {
-    let items = list.split(')').filter_map(|item| item.trim_start_matches(',').split('(').next());
-    let wanted = items.filter_map(|item| item.strip_prefix("gpu:")?.strip_prefix(kind));
-    wanted.filter_map(|item| item.rsplit(':').next()?.parse::<u32>().ok()).sum()
+fn indices(list: &str, kind: &str) -> Vec<u32> {
+    let items = list.split(')').filter_map(|item| item.trim_start_matches(',').split_once("(IDX:"));
+    let is_wanted = |name: &str| name.strip_prefix("gpu:").is_some_and(|n| n.starts_with(kind));
+    let wanted = items.filter(|(name, _)| is_wanted(name));
+    let mut indices: Vec<_> = wanted.filter_map(|(_, list)| parse_ranges(list)).flatten().collect();
+    indices.sort_unstable();
+    indices
 }
 
-#[test]
-fn gpus_are_counted_by_type_among_other_resources() {
-    let list = "gpu:a100:2(IDX:0,3),nic:7(CNT:7),gpu:v100:1(IDX:4)";
-    assert_eq!(["", "a100:", "h100:"].map(|kind| count(list, kind)), [3, 2, 0]);
-    assert_eq!([count("gpu:4(IDX:0-3)", ""), count("", "")], [4, 0]);
+/// The GPUs that children may have.
+#[derive(Default)]
+pub struct Pools {
+    pub of_host: HashMap<String, Vec<u32>>,
+    /// Whether Slurm confines tasks to their devices. It then numbers a step's GPUs from 0.
+    confined: bool,
+}
+
+/// How one child step gets its GPUs.
+pub struct Grant {
+    pub arguments: Vec<String>,
+    pub variable: Option<String>,
+}
+
+impl Pools {
+    pub fn new(of_host: HashMap<String, Vec<u32>>) -> Result<Self, controller::Error> {
+        let any = of_host.values().any(|pool| !pool.is_empty());
+        Ok(Self { confined: any && controller::confines_devices()?, of_host })
+    }
+
+    /// Absent if the job has no GPUs of the kind that children could be given.
+    pub fn grant(&self, request: &Request, launch: &Launch) -> Option<Grant> {
+        self.of_host.values().find(|pool| !pool.is_empty())?;
+        let mut hosts: HashMap<_, Tasks> = HashMap::new();
+        for (host, gpus) in launch.hosts.iter().zip(&launch.gpus) {
+            let pool = self.of_host.get(host)?;
+            hosts.entry(host).or_insert(Tasks { pool, chosen: Vec::new() }).chosen.push(gpus);
+        }
+        let hosts: Vec<_> = hosts.into_values().collect();
+        // A step cannot have GPUs on only some of its nodes.
+        if hosts.iter().any(|host| host.pool.is_empty()) {
+            return Some(Grant { arguments: vec!["--gres=none".into()], variable: None });
+        }
+        let total: usize = hosts.iter().map(|host| host.pool.len()).sum();
+        let mut arguments = vec![format!("--gpus={}{total}", request.kind)];
+        let masks = self.masks(&hosts).unwrap_or_default();
+        let list = |show: fn(&u32) -> String| masks.iter().map(show).collect::<Vec<_>>().join(",");
+        if !masks.is_empty() {
+            arguments.push(format!("--gpu-bind=mask_gpu:{}", list(|mask| format!("{mask:#x}"))));
+        }
+        let renumbered = self.confined && !masks.is_empty();
+        let variable = renumbered.then(|| format!("{OPEN_GPUS}={}", list(u32::to_string)));
+        Some(Grant { arguments, variable })
+    }
+
+    /// The mask of each task of a node. One list serves all nodes, so a task may be able to open
+    /// the GPU that its like has on another node. Absent if Slurm would refuse the list, or if it
+    /// would confine nothing.
+    fn masks(&self, hosts: &[Tasks]) -> Option<Vec<u32>> {
+        let mut masks = vec![0; hosts.iter().map(|host| host.chosen.len()).max()?];
+        for Tasks { pool, chosen } in hosts {
+            for (mask, gpus) in masks.iter_mut().zip(chosen) {
+                let places = (0..).zip(*pool).filter(|(_, gpu)| gpus.contains(gpu));
+                for bit in places.map(|(place, &gpu)| if self.confined { place } else { gpu }) {
+                    *mask |= (bit < MASK_BITS).then(|| 1 << bit)?;
+                }
+            }
+        }
+        // Earlier releases complain unless a mask also has a GPU of the step's by its number on the
+        // node. The last one's bit is beyond the step's count, so it opens nothing more.
+        if self.confined && !slurm::is_at_least(24, 11) {
+            for Tasks { pool, chosen } in hosts {
+                let of_node =
+                    pool.iter().try_fold(0, |all, &gpu| Some(all | 1_u32.checked_shl(gpu)?))?;
+                let lacking =
+                    masks.iter_mut().take(chosen.len()).filter(|mask| **mask & of_node == 0);
+                lacking.for_each(|mask| *mask |= 1 << of_node.ilog2());
+            }
+        }
+        let is_valid = |host: &Tasks| {
+            let most = host.pool.last().map_or(0, |&last| last.min(MASK_BITS - 1));
+            masks.iter().take(host.chosen.len()).all(|mask| mask.checked_ilog2() <= Some(most))
+        };
+        let narrows = |host: &Tasks| host.chosen.iter().any(|gpus| gpus.len() < host.pool.len());
+        (hosts.iter().all(is_valid) && hosts.iter().any(narrows)).then_some(masks)
+    }
+}
+
+/// The job's GPUs on one host, and those of each of a child's tasks there.
+struct Tasks<'a> {
+    pool: &'a Vec<u32>,
+    chosen: Vec<&'a Vec<u32>>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gpus_are_found_by_type_among_other_resources() {
+        let list = "gpu:a100:2(IDX:0,3),nic:7(CNT:7),gpu:v100:2(IDX:1-2)";
+        assert_eq!(indices(list, ""), [0, 1, 2, 3]);
+        assert_eq!(indices(list, "a100:"), [0, 3]);
+        assert_eq!([indices(list, "h100:"), indices("", "")], [[0; 0]; 2]);
+        assert_eq!(without_gpus("gres:gpu:a100:2,gres/gpu,nic:1,gpus:3"), "nic:1,gpus:3");
+    }
+
+    #[test]
+    fn a_listed_binding_counts_the_gpus_of_the_node_or_else_of_the_step() {
+        let of_tasks = |text, step: &[u32]| {
+            [0, 1, 2].map(|task| read_binding(text, Share::All).apply(task, step))
+        };
+        assert_eq!(of_tasks("verbose,map_gpu:3*2,2", &[2, 3]), [[3], [3], [2]]);
+        assert_eq!(of_tasks("mask_gpu:0x3,12", &[4, 5, 6, 7]), [[4, 5], [6, 7], [4, 5]]);
+        assert_eq!(of_tasks("single:2", &[1, 3]), [[1], [1], [3]]);
+    }
+
+    #[test]
+    fn a_mask_that_a_smaller_node_would_refuse_is_not_given() {
+        let (large, small, last, first) = (vec![0, 1, 2, 3], vec![0, 1], vec![3], vec![0]);
+        let masks = |other| {
+            let hosts = [(&large, &last), (other, &first)];
+            Pools::default().masks(&hosts.map(|(pool, gpus)| Tasks { pool, chosen: vec![gpus] }))
+        };
+        assert_eq!([masks(&large), masks(&small)], [Some(vec![0b1001]), None]);
+    }
 }

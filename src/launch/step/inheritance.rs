@@ -1,58 +1,102 @@
-//! What a child step takes over from its parent's `srun`: per-task resources, and where output goes.
+//! What a child step takes over from its parent's `srun`: resources, limits, its container, and
+//! where output goes.
 
-use super::gpus::GpuShare;
+use super::gpus::{self, Pools};
+use crate::engine::launch::Launch;
 use crate::engine::placement::Slots;
-use crate::slurm::options::Options;
+use crate::model::{TaskNeeds, join_pair};
+use crate::slurm::options::{self, Options};
 use crate::slurm::step::NewStep;
+use crate::slurm::{self, controller};
+use bytes::Bytes;
+use once_cell::sync::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-const RESOURCES: [&str; 9] = [
-    "cpus-per-task",
-    "threads-per-core",
-    "tres-per-task",
-    "tres-bind",
-    "gres",
-    "gpus-per-task",
-    "gpus-per-node",
-    "gpu-bind",
-    "gpu-freq",
-];
+/// The options that children get on the hosts of their component. `tres-per-task` loses its CPUs,
+/// as any number of those would keep a step from having all of the job's.
+const RESOURCES: [&str; 5] = ["threads-per-core", "tres-per-task", "tres-bind", "gres", "gpu-freq"];
+
+/// Those that are passed on only if the hub does not choose the GPUs.
+const GPUS: [&str; 3] = ["gpus-per-task", "gpus-per-node", "gpu-bind"];
 
 /// Those that are passed on in another form.
-const TRANSLATED: [&str; 2] = ["gpus", "ntasks-per-gpu"];
+const TRANSLATED: [&str; 3] = ["cpus-per-task", "gpus", "ntasks-per-gpu"];
 
-const SURROUNDINGS: [&str; 7] =
-    ["output", "error", "label", "unbuffered", "chdir", "task-prolog", "task-epilog"];
+const SURROUNDINGS: [&str; 10] = [
+    "output",
+    "error",
+    "label",
+    "unbuffered",
+    "chdir",
+    "task-prolog",
+    "task-epilog",
+    "propagate",
+    "network",
+    "container",
+];
+
+/// The variables in which `srun` tells slurmstepd of the user's limits. A child `srun` would tell
+/// of its own, which the parent's has raised.
+const LIMITS: [&str; 3] = ["SLURM_RLIMIT_", "SLURM_UMASK", "SLURM_PRIO_PROCESS"];
 
 pub struct Inheritance {
+    job: u32,
     components: Vec<Component>,
     /// If there are several, the one whose options children get on each host.
     of_host: HashMap<String, usize>,
+    pools: OnceCell<Pools>,
+    cluster: Option<String>,
+    limits: Vec<Bytes>,
+    spank: Vec<(OsString, OsString)>,
 }
 
 struct Component {
     options: Options,
-    gpus: Option<GpuShare>,
+    gpus: Option<gpus::Request>,
+}
+
+/// What one child step inherits.
+#[derive(Default)]
+pub struct Legacy {
+    /// For its `srun`.
+    pub arguments: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+    /// For its tasks, as `NAME=value`.
+    pub variables: Vec<Bytes>,
+    /// Whether Slurm starts it in a container.
+    pub contained: bool,
 }
 
 impl Inheritance {
     /// `firsts` has the first rank of each component, ascending.
     pub fn new(options: &Options, step: &NewStep, firsts: &[u32]) -> Self {
-        let mut inheritance = Self { components: Vec::new(), of_host: HashMap::new() };
-        let (layout, job) = (&step.layout, step.id.job);
+        let limits =
+            std::env::vars_os().map(|(name, value)| join_pair(name.as_bytes(), value.as_bytes()));
+        let is_limit = |entry: &Bytes| LIMITS.iter().any(|name| entry.starts_with(name.as_bytes()));
+        let mut inheritance = Self {
+            job: step.id.job,
+            components: Vec::new(),
+            of_host: HashMap::new(),
+            pools: OnceCell::new(),
+            cluster: options.get("clusters").and_then(|_| slurm::chosen_cluster()),
+            limits: limits.filter(is_limit).collect(),
+            spank: options::spank_variables(),
+        };
+        let layout = &step.layout;
         if firsts.len() == 1 {
-            let gpus = GpuShare::of(options, job, layout.nodes());
+            let gpus = gpus::Request::of(options, layout.nodes());
             inheritance.components.push(Component { options: options.clone(), gpus });
             return inheritance;
         }
         let ends = firsts[1..].iter().copied().chain([layout.size()]);
-        let sets = Options::read_components(&[&RESOURCES[..], &TRANSLATED, &SURROUNDINGS].concat());
+        let names = [&RESOURCES[..], &GPUS, &TRANSLATED, &SURROUNDINGS].concat();
+        let sets = Options::read_components(&names);
         for (index, ((&first, end), options)) in firsts.iter().zip(ends).zip(sets).enumerate() {
             let nodes: BTreeSet<_> = (first..end).filter_map(|rank| layout.node_of(rank)).collect();
             inheritance.of_host.extend(nodes.iter().map(|&node| (layout.name(node), index)));
-            let gpus = GpuShare::of(&options, job, nodes.len() as u32);
+            let gpus = gpus::Request::of(&options, nodes.len() as u32);
             inheritance.components.push(Component { options, gpus });
         }
         inheritance
@@ -81,64 +125,109 @@ impl Inheritance {
         }
     }
 
-    pub fn cpus_per_task(&self, host: &str) -> u32 {
-        self.component_on(host).map_or(1, |component| component.options.cpus_per_task())
-    }
-
-    /// Asks the controller what [`Inheritance::arguments`] needs to know, if anything.
-    pub fn learn(&self) -> Result<(), String> {
-        self.components.iter().flat_map(|component| &component.gpus).try_for_each(GpuShare::learn)
-    }
-
-    /// For the `srun` of a child on these hosts.
-    pub fn arguments(&self, hosts: &[String]) -> Vec<OsString> {
-        let own = hosts.first().and_then(|host| self.component_on(host));
-        let nearest = own.or(self.components.first()).into_iter();
-        let mut all: Vec<_> = nearest.flat_map(|c| arguments(&c.options, &SURROUNDINGS)).collect();
-        if let Some(Component { options, gpus }) = own {
-            all.extend(arguments(options, &RESOURCES).chain(gpu_binding(options)));
-            all.extend(gpus.as_ref().and_then(|gpus| gpus.argument(hosts)));
+    pub fn needs(&self, host: &str) -> TaskNeeds {
+        let mut needs = TaskNeeds::default();
+        if let Some(Component { options, gpus }) = self.component_on(host) {
+            needs.cpus = options.cpus_per_task();
+            needs.gpus = gpus.as_ref().map_or(needs.gpus, |gpus| gpus.rule.clone());
         }
-        all
+        needs
+    }
+
+    /// Asks the controller which GPUs the job has, if that matters, and calls `tell` with them. It
+    /// does so the first time only, so a step that never spawns asks nothing.
+    pub fn learn(&self, tell: impl FnOnce(Vec<(String, Vec<u32>)>)) -> Result<(), String> {
+        if self.components.iter().all(|component| component.gpus.is_none()) {
+            return Ok(());
+        }
+        let ask = || {
+            let mut of_host = HashMap::new();
+            for part in controller::generic_resources(self.job)? {
+                for (host, list) in part.of_hosts {
+                    let request = self.component_on(&host).and_then(|own| own.gpus.as_ref());
+                    let pool =
+                        request.and_then(|gpus| gpus.pool(&list, part.totals.contains("gpu")));
+                    of_host.extend(pool.map(|pool| (host, pool)));
+                }
+            }
+            let pools = Pools::new(of_host)?;
+            tell(pools.of_host.clone().into_iter().collect());
+            Ok(pools)
+        };
+        let failed = |why: controller::Error| format!("cannot look up the job's GPUs: {why}");
+        self.pools.get_or_try_init(ask).map(drop).map_err(failed)
+    }
+
+    /// After [`Inheritance::learn`].
+    pub fn legacy(&self, launch: &Launch) -> Legacy {
+        // The step gets all the job's CPUs on its nodes, of which the hub gives each task some.
+        let mut legacy = Legacy {
+            arguments: vec!["--whole".into(), "--cpu-bind=none".into()],
+            environment: self.spank.clone(),
+            variables: self.limits.clone(),
+            contained: false,
+        };
+        legacy
+            .arguments
+            .extend(self.cluster.iter().map(|name| format!("--clusters={name}").into()));
+        let own = launch.hosts.first().and_then(|host| self.component_on(host));
+        if let Some(Component { options, .. }) = own.or(self.components.first()) {
+            legacy.arguments.extend(arguments(options, &SURROUNDINGS, true));
+            legacy.contained = options.get("container").is_some();
+        }
+        let Some(Component { options, gpus }) = own else { return legacy };
+        if options.get("cpus-per-task").is_some() || options.cpus_per_task() > 1 {
+            legacy
+                .variables
+                .push(format!("SLURM_CPUS_PER_TASK={}", options.cpus_per_task()).into());
+        }
+        let grant = self.pools.get().zip(gpus.as_ref());
+        let grant = grant.and_then(|(pools, request)| pools.grant(request, launch));
+        legacy.arguments.extend(arguments(options, &RESOURCES, grant.is_none()));
+        match grant {
+            Some(grant) => {
+                legacy.arguments.extend(grant.arguments.into_iter().map(OsString::from));
+                legacy.variables.extend(grant.variable.map(Bytes::from));
+            }
+            None => legacy.arguments.extend(arguments(options, &GPUS, true)),
+        }
+        legacy
     }
 }
 
-fn arguments(parent: &Options, names: &[&str]) -> impl Iterator<Item = OsString> {
+fn arguments(parent: &Options, names: &[&str], with_gpus: bool) -> impl Iterator<Item = OsString> {
     let names = names.iter().filter(|name| !is_listed(parent, name));
-    names.filter_map(|name| Some(argument(name, parent.get(name)?)))
+    names.filter_map(move |name| argument(name, parent.get(name)?, with_gpus))
 }
 
 /// Whether a `--tres-` list says the same as an option. The parent may have had one of them from
 /// its job's variables, but `srun` refuses both on one command line.
 fn is_listed(parent: &Options, name: &str) -> bool {
-    let (list, resource) = match name {
-        "cpus-per-task" => ("tres-per-task", "cpu"),
-        "gpus-per-task" => ("tres-per-task", "gpu"),
-        "gpu-bind" => ("tres-bind", "gpu"),
-        _ => return false,
-    };
-    parent.of_resource(list, resource).is_some()
+    match name {
+        "gpus-per-task" => parent.of_resource("tres-per-task", "gpu").is_some(),
+        "gpu-bind" => parent.of_binding("gpu").is_some(),
+        _ => false,
+    }
 }
 
-fn argument(name: &str, value: &OsStr) -> OsString {
+fn argument(name: &str, value: &OsStr, with_gpus: bool) -> Option<OsString> {
+    let text = value.to_string_lossy();
+    let list = |text: &str| if with_gpus { text.to_owned() } else { gpus::without_gpus(text) };
     let value = match name {
-        "label" | "unbuffered" => return format!("--{name}").into(),
+        "label" | "unbuffered" => return Some(format!("--{name}").into()),
         // Slurm keeps this list in a form that it does not take back.
-        "gres" => value.to_string_lossy().replace("gres:", "").replace("gres/", "").into(),
+        "gres" => list(&text).replace("gres:", "").replace("gres/", "").into(),
+        "tres-per-task" => {
+            let others: Vec<_> = text.split(',').filter(|item| !item.starts_with("cpu")).collect();
+            list(&others.join(",")).into()
+        }
+        "tres-bind" if !with_gpus => return None,
         "output" | "error" => {
             with_job_name(value, &std::env::var_os("SLURM_JOB_NAME").unwrap_or_default())
         }
         _ => value.to_owned(),
     };
-    OsString::from_iter([format!("--{name}=").into(), value])
-}
-
-/// `--ntasks-per-gpu` would set the size of the child's step. Children get the binding that it
-/// implies: one GPU each.
-fn gpu_binding(parent: &Options) -> Option<OsString> {
-    let tasks = parent.get("ntasks-per-gpu")?.to_str()?;
-    let bound = parent.get("gpu-bind").is_some() || is_listed(parent, "gpu-bind");
-    (!bound).then(|| format!("--gpu-bind=single:{tasks}").into())
+    (!value.is_empty()).then(|| OsString::from_iter([format!("--{name}=").into(), value]))
 }
 
 /// Fills in a file pattern's `%x`, for which a child would put its own name.

@@ -13,9 +13,10 @@ use super::{Launcher, Policy, Reporter, prepare};
 use crate::engine::launch::{JobState, Launch, LaunchEnd, Report, SpawnId, Stop};
 use crate::model::{Exit, Key, Proc, SpawnRequest, WorldId};
 use crate::net::rendezvous::Cluster;
+use crate::os::worker::Worker;
 use crate::os::{self, signal};
 use crate::slurm::{self, controller};
-use crate::wire::local::{Orders, Role};
+use crate::wire::local::Role;
 use plan::Template;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ pub struct StepLauncher {
     template: Result<Arc<Template>, String>,
     family: Option<Family>,
     report: Reporter,
+    resolver: Worker,
     children: HashMap<SpawnId, (Arc<srun::Child>, JoinHandle<()>)>,
 }
 
@@ -36,6 +38,7 @@ pub struct Family {
     pub key: Key,
     pub cluster: Cluster,
     pub policy: Option<Policy>,
+    pub wrapper: Vec<String>,
     pub trace: bool,
 }
 
@@ -45,7 +48,14 @@ impl StepLauncher {
         family: Option<Family>,
         report: Reporter,
     ) -> Self {
-        Self { template: template.map(Arc::new), family, report, children: HashMap::new() }
+        let resolver = Worker::new("brood resolver", usize::MAX);
+        Self {
+            template: template.map(Arc::new),
+            family,
+            report,
+            resolver,
+            children: HashMap::new(),
+        }
     }
 
     /// Waits for the threads of children whose end has been reported.
@@ -79,18 +89,21 @@ impl StepLauncher {
 impl Launcher for StepLauncher {
     fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, mut request: SpawnRequest) {
         let policy = self.family.as_ref().and_then(|family| family.policy.clone());
-        let inheritance = self.inheritance();
+        let (inheritance, report) = (self.inheritance(), self.report.clone());
+        let wrapper = self.family.as_ref().map(|family| family.wrapper.clone()).unwrap_or_default();
         let prepare = move || {
+            request.wrapper = prepare::wrapper(&wrapper);
             policy.zip(parent).map_or(Ok(()), |(policy, parent)| policy(&mut request, parent))?;
             let demands = prepare::demands(&request, &slurm::expand_hosts)?;
-            inheritance.map_or(Ok(()), |inheritance| inheritance.learn())?;
+            let tell = |pools| report(Report::Gpus(pools));
+            inheritance.map_or(Ok(()), |inheritance| inheritance.learn(tell))?;
             Ok((request, demands))
         };
         let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
         self.delegate(failed, move || Report::Prepared { spawn, outcome: prepare() });
     }
 
-    fn start(&mut self, spawn: SpawnId, mut launch: Launch) {
+    fn start(&mut self, spawn: SpawnId, launch: Launch) {
         let failed = move |complaints| Report::Ended {
             spawn,
             end: LaunchEnd { exit: Exit::Unknown, complaints },
@@ -105,7 +118,7 @@ impl Launcher for StepLauncher {
         };
         let errand = srun::Errand {
             spawn,
-            orders: Orders { environment: std::mem::take(&mut launch.environment), role },
+            role,
             traced: launch
                 .programs
                 .parent
@@ -151,16 +164,24 @@ impl Launcher for StepLauncher {
             let records = controller::jobs(id, 0)?;
             let record = records.iter().find(|job| job.id == id);
             let record = record.ok_or(controller::Error::UnknownJob)?;
-            let cpus_per_task =
-                |host: &str| inheritance.as_ref().map_or(1, |from| from.cpus_per_task(host));
+            let needs =
+                |host: &str| inheritance.as_ref().map(|from| from.needs(host)).unwrap_or_default();
             Ok(match record.ending {
                 Some(why) => JobState::Ending(why.into()),
                 None if record.suspended => JobState::Suspended,
-                None => JobState::Running(allocation::current_hosts(id, cpus_per_task)?),
+                None => JobState::Running(allocation::current_hosts(id, needs)?),
             })
         };
         let answer = move || Report::Job(check().map_err(|error| error.to_string()));
         self.delegate(|why| Report::Job(Err(why)), answer);
+    }
+
+    fn resolve(&mut self, host: String) {
+        let (report, name) = (self.report.clone(), host.clone());
+        let resolve = move || report(Report::Resolved(name.clone(), slurm::node_address(&name)));
+        if !self.resolver.submit(1, resolve) {
+            (self.report)(Report::Resolved(host, None));
+        }
     }
 
     fn find_hubs(&mut self, known: Vec<WorldId>) {

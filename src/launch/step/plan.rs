@@ -1,13 +1,16 @@
 //! The command line, environment and files of a child `srun`.
 //!
 //! No text of the user's is in them but the step's name: every rank runs the trampoline, `brood
-//! exec`, which gets its command from the node server. The files have no name in any directory.
+//! exec`, which gets its command from the node server. In a container a shell stands in for that.
+//! The files have no name in any directory.
 
-use super::inheritance::Inheritance;
+use super::inheritance::{Inheritance, Legacy};
 use crate::engine::launch::Launch;
+use crate::model::Program;
 use crate::os::fd;
 use crate::slurm::StepId;
-use crate::wire::local::CHILD_VARIABLE;
+use crate::wire::local::{CHILD_VARIABLE, SCRIPT_VARIABLE};
+use bytes::Bytes;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -41,6 +44,8 @@ pub struct Template {
 pub struct Plan {
     pub argv: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
+    /// The tasks' environment, as `NAME=value`.
+    pub variables: Vec<Bytes>,
     /// What is in the multi-prog file; a single command needs none.
     pub multi_prog: Option<Vec<u8>>,
     pub(super) files: Vec<File>,
@@ -69,19 +74,33 @@ impl Plan {
             argv.extend(["--distribution=arbitrary".into(), format!("--nodelist={hosts}").into()]);
         }
         argv.extend(template.options.iter().cloned());
-        argv.extend(template.inheritance.iter().flat_map(|from| from.arguments(&launch.hosts)));
+        let legacy = template.inheritance.as_ref().map(|from| from.legacy(launch));
+        let Legacy { arguments, environment, variables, contained } = legacy.unwrap_or_default();
+        argv.extend(arguments);
+        let heritable = launch.environment.iter().filter(|entry| is_heritable(entry)).cloned();
+        let mut variables: Vec<_> = heritable.chain(variables).collect();
 
+        let needs_shell =
+            |(_, program): &(u32, Program)| program.contained || !program.wrapper.is_empty();
+        let by_shell = contained || launch.programs.programs.iter().any(needs_shell);
         let multi_prog =
-            (launch.counts.len() > 1).then(|| multi_prog(template, &launch.counts)).transpose()?;
+            (launch.counts.len() > 1 && !by_shell).then(|| multi_prog(template, &launch.counts));
+        let multi_prog = multi_prog.transpose()?;
         match &multi_prog {
             Some(text) => {
                 argv.extend(["--multi-prog".into(), file("brood-multi-prog", text)?.into()])
             }
+            None if by_shell => {
+                argv.extend(
+                    ["/bin/sh", "-c", &format!("eval \"${SCRIPT_VARIABLE}\"")].map(OsString::from),
+                );
+                variables.push(format!("{SCRIPT_VARIABLE}=").into());
+            }
             None => argv.extend([template.trampoline.clone().into_os_string(), "exec".into()]),
         }
-        let environment =
-            template.environment.iter().filter(|(name, _)| suits_srun(name.as_bytes()));
-        Ok(Self { argv, environment: environment.cloned().collect(), multi_prog, files })
+        let own = template.environment.iter().filter(|(name, _)| suits_srun(name.as_bytes()));
+        let environment = own.cloned().chain(environment).collect();
+        Ok(Self { argv, environment, variables, multi_prog, files })
     }
 }
 
@@ -115,15 +134,32 @@ fn starts_with_any(name: &[u8], prefixes: &[&str]) -> bool {
 /// Most of Slurm's variables are options of `srun`, and the parent's would break the child. These
 /// only find the cluster, or fill in output file names.
 fn suits_srun(name: &[u8]) -> bool {
-    let kept = ["SLURM_CONF", "SLURM_JWT", "SLURM_SACK_", "SLURM_WORKING_CLUSTER", "SLURM_ARRAY_"];
+    let kept = [
+        "SLURM_CONF",
+        "SLURM_JWT",
+        "SLURM_SACK_",
+        "SLURM_WORKING_CLUSTER",
+        "SLURM_STEPMGR",
+        "SLURM_ARRAY_",
+    ];
     starts_with_any(name, &kept) || !starts_with_any(name, &["SLURM", "SRUN", CHILD_VARIABLE])
 }
 
 /// Whether a child gets this `NAME=value` of its parent: all but what is true of one step only.
 pub fn is_heritable(entry: &[u8]) -> bool {
-    let of_job =
-        ["SLURM_JOB_", "SLURM_ARRAY_", "SLURM_SUBMIT_", "SLURM_CLUSTER_NAME=", "SLURM_CONF"];
-    starts_with_any(entry, &of_job) || !starts_with_any(entry, &["SLURM", "SRUN", CHILD_VARIABLE])
+    let of_job = [
+        "SLURM_JOB_",
+        "SLURM_ARRAY_",
+        "SLURM_SUBMIT_",
+        "SLURM_CLUSTER_NAME=",
+        "SLURM_CONF",
+        "SLURM_STEPMGR=",
+    ];
+    let of_step = ["SLURM", "SRUN", "_SLURM_SPANK_OPTION_", CHILD_VARIABLE];
+    let of_slingshot =
+        ["SLINGSHOT_VNIS=", "SLINGSHOT_SVC_IDS=", "SLINGSHOT_DEVICES=", "SLINGSHOT_TCS="];
+    starts_with_any(entry, &of_job)
+        || !starts_with_any(entry, &of_step) && !starts_with_any(entry, &of_slingshot)
 }
 
 /// The first step of the family that a step belongs to, if it is one of brood's.

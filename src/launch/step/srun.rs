@@ -32,7 +32,7 @@ static STARTING: Mutex<()> = Mutex::new(());
 pub struct Errand {
     pub spawn: SpawnId,
     pub launch: Launch,
-    pub orders: Orders,
+    pub role: Role,
     pub template: Arc<Template>,
     /// The rank in whose trace the command line is noted.
     pub traced: Option<Proc>,
@@ -87,7 +87,7 @@ impl Child {
     /// Starts `srun`, passes on its reports, and gives its end. The error is why it never ran.
     pub fn run(&self, errand: Errand) -> Result<LaunchEnd, String> {
         let Started { mut srun, control, complaints } = self.start(&errand)?;
-        let (pid, leads) = (srun.id() as i32, matches!(errand.orders.role, Role::Lead(_)));
+        let (pid, leads) = (srun.id() as i32, matches!(errand.role, Role::Lead(_)));
         // A C program that ignores SIGCHLD leaves nothing to reap.
         let record = leads.then(|| Process::open(pid));
         let Errand { spawn, report, .. } = errand;
@@ -129,7 +129,8 @@ impl Child {
             let text = format!("runs {}", words.join(" "));
             (errand.report)(Report::Note(Note { micros: None, proc, edge: Edge::Moment, text }));
         }
-        fork(&plan, &errand.orders).map_err(|error| {
+        let orders = Orders { environment: plan.variables.clone(), role: errand.role.clone() };
+        fork(&plan, &orders).map_err(|error| {
             format!("cannot run {}: {}", plan.argv[0].display(), os::describe(&error))
         })
     }

@@ -62,6 +62,8 @@ impl Sim {
                 tasks: ranks.len() as u32,
                 orderly: true,
                 attributes: Vec::new(),
+                cpus: Vec::new(),
+                gpus: Default::default(),
             });
             self.time_stopped.insert(Actor::Node(index), self.now);
             self.servers.push(Server {
@@ -74,7 +76,9 @@ impl Sim {
                 stepd_lives: true,
             });
             self.soon(index, move |sim| {
-                ranks.into_iter().for_each(|rank| sim.run_server(index, Some(Event::Task(rank))));
+                ranks.into_iter().for_each(|rank| {
+                    sim.run_server(index, Some(Event::Task(rank, Default::default())))
+                });
             });
         }
     }

@@ -111,7 +111,7 @@ impl Sim {
 
     /// The same, without letting anything happen yet.
     pub fn begin_srun(&mut self, layout: Layout) -> WorldId {
-        let host = |name| Host { name, slots: 4, component: None };
+        let host = |name| Host { name, slots: 4, ..Host::default() };
         self.slurm.hosts = hosts(layout.nodes().max(2)).into_iter().map(host).collect();
         let id = self.create_step(self.hubs.len(), None, layout.clone());
         let limited = |spare| Descriptors { limit: spare, spare };
@@ -121,9 +121,7 @@ impl Sim {
             description: Description {
                 program: "parent".into(),
                 apps: [(0, 0)].into(),
-                spawned: None,
-                spawn: None,
-                awaited: false,
+                ..Description::default()
             },
             slots: Slots::new(Allocation { hosts: self.slurm.hosts.clone(), most_per_host: 512 }),
             descriptors: self.descriptors.map_or(Descriptors::UNLIMITED, limited),

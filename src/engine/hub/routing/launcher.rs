@@ -18,6 +18,14 @@ impl Hub {
         let (cx, slots) = (&mut self.cx, &mut self.slots);
         match report {
             Report::Prepared { spawn, outcome } => self.spawns.prepared(cx, slots, spawn, outcome),
+            Report::Gpus(pools) => {
+                for (name, pool) in pools {
+                    if let Some(host) = slots.find(&name) {
+                        slots.ledger(host).gpu_pool = pool;
+                    }
+                }
+            }
+            Report::Resolved(host, address) => self.addresses.resolved(cx, host, address),
             Report::Created { spawn, world, layout } => {
                 self.spawns.created(cx, slots, spawn, (world, layout));
             }

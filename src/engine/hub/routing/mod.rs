@@ -8,6 +8,7 @@ mod nodes;
 mod requests;
 
 use super::account::Account;
+use super::addresses::Addresses;
 use super::collectives::Collectives;
 use super::context::{Context, Requester, Timer};
 use super::diagnosis::KILLED;
@@ -35,6 +36,7 @@ pub struct Hub {
     cx: Context,
     job: Job,
     slots: Slots,
+    addresses: Addresses,
     worlds: Worlds,
     spawns: Spawns<Requester>,
     mesh: Mesh,
@@ -62,6 +64,7 @@ impl Hub {
             cx: Context::default(),
             job: Job::default(),
             slots,
+            addresses: Addresses::default(),
             worlds: Worlds::new(id),
             spawns: Spawns::new(rules),
             mesh: Mesh::new(id),
@@ -148,10 +151,7 @@ impl Hub {
                     self.asked(Requester { link, sequence, proc }, request);
                 }
             }
-            Message::Locate(node) => match self.worlds.get_mut(node.world) {
-                Some(world) => world.locate(&mut self.cx, link, node),
-                None => self.mesh.locate(&mut self.cx, &self.worlds, link, node),
-            },
+            Message::Locate(node) => self.locate(link, node),
             Message::Located(node, place) => self.mesh.located(&mut self.cx, address, node, place),
             Message::Mesh(message) => self.hub_reports(link, message),
             Message::Query(query) => self.query(link, query),

@@ -2,11 +2,13 @@
 
 use super::Hub;
 use crate::engine::hub::Action;
+use crate::engine::hub::addresses::Answer;
 use crate::engine::hub::context::Timer;
 use crate::engine::hub::diagnosis;
 use crate::engine::hub::mesh::Deferred;
 use crate::engine::hub::roster::{Loss, Usage};
 use crate::engine::hub::symptom::Symptom;
+use crate::engine::hub::world::Arrival;
 use crate::model::{Exit, Proc, WorldId};
 use crate::wire::link::{Down, LinkEnd, LinkId, NodeId, Phase, Up};
 use std::net::{IpAddr, SocketAddr};
@@ -18,9 +20,10 @@ const VANISHED_TIME: Duration = Duration::from_secs(5);
 impl Hub {
     pub(super) fn node_reports(&mut self, link: LinkId, address: IpAddr, news: Up) {
         match (news, self.worlds.node_at(link)) {
-            (Up::Join { proc, port, hostname, orderly }, None) => {
-                let place = (link, SocketAddr::new(address, port));
-                if self.join(proc, place, &hostname, orderly).is_none() {
+            (Up::Join { proc, port, hostname, orderly, cpus }, None) => {
+                let address = SocketAddr::new(address, port);
+                let arrival = |node| Arrival { node, link, address, orderly, cpus };
+                if self.join(proc, &hostname, arrival).is_none() {
                     self.cx.tell_node(link, Down::Kill { lost: None });
                 }
             }
@@ -36,19 +39,31 @@ impl Hub {
     fn join(
         &mut self,
         proc: Proc,
-        place: (LinkId, SocketAddr),
         hostname: &str,
-        orderly: bool,
+        arrival: impl FnOnce(u32) -> Arrival,
     ) -> Option<()> {
         let world = self.worlds.get_mut(proc.world)?;
-        let node = world.info().layout.node_of(proc.rank)?;
-        let family = (&self.settings, self.slots.total());
-        world.join(&mut self.cx, node, place, orderly, family).then_some(())?;
-        if let Some(host) = world.roster().host(node) {
+        let arrival = arrival(world.info().layout.node_of(proc.rank)?);
+        let (link, id) = (arrival.link, NodeId { world: proc.world, node: arrival.node });
+        world.join(&mut self.cx, (&self.settings, &mut self.slots), arrival).then_some(())?;
+        if let Some(host) = world.roster().host(id.node) {
             self.slots.alias(host, hostname);
         }
-        self.worlds.link(place.0, NodeId { world: proc.world, node });
+        for seeker in world.take_seekers(id.node) {
+            self.locate(seeker, id);
+        }
+        self.worlds.link(link, id);
         Some(())
+    }
+
+    /// Tells `seeker` where a node of any hub listens, once that is known.
+    pub(super) fn locate(&mut self, seeker: LinkId, node: NodeId) {
+        let Some(world) = self.worlds.get_mut(node.world) else {
+            return self.mesh.locate(&mut self.cx, &self.worlds, seeker, node);
+        };
+        if let Some(seen) = world.locate(&mut self.cx, seeker, node) {
+            self.addresses.tell(&mut self.cx, world.host(node.node), Answer { seeker, node, seen });
+        }
     }
 
     fn member_reports(&mut self, link: LinkId, from: NodeId, news: Up) {
@@ -56,6 +71,7 @@ impl Hub {
         let Some(world) = self.worlds.get_mut(id) else { return };
         match news {
             Up::Join { .. } | Up::Unserved { .. } => {}
+            Up::Bound { tasks, gpus } => world.node_is_bound(&mut self.slots, node, tasks, &gpus),
             Up::Started if !world.node_started() => {}
             Up::Started => self.world_started(id),
             Up::Speaks(protocol) => {

@@ -49,7 +49,8 @@ impl Hub {
         let reply = match request {
             Request::Spawn(_) if world.is_killed() => Reply::Failed(Failure::Shutdown),
             Request::Spawn(request) => {
-                self.spawns.submit(cx, (requester, Some(proc)), request, None);
+                let width = world.bindings().width(&self.slots, proc.rank);
+                self.spawns.submit(cx, (requester, Some(proc)), request, None, width);
                 return;
             }
             Request::Lookup { keys, wait_for, timeout } => {

@@ -221,7 +221,7 @@ impl<T> Service<T> {
     pub fn inspect(&self) -> Findings {
         let silent = self.ranks.iter().filter(|(_, state)| state.phase == Phase::Silent);
         let silent = silent.map(|(&rank, _)| rank).collect();
-        Findings { waits: self.waits(), silent, problems: Vec::new() }
+        Findings { waits: self.waits(), silent, ..Findings::default() }
     }
 
     /// Answers every fetch that is still open.

@@ -1,0 +1,142 @@
+//! Which cores and GPUs of one host a spawned rank gets: those that the fewest ranks have.
+
+use crate::model::{Binding, Cpu, GpuRule, Host, Share};
+use std::collections::BTreeMap;
+
+/// How a parent is bound, which is how its children will be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Width {
+    cores: u32,
+    cpus: u32,
+    /// [`Host::cpus`] where the parent runs.
+    of_job: u32,
+}
+
+impl Width {
+    /// Absent for a parent that is not bound.
+    pub fn of(parent: &Binding, host: &Host) -> Option<Self> {
+        let (cores, cpus) = (parent.cores.max(1), parent.cpus.len() as u32);
+        (cpus > 0).then_some(Self { cores, cpus, of_job: host.cpus })
+    }
+
+    /// Whether it is all that the job has where the parent runs, which is no binding at all. `pool`
+    /// and `host` show how many threads Slurm counts as one CPU.
+    fn is_whole(self, pool: &[Cpu], host: &Host) -> bool {
+        self.cpus as usize * host.cpus as usize >= self.of_job as usize * pool.len()
+    }
+}
+
+/// How many of the family's ranks have each CPU and each GPU of one host.
+#[derive(Default)]
+pub struct Ledger {
+    cpus: Loads,
+    gpus: Loads,
+    /// The job's GPUs that children may have, if the launcher has said.
+    pub gpu_pool: Vec<u32>,
+}
+
+#[derive(Default)]
+struct Loads(BTreeMap<u32, u32>);
+
+impl Loads {
+    fn of(&self, index: u32) -> u32 {
+        self.0.get(&index).copied().unwrap_or(0)
+    }
+
+    fn add(&mut self, indices: &[u32], change: i32) {
+        for &index in indices {
+            self.0.insert(index, self.of(index).saturating_add_signed(change));
+        }
+    }
+}
+
+/// One core of the job's, with its threads from the least loaded.
+struct Core {
+    load: u32,
+    socket: u32,
+    threads: Vec<u32>,
+}
+
+impl Ledger {
+    pub fn take(&mut self, binding: &Binding) {
+        self.cpus.add(&binding.cpus, 1);
+        self.gpus.add(&binding.gpus, 1);
+    }
+
+    pub fn give_back(&mut self, binding: &Binding) {
+        self.cpus.add(&binding.cpus, -1);
+        self.gpus.add(&binding.gpus, -1);
+    }
+
+    /// Takes cores for one rank out of `pool`, the job's CPUs on `host`.
+    pub fn take_cores(&mut self, pool: &[Cpu], host: &Host, width: Width) -> Binding {
+        if width.is_whole(pool, host) {
+            return Binding::default();
+        }
+        let cores = self.cores(pool);
+        // This host's cores may have fewer threads than the parent's.
+        let here = (pool.len() / cores.len()) as u32;
+        let threads = width.cpus.div_ceil(width.cores).min(here);
+        let count = width.cores.max(host.needs.cpus.min(width.cpus).div_ceil(threads));
+
+        let chosen = choose_cores(&cores, count as usize);
+        let turns = (0..threads as usize).flat_map(|turn| chosen.iter().map(move |&c| (c, turn)));
+        let cpus = turns.filter_map(|(core, turn)| core.threads.get(turn).copied());
+        let mut cpus: Vec<_> = cpus.take(width.cpus as usize).collect();
+        cpus.sort_unstable();
+        self.cpus.add(&cpus, 1);
+        Binding { cpus, cores: chosen.len() as u32, gpus: Vec::new() }
+    }
+
+    /// The cores of a pool, from the least loaded.
+    fn cores(&self, pool: &[Cpu]) -> Vec<Core> {
+        let mut cores = BTreeMap::new();
+        for cpu in pool {
+            let new = Core { load: 0, socket: cpu.socket, threads: Vec::new() };
+            let core = cores.entry(cpu.core).or_insert(new);
+            core.load += self.cpus.of(cpu.id);
+            core.threads.push(cpu.id);
+        }
+        let mut cores: Vec<_> = cores.into_values().collect();
+        cores.iter_mut().for_each(|core| core.threads.sort_by_key(|&id| self.cpus.of(id)));
+        cores.sort_by_key(|core| core.load);
+        cores
+    }
+
+    /// Takes GPUs for each of a spawn's `ranks` on this host.
+    pub fn take_gpus(&mut self, rule: &GpuRule, ranks: usize) -> Vec<Vec<u32>> {
+        // How many GPUs go to each run of how many ranks.
+        let (count, run) = match *rule {
+            GpuRule::Shared(Share::All) => (u32::MAX, ranks),
+            GpuRule::Shared(Share::PerNode(count)) => (count, ranks),
+            GpuRule::Shared(Share::PerTask(count)) => (count.saturating_mul(ranks as u32), ranks),
+            GpuRule::Each { count, .. } => (count, 1),
+            GpuRule::Listed(ref lists) => (lists.first().map_or(1, Vec::len) as u32, 1),
+            GpuRule::Closest => (1, 1),
+        };
+        let mut taken = Vec::new();
+        while taken.len() < ranks {
+            let mut gpus = self.gpu_pool.clone();
+            gpus.sort_by_key(|&gpu| self.gpus.of(gpu));
+            gpus.truncate(count as usize);
+            gpus.sort_unstable();
+            self.gpus.add(&gpus, run as i32);
+            taken.extend(std::iter::repeat_n(gpus, run));
+        }
+        taken
+    }
+}
+
+/// The `count` least loaded of `cores`. If one socket has as good a set, it is that of the least
+/// loaded such socket.
+fn choose_cores(cores: &[Core], count: usize) -> Vec<&Core> {
+    let load = |cores: &[&Core]| cores.iter().map(|core| core.load).sum::<u32>();
+    let anywhere: Vec<_> = cores.iter().take(count).collect();
+    let mut sockets: BTreeMap<u32, Vec<&Core>> = BTreeMap::new();
+    for core in cores {
+        sockets.entry(core.socket).or_default().push(core);
+    }
+    let as_good = |socket: &&Vec<&Core>| socket.get(..count).map(load) == Some(load(&anywhere));
+    let socket = sockets.values().filter(as_good).min_by_key(|socket| load(socket));
+    socket.map_or_else(|| anywhere.clone(), |socket| socket[..count].to_vec())
+}

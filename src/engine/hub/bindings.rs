@@ -1,0 +1,62 @@
+//! The cores and GPUs that the ranks of one world hold, each until it ends.
+
+use crate::engine::binding::Width;
+use crate::engine::placement::Slots;
+use crate::model::{Binding, Cpu};
+use std::collections::BTreeMap;
+
+/// Each rank that holds any, with its host.
+#[derive(Default)]
+pub struct Bindings(BTreeMap<u32, (usize, Binding)>);
+
+impl Bindings {
+    /// Notes what a rank has, beside what it has already.
+    pub fn add(&mut self, slots: &mut Slots, (host, rank): (usize, u32), more: Binding) {
+        if more == Binding::default() {
+            return;
+        }
+        slots.ledger(host).take(&more);
+        self.merge(host, rank, more);
+    }
+
+    /// Chooses a spawned rank's cores out of `pool`, the job's CPUs on its host.
+    pub fn choose_cores(
+        &mut self,
+        slots: &mut Slots,
+        (host, rank): (usize, u32),
+        pool: &[Cpu],
+        width: Width,
+    ) {
+        let description = slots.host(host).clone();
+        let cores = slots.ledger(host).take_cores(pool, &description, width);
+        self.merge(host, rank, cores);
+    }
+
+    fn merge(&mut self, host: usize, rank: u32, more: Binding) {
+        let (_, binding) = self.0.entry(rank).or_insert((host, Binding::default()));
+        binding.cpus.extend(more.cpus);
+        binding.cores += more.cores;
+        binding.gpus.extend(more.gpus);
+    }
+
+    pub fn release(&mut self, slots: &mut Slots, rank: u32) {
+        if let Some((host, binding)) = self.0.remove(&rank) {
+            slots.ledger(host).give_back(&binding);
+        }
+    }
+
+    pub fn release_all(&mut self, slots: &mut Slots) {
+        for (host, binding) in std::mem::take(&mut self.0).into_values() {
+            slots.ledger(host).give_back(&binding);
+        }
+    }
+
+    pub fn of(&self, rank: u32) -> Binding {
+        self.0.get(&rank).map(|(_, binding)| binding.clone()).unwrap_or_default()
+    }
+
+    /// How a rank's children are to be bound.
+    pub fn width(&self, slots: &Slots, rank: u32) -> Option<Width> {
+        self.0.get(&rank).and_then(|(host, binding)| Width::of(binding, slots.host(*host)))
+    }
+}

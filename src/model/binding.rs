@@ -1,0 +1,78 @@
+//! The cores and GPUs that ranks are bound to.
+
+use serde::{Deserialize, Serialize};
+
+/// A hardware thread, by the kernel's number. Its core and its socket go by their first threads.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cpu {
+    pub id: u32,
+    pub core: u32,
+    pub socket: u32,
+}
+
+/// What one rank has of its node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Binding {
+    /// Empty if it is not bound.
+    pub cpus: Vec<u32>,
+    /// How many cores those lie on.
+    pub cores: u32,
+    /// By Slurm's indices on the node.
+    pub gpus: Vec<u32>,
+}
+
+/// What the options of a step ask for each of its tasks.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TaskNeeds {
+    pub cpus: u32,
+    pub gpus: GpuRule,
+}
+
+impl Default for TaskNeeds {
+    fn default() -> Self {
+        Self { cpus: 1, gpus: GpuRule::Shared(Share::All) }
+    }
+}
+
+/// How a step's GPUs on a node are divided among its tasks there.
+#[derive(Clone, Debug, PartialEq)]
+pub enum GpuRule {
+    /// Every task has all of the step's.
+    Shared(Share),
+    /// Each run of `tasks` tasks has the next `count`.
+    Each { count: u32, tasks: u32 },
+    /// The tasks have these in turn.
+    Listed(Vec<Vec<u32>>),
+    /// Each has those nearest to its cores, which only Slurm knows.
+    Closest,
+}
+
+/// How many of the job's GPUs on a node a step takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Share {
+    All,
+    PerNode(u32),
+    PerTask(u32),
+}
+
+impl GpuRule {
+    /// What Slurm gives the task of this number on a node, out of the step's GPUs there.
+    pub fn apply(&self, task: usize, of_step: &[u32]) -> Vec<u32> {
+        match self {
+            Self::Shared(_) | Self::Closest => of_step.to_vec(),
+            Self::Each { count, tasks } => {
+                let first = task / *tasks as usize * *count as usize;
+                let own = of_step.iter().cycle().skip(first % of_step.len().max(1));
+                own.take(of_step.len().min(*count as usize)).copied().collect()
+            }
+            Self::Listed(lists) => {
+                let own = lists.iter().cycle().nth(task).cloned().unwrap_or_default();
+                if lists.iter().flatten().all(|gpu| of_step.contains(gpu)) {
+                    return own;
+                }
+                // Where Slurm confines steps to their devices, the list counts only the step's.
+                own.iter().filter_map(|&place| of_step.get(place as usize)).copied().collect()
+            }
+        }
+    }
+}
