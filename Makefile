@@ -26,6 +26,7 @@ ROOT = $(DESTDIR)$(PREFIX)
 CACHE := $(shell bash -c '. scripts/common.sh; echo "$$cache"')
 TEST_PREFIX ?= $(CACHE)/brood/$(firstword $(shell echo '$(CURDIR) $(SLURM_PREFIX)' | cksum))
 TOOLS = $(CACHE)/python/bin
+PYTEST = BROOD_TEST_PREFIX='$(TEST_PREFIX)' BROOD_TEST_CACHE='$(CACHE)' '$(TOOLS)/pytest'
 
 export SLURM_PREFIX
 
@@ -72,7 +73,7 @@ test:: e2e
 
 # ARGS go to pytest: make e2e ARGS='-k spawn -x'
 e2e: setup-test test-install
-	BROOD_TEST_PREFIX='$(TEST_PREFIX)' BROOD_TEST_CACHE='$(CACHE)' '$(TOOLS)/pytest' $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint:: setup-lint
 	$(CARGO) fmt --check

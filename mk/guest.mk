@@ -4,4 +4,4 @@
 
 # ARGS go to pytest: make test-guest ARGS='-k v2'
 test-guest: setup-guest test-install
-	BROOD_TEST_PREFIX='$(TEST_PREFIX)' BROOD_TEST_CACHE='$(CACHE)' '$(TOOLS)/pytest' -n0 tests/guest $(ARGS)
+	$(PYTEST) -n0 tests/guest $(ARGS)

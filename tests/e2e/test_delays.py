@@ -76,7 +76,7 @@ def test_ps_names_a_stopped_child_srun_and_a_cancel_ends_it(sh):
     allocate(sh)
     running = sh.start("srun --jobid=$JOB -N1 -n1 ./client")
     sh(f"""
-        named() {{ brood ps $JOB | grep "^$JOB.1: .*srun is stopped"; }}
+        named() {{ brood ps $JOB | grep "^$JOB.1: the srun of .* is stopped"; }}
         soon test -e up; kill -STOP {CHILD_SRUN}; soon named; scancel $JOB
     """)
     running.wait(FAILURE, timeout=20)

@@ -33,6 +33,7 @@ def test_a_slurmstepd_that_dies_after_its_ranks_have_finalized_does_not_hang_sru
 def test_a_server_that_dies_before_any_rank_has_initialised_is_named(sh):
     sh.write("task", '#!/bin/sh\n[ $PMI_RANK = 0 ] || pkill -KILL -P $PPID -f "brood [n]ode"\nexec "$@"')
     sh("srun -N2 -n2 ./task $BIN/hello", FAILURE).complained("node server", r"\bn2\b")
+    sh("rm -rf /tmp/ompi.*", host="n2")  # Open MPI leaves this when it finds no server.
 
 
 def test_a_server_that_is_out_of_descriptors_says_so(sh):
@@ -121,7 +122,7 @@ def test_a_fault_at_a_random_moment_ends_the_job_with_its_one_line(sh, fault, wo
         f"""
         ulimit -c 0; srun --jobid=$JOB -N2 -n2 ./client &
         until [ -L {world}{rank}-{stage} ]; do sleep 0.005; done
-        read -r rank stepd step < <(readlink {world}{rank}-{stage})
+        read -r rank stepd step <<<"$(readlink {world}{rank}-{stage})"
         sleep {delay}; {action}; wait $!
         """,
         FAILURE,

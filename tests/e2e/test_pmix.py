@@ -22,6 +22,7 @@ def test_fences_modex_names_groups_and_logs_work_and_the_rest_is_not_supported(s
 
 @every_libpmix
 @pytest.mark.cluster(nodes=3)
+@pytest.mark.stock
 def test_whatever_any_subset_of_ranks_puts_every_rank_gets_back_unchanged(sh):
     sh("salloc -Q -N3 -n6 bash -ec 'for seed in $(seq 8); do srun -n5 $BIN/pmix_any_puts $seed; done'")
 
@@ -49,6 +50,7 @@ def test_a_childs_crash_ends_a_parent_that_is_still_connected(sh):
 
 
 @every_libpmix
+@pytest.mark.stock
 def test_an_abort_gives_its_code_and_message(sh):
     sh(f"{CASES} aborts", 7).complained("rank 3 ", "the mesh is torn")
 

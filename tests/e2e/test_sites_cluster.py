@@ -205,14 +205,16 @@ def test_a_configless_host_takes_broods_files_from_etc_slurm(sh):
 
     batch = "echo $SLURM_CONF; srun ./client; brood doctor; touch ran"
     sh(f"sbatch -Q -o log --wrap '{batch}'; soon test -e ran")
-    place, *lines = sh.read("log").splitlines()
-    assert place.endswith("/conf-cache/slurm.conf") and sorted(lines[:2]) == ["77", "hooked"]
-    assert {line.split()[0] for line in lines[2:]} == {"ok"}
+    log = sh.read("log").splitlines()
+    place, universe, *checks = [line for line in log if line != "hooked"]
+    assert place.endswith("/conf-cache/slurm.conf") and universe == "77" and "hooked" in log
+    assert {line.split()[0] for line in checks} == {"ok"}
 
     # A login host fetches the configuration for each command, unless it finds the link of a slurmd.
     sh("rm /run/slurm/conf", user="root")
     done = sh("unset SLURM_CONF; export SLURM_CONF_SERVER=head; srun ./client; brood doctor")
-    assert done.lines[0] == "77" and {line.split()[0] for line in done.lines[1:]} == {"ok"}
+    universe, *checks = [line for line in done.lines if line != "hooked"]
+    assert universe == "77" and {line.split()[0] for line in checks} == {"ok"}
 
 
 OTHER_JOBS = "srun -N2 echo ok; srun --mpi=pmi2 -N2 echo ok; sbatch -Q -o log --wrap 'touch ran'; soon test -e ran"

@@ -145,6 +145,60 @@ if RELEASE >= (24, 5):
         assert (sh.read("manager"), sorted(done.lines)) == ("n1\n", [*CHILDREN, "parent 0 1 0 n1"])
 
 
+def test_children_have_the_limits_that_their_parent_was_given(sh):
+    sh.client("""
+        pmi = connect()
+        os.system("echo $(ulimit -n) $(ulimit -s) $(umask)")
+        assert CHILD or pmi.spawn(Command(SELF))
+        pmi.finalize()
+    """)
+    limits = "ulimit -Sn 1500 -s 4000; umask 027"
+    assert quiet_lines(sh, f"{limits}; srun ./client") == ["1500 4000 0027"] * 2
+    parent, child = quiet_lines(sh, f"{limits}; srun --propagate=STACK ./client")
+    assert parent == child and parent.endswith(" 4000 0027") and not parent.startswith("1500 ")
+
+
+def test_all_steps_of_a_job_have_one_omni_path_key_and_other_jobs_another(sh):
+    sh.client("""
+        pmi = connect()
+        say(os.environ["OMPI_MCA_orte_precondition_transports"])
+        assert CHILD or pmi.spawn(Command(SELF))
+        pmi.finalize()
+    """)
+    keys = quiet_lines(sh, "job sh -c 'srun -N1 -n1 ./client; srun -N1 -n1 ./client'")
+    assert keys == keys[:1] * 4 and re.fullmatch("[0-9a-f]{16}-[0-9a-f]{16}", keys[0])
+    assert keys[0] not in quiet_lines(sh, "srun ./client")
+    assert quiet_lines(sh, "OMPI_MCA_orte_precondition_transports=own srun ./client") == ["own"] * 2
+
+
+def test_ranks_take_slingshot_s_job_vni_and_children_ask_for_the_same_network(sh):
+    """No switch plugin runs here, so srun's environment stands in for what that sets."""
+    sh.client("""
+        pmi = connect()
+        say(os.environ.get("SLINGSHOT_VNIS"), os.environ.get("SLINGSHOT_SVC_IDS"))
+        assert CHILD or pmi.spawn(Command(SELF))
+        pmi.finalize()
+    """)
+    done = sh("SLINGSHOT_VNIS=2001,1030 SLINGSHOT_SVC_IDS=5 BROOD_TRACE=1 srun --network=job_vni ./client")
+    assert sorted(done.lines) == ["1030,2001 5", "None None"]
+    assert re.search("runs .* --network=job_vni ", done.err)
+
+
+@pytest.mark.cluster(separate_hosts=True, fresh=True)
+def test_nodes_reach_each_other_at_their_node_addr_and_not_where_srun_sees_them(sh):
+    script = """
+        address() { getent hosts $1 | cut -d' ' -f1; }
+        device() { on $1 ip route get $(address $2) | cut -d' ' -f3 | head -n1; }
+        on head ip route add 192.0.2.0/24 dev $(device head n1)
+        for n in 1 2; do
+            on n$n ip address add 192.0.2.$n/32 dev $(device n$n head)
+            on n$n ip route add $(address head) dev $(device n$n head) src 192.0.2.$n
+        done
+    """
+    sh(script, user="root")
+    sh("srun -N2 -n2 $PLAIN/pmix_hello 2").printed("ok")
+
+
 class TestOutput:
     @pytest.fixture(autouse=True)
     def talker(self, sh):
@@ -265,8 +319,8 @@ def test_children_of_a_job_with_a_total_of_gpus_get_what_it_has_on_their_nodes(s
         (who, host): int(count) for who, host, count in map(str.split, quiet_lines(sh, f"{launch} ./client parent"))
     }
     of_job = [seen["parent", host] for host in ("n1", "n2")]
-    assert [seen["alone", host] for host in ("n1", "n2")] == (of_job if RELEASE >= (23, 2) else [min(of_job)] * 2)
-    assert [seen["both", host] for host in ("n1", "n2")] == [min(of_job)] * 2
+    assert [seen["alone", host] for host in ("n1", "n2")] == of_job
+    assert [seen["both", host] for host in ("n1", "n2")] == of_job
 
 
 @pytest.mark.cluster(gpus=4)

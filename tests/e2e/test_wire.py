@@ -13,6 +13,7 @@ def everyone_passes(sh, code, launch="srun -N2 -n4", ranks=4):
     assert (done.lines, done.err) == (["ok"] * ranks, "")
 
 
+@pytest.mark.stock
 def test_a_fence_shows_every_put_and_the_last_put_wins(sh, both_pmis):
     code = """
         pmi = connect()
@@ -27,6 +28,7 @@ def test_a_fence_shows_every_put_and_the_last_put_wins(sh, both_pmis):
     everyone_passes(sh, code)
 
 
+@pytest.mark.stock
 def test_a_fence_waits_for_the_last_rank(sh, both_pmis):
     code = """
         pmi = connect()
@@ -103,6 +105,7 @@ def test_the_process_mapping_groups_the_ranks_as_the_hosts_do(sh, layout):
 
 
 @pytest.mark.parametrize("launch, size", [("srun -n1", 1), ("srun -N2 -n5 -m cyclic", 5)])
+@pytest.mark.stock
 def test_the_ring_gives_each_rank_its_neighbours(sh, launch, size):
     code = """
         pmi = connect(2)
@@ -183,6 +186,7 @@ def test_messages_may_arrive_in_pieces_or_several_at_once(sh):
     ],
     ids=["mpich-4.0", "mpich-4.1", "pmi2"],
 )
+@pytest.mark.stock
 def test_an_abort_ends_the_step_with_its_code(sh, version, message, status):
     sh.client(f"""
         pmi = connect({version})

@@ -1,5 +1,6 @@
 //! The codecs and the engines, without sockets or a clock. Property tests have a fixed seed.
 
+mod binding;
 mod chaos;
 mod codecs;
 mod collectives;

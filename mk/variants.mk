@@ -1,0 +1,13 @@
+# make test-stock        the fence and abort tests on Slurm's own plugins, which so judge what the tests expect
+# make test-old-kernel   the failure tests without the system calls that came after Linux 4.18
+
+.PHONY: test-stock test-old-kernel
+
+test:: test-stock test-old-kernel
+
+test-stock: setup-test test-install
+	$(PYTEST) --stock -m stock $(ARGS)
+
+test-old-kernel: setup-test test-install
+	$(CC) -Wall -Werror -o '$(CACHE)/old_kernel' tests/e2e/programs/old_kernel.c
+	'$(CACHE)/old_kernel' env $(PYTEST) $(addprefix tests/e2e/test_,failures.py family_endings.py cleanup.py) $(ARGS)
