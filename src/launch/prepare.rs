@@ -1,10 +1,14 @@
-//! Turns a spawn's info keys into what placement needs, reading host files on this host.
+//! Turns a spawn's info keys into what placement needs, reading host files on this host, and adds
+//! its wrapper.
 
 use crate::engine::placement::Demand;
-use crate::model::{Command, Expand, HostSlots, SpawnRequest, parse_hosts, shown};
+use crate::model::{
+    Command, Expand, HostSlots, SpawnRequest, join_pair, parse_hosts, shown, variable,
+};
 use crate::os;
 use bytes::Bytes;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::slice;
 
 /// Checks a request, and says what each of its commands asks for.
 pub fn demands(request: &SpawnRequest, expand: Expand) -> Result<Vec<Demand>, String> {
@@ -13,10 +17,21 @@ pub fn demands(request: &SpawnRequest, expand: Expand) -> Result<Vec<Demand>, St
     request.commands.iter().map(demand).collect()
 }
 
-/// The words of `SpawnWrapper`, with its program as this process's `PATH` has it. Children get
-/// their parent's, which is that of its container.
-pub fn wrapper(words: &[String]) -> Vec<Bytes> {
+/// Apptainer lists a container's mounts in these, and would mount them again with a warning.
+const MOUNTS: [&str; 2] = ["APPTAINER_BIND", "SINGULARITY_BIND"];
+
+/// Gives a request the words of `SpawnWrapper`. Its environment is that of the parent's container,
+/// so the wrapper is found on this process's `PATH`, and gets this process's [`MOUNTS`].
+pub fn wrap(request: &mut SpawnRequest, words: &[String]) {
     let mut words: Vec<Bytes> = words.iter().cloned().map(Bytes::from).collect();
+    if !words.is_empty() {
+        let is_mount = |entry: &Bytes| {
+            MOUNTS.iter().any(|name| variable(slice::from_ref(entry), name).is_some())
+        };
+        request.environment.retain(|entry| !is_mount(entry));
+        let own = |name: &str| Some(join_pair(name.as_bytes(), std::env::var_os(name)?.as_bytes()));
+        request.environment.extend(MOUNTS.into_iter().filter_map(own));
+    }
     if let Some(program) = words.first_mut().filter(|program| !program.contains(&b'/')) {
         let search = std::env::var_os("PATH").unwrap_or_default();
         let mut files = std::env::split_paths(&search).map(|place| place.join(os::path(program)));
@@ -24,7 +39,7 @@ pub fn wrapper(words: &[String]) -> Vec<Bytes> {
             *program = file.into_os_string().into_vec().into();
         }
     }
-    words
+    request.wrapper = words;
 }
 
 /// Of `host`, `hosts` and `hostfile`, the first that is given counts.

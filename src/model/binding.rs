@@ -26,11 +26,13 @@ pub struct Binding {
 pub struct TaskNeeds {
     pub cpus: u32,
     pub gpus: GpuRule,
+    /// Whether that rule holds for the only task of a node, which otherwise has all of the step's.
+    pub binds_lone_task: bool,
 }
 
 impl Default for TaskNeeds {
     fn default() -> Self {
-        Self { cpus: 1, gpus: GpuRule::Shared(Share::All) }
+        Self { cpus: 1, gpus: GpuRule::Shared(Share::All), binds_lone_task: true }
     }
 }
 

@@ -21,6 +21,7 @@ pub struct Door {
     socket: OwnedFd,
     /// What slurmstepd waits on.
     waits: Vec<OwnedFd>,
+    spare: Option<i32>,
 }
 
 pub struct Task {
@@ -41,7 +42,7 @@ pub enum Caller {
 
 impl Door {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket, waits: Vec::new() }
+        Self { socket, waits: Vec::new(), spare: None }
     }
 
     /// Waits for the first task, which says what step this is. Gives it with any earlier callers.
@@ -50,7 +51,8 @@ impl Door {
         while fd::readable(&self.socket, Some(FIRST_TASK_TIME))? {
             match self.next()? {
                 Some(Caller::Task(task)) => return Ok((task, earlier)),
-                Some(Caller::Nobody) | None => break,
+                Some(Caller::Nobody) => break,
+                None => {}
                 Some(other) => earlier.push(other),
             }
         }
@@ -68,9 +70,20 @@ impl Door {
                     received => received?,
                 };
             let (call, mut fds) = (wire::unpack(&buffer[..length]), fds.into_iter());
-            if let Ok(Call::Reaped { pid, wait_status }) = call {
-                self.waits.extend(fds);
-                return Ok(Some(Caller::Reaped { pid, exit: Exit::from_wait_status(wait_status) }));
+            match call {
+                Ok(Call::Spare { pid }) => {
+                    self.spare = Some(pid);
+                    continue;
+                }
+                Ok(Call::Reaped { pid, .. }) if self.spare == Some(pid) => continue,
+                Ok(Call::Reaped { pid, wait_status }) => {
+                    self.waits.extend(fds);
+                    return Ok(Some(Caller::Reaped {
+                        pid,
+                        exit: Exit::from_wait_status(wait_status),
+                    }));
+                }
+                _ => {}
             }
             // The kernel drops what there is no room for.
             let socket = fds.next().ok_or(rustix::io::Errno::MFILE)?.into();

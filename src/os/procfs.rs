@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub struct Stat {
     pub pid: i32,
@@ -95,8 +95,12 @@ pub fn entries(pid: impl std::fmt::Display, file: &str) -> Option<Vec<Bytes>> {
     Some(entries.map(|entry| all.slice_ref(entry)).collect())
 }
 
+/// A process's working directory, as it sees that from its own root.
 pub fn directory(pid: impl std::fmt::Display) -> Option<Bytes> {
-    Some(std::fs::read_link(format!("/proc/{pid}/cwd")).ok()?.into_os_string().into_vec().into())
+    let link = |name| std::fs::read_link(format!("/proc/{pid}/{name}")).ok();
+    let (directory, root) = (link("cwd")?, link("root")?);
+    let inside = directory.strip_prefix(root).map(|rest| Path::new("/").join(rest));
+    Some(inside.unwrap_or(directory.clone()).into_os_string().into_vec().into())
 }
 
 pub fn has_other_root(pid: i32) -> bool {

@@ -1,12 +1,12 @@
 //! In a child `srun`: the other end of the step launcher.
 
-use crate::model::split_pair;
+use crate::model::{Layout, split_pair};
 use crate::os::{self, fd, own, process, signal};
 use crate::slurm::environment::Environment;
 use crate::slurm::step::NewStep;
 use crate::wire;
 use crate::wire::link::VERSION;
-use crate::wire::local::{CHILD_VARIABLE, ChildReport, Orders, Role};
+use crate::wire::local::{CHILD_VARIABLE, ChildReport, Orders, RANKS_VARIABLE, Role};
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::unix::net::UnixStream;
@@ -32,6 +32,13 @@ pub fn meet_launcher(
     Ok(Some(Launcher { socket, role: orders.role }))
 }
 
+fn without_spare_tasks(layout: &Layout) -> Layout {
+    let ranks = std::env::var(RANKS_VARIABLE).ok().and_then(|ranks| ranks.parse().ok());
+    let Some(ranks) = ranks else { return layout.clone() };
+    let nodes: Vec<_> = (0..ranks).filter_map(|rank| layout.node_of(rank)).collect();
+    Layout::new(&layout.names().collect::<Vec<_>>(), &nodes)
+}
+
 fn meet(numbers: &str, step: &NewStep) -> io::Result<(UnixStream, Orders)> {
     let mut numbers = numbers.split(',');
     let mut take = || {
@@ -44,7 +51,7 @@ fn meet(numbers: &str, step: &NewStep) -> io::Result<(UnixStream, Orders)> {
     let created = ChildReport::Created {
         version: VERSION.into(),
         id: step.id.world(),
-        layout: step.layout.clone(),
+        layout: without_spare_tasks(&step.layout),
     };
     fd::send_value(&socket, &created)?;
     let (mut file, mut packed) = (File::from(take()?), Vec::new());

@@ -74,6 +74,11 @@ pub fn connect(
     })
 }
 
+pub fn excuse_spare_task() {
+    let call = wire::pack(&Call::Spare { pid: std::process::id() as i32 });
+    SOCKETS.get().map(|sockets| fd::send_with(&sockets.door, &call, &[], SendFlags::empty()));
+}
+
 fn start_server(door: OwnedFd, sockets: &Sockets, environment: &Environment) -> Result<(), String> {
     let path = installation::executable()?;
     let failed = |error| format!("cannot run {} on {}: {error}", path.display(), os::hostname());

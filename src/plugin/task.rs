@@ -2,7 +2,7 @@
 //! variables of all three protocols.
 #![forbid(unsafe_code)]
 
-use super::server::{connect, tell_hub};
+use super::server::{connect, excuse_spare_task, tell_hub};
 use crate::launch::script;
 use crate::model::variables::{SLINGSHOT_VNIS, defaults, for_pmix, job_vni_first};
 use crate::model::{Proc, split_pair};
@@ -10,7 +10,9 @@ use crate::node::trampoline;
 use crate::os::{self, fd, own};
 use crate::slurm::environment::Environment;
 use crate::slurm::ffi;
-use crate::wire::local::{CONTACT_VARIABLE, HubContact, NO_CONTACT, SCRIPT_VARIABLE};
+use crate::wire::local::{
+    CONTACT_VARIABLE, HubContact, NO_CONTACT, RANKS_VARIABLE, SCRIPT_VARIABLE,
+};
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
@@ -33,6 +35,7 @@ pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<()
         environment.get("SLURM_LAUNCH_NODE_IPADDR").and_then(|text| text.parse::<IpAddr>().ok());
     let hub = hub.ok_or("Slurm did not set SLURM_LAUNCH_NODE_IPADDR")?.to_canonical();
     let proc = Proc { world: contact.world, rank: task.rank };
+    let task = &if contact.spawned { without_spare_tasks(*task, environment)? } else { *task };
 
     let (socket, port) = match connect(task, contact, hub, environment) {
         Ok(connection) => connection,
@@ -61,6 +64,25 @@ pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<()
         .into_iter()
         .try_for_each(|name| environment.unset(name))?;
     variables.into_iter().try_for_each(|(name, value)| environment.set(name, value))
+}
+
+/// Ends this task if it is a spare one, and otherwise counts only the ranks.
+fn without_spare_tasks(
+    task: ffi::shim_task,
+    environment: &mut Environment,
+) -> Result<ffi::shim_task, String> {
+    let size = environment.get(RANKS_VARIABLE).and_then(|size| size.parse::<u32>().ok());
+    let Some(size) = size else { return Ok(task) };
+    if task.rank >= size {
+        excuse_spare_task();
+        own::exit_now(0);
+    }
+    for name in ["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"] {
+        environment.set(name, size.to_string())?;
+    }
+    let local = environment.get("SLURM_GTIDS").ok_or("Slurm did not set SLURM_GTIDS")?;
+    let local = local.split(',').filter(|rank| rank.parse().is_ok_and(|rank: u32| rank < size));
+    Ok(ffi::shim_task { size, local_size: local.count() as u32, ..task })
 }
 
 /// Does the trampoline's work, as far as it can be done outside the task's container, and leaves

@@ -85,6 +85,11 @@ pub fn cluster() -> Result<Cluster, String> {
     })
 }
 
+pub fn has_task_plugin(name: &str) -> bool {
+    // SAFETY: the field is NULL or a string.
+    conf().is_some_and(|conf| unsafe { c::string(conf.task_plugin) }.contains(name))
+}
+
 /// The name of the cluster that `-M` has chosen for this process, if any.
 pub fn chosen_cluster() -> Option<String> {
     let record = c::symbol(c"working_cluster_rec")?;

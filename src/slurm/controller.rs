@@ -165,9 +165,7 @@ pub fn generic_resources(job: u32) -> Result<Vec<Gres>, Error> {
 
 /// Whether Slurm confines each task to its devices, by cgroup.conf's `ConstrainDevices`.
 pub fn confines_devices() -> Result<bool, Error> {
-    // SAFETY: the field is NULL or a string.
-    let plugins = super::conf().map(|conf| unsafe { string(conf.task_plugin) });
-    if !plugins.is_some_and(|plugins| plugins.contains("cgroup")) {
+    if !super::has_task_plugin("cgroup") {
         return Ok(false);
     }
     let find = required(c"slurm_list_find_first")?.as_ptr();

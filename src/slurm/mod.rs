@@ -17,7 +17,10 @@ pub mod spank;
 pub mod step;
 mod version;
 
-pub use conf::{chosen_cluster, cluster, conf, conf_path, name_and_admin, node_address, settings};
+pub use conf::{
+    chosen_cluster, cluster, conf, conf_path, has_task_plugin, name_and_admin, node_address,
+    settings,
+};
 pub use hostlist::{can_expand_hosts, expand_hosts};
 pub use library::load;
 pub use step::StepId;

@@ -57,6 +57,8 @@ pub enum Call {
     /// From slurmstepd after a task has ended, with a socket that it waits on. The server closes
     /// that if tasks remain. Otherwise it sends a byte there, and exits.
     Reaped { pid: i32, wait_status: i32 },
+    /// From a [spare task](RANKS_VARIABLE), whose end means nothing.
+    Spare { pid: i32 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,9 +81,13 @@ pub struct TaskCall {
 /// one just before its `exec`, or why it cannot go on.
 pub const TRAMPOLINE: u8 = 1;
 
-/// The variable with the script that such a shell runs. The launcher sets it empty, and the task
-/// hook fills it in.
+/// The variable with the script that such a shell runs. The launcher sets it, and the task
+/// hook then replaces it with the rank's own.
 pub const SCRIPT_VARIABLE: &str = "SLURM_BROOD_SCRIPT";
+
+/// The size of a child's world, if its step has more tasks. Before 25.11, Slurm does not confine the
+/// only task of a node to its GPUs. Such a node gets a spare task, which exits at once.
+pub const RANKS_VARIABLE: &str = "SLURM_BROOD_RANKS";
 
 /// The variable that names a child `srun`'s control socket, its true standard error, and the file
 /// of its [`Orders`].

@@ -100,7 +100,7 @@ def cluster(
 ) -> Iterator[Cluster]:
     config = config_of(request.node)
     if request.config.getoption("--stock"):
-        config = dataclasses.replace(config, plugin=False)
+        config = dataclasses.replace(config, plugin=False, stock=True)
     cluster = next((each for each in idle_clusters if each.config == config), None)
     if cluster:
         idle_clusters.remove(cluster)

@@ -82,7 +82,6 @@ def test_children_stay_on_the_cpus_of_their_job(sh):
     "launch",
     [
         "salloc -Q -N1 -n4 --gpus-per-task=1 srun -n1",
-        "salloc -Q -N1 -n4 --gres=gpu:4 srun -n1 --gpu-bind=per_task:1",
         "salloc -Q -N1 -n4 --gres=gpu:4 srun -n1 --gres=gpu:1",
         "salloc -Q -N1 -n4 --gpus=4 srun -n1 --gpus=1",
     ],
@@ -99,9 +98,10 @@ def test_the_ranks_of_a_child_share_gpus_if_those_of_its_parent_do(sh):
 
 
 @with_gpus
-def test_children_keep_clear_of_gpus_that_their_parent_has_named(sh):
-    seen = places(sh, "salloc -Q -N1 -n4 --gres=gpu:4 srun -n2 --gpu-bind=map_gpu:2,0", "start('a', 2)")
-    assert seen == {"parent": ["2"], "a": ["1", "3"]}
+@pytest.mark.parametrize("binding, parent, free", [("map_gpu:2,0", "2", ["1", "3"]), ("per_task:1", "0", ["2", "3"])])
+def test_children_keep_clear_of_the_gpus_that_their_parent_is_bound_to(sh, binding, parent, free):
+    seen = places(sh, f"salloc -Q -N1 -n4 --gres=gpu:4 srun -n2 --gpu-bind={binding}", "start('a', 2)")
+    assert seen == {"parent": [parent], "a": free}
 
 
 @with_gpus

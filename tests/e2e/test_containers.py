@@ -10,6 +10,7 @@ import pytest
 
 from harness import CACHE, CONF, FAILURE, mpis
 from harness.mpi import SOURCES
+from release import RELEASE
 
 REMAP = "unshare -U --map-user=1234 --map-group=1234"
 CRUN = "crun --rootless=true --cgroup-manager=disabled --root=/tmp/crun-%j.%s.%t"
@@ -43,6 +44,8 @@ def image(sh, workspace):
     root = workspace / f"{sh.dir.name}-image"
     for place in [*shared_directories(sh), "/proc", "/sys", "/dev", "/tmp", "/var/tmp", "/opt"]:
         (root / place.lstrip("/")).mkdir(parents=True, exist_ok=True)
+    for name in ("passwd", "group", "localtime", "hosts", "resolv.conf"):
+        (root / "etc" / name).touch()
     for name in ("bin", "sbin", "lib", "lib64"):
         (root / name).symlink_to(f"usr/{name}")
     (root / "opt/in-image").write_text(f'#!/bin/sh\n[ ! -e {sh.env["PREFIX"]}/bin/brood ] && exec "$@"\n')
@@ -64,7 +67,7 @@ def spank(sh, image):
 
 @pytest.fixture
 def apptainer(sh, image):
-    command = f"apptainer -s exec --userns --no-home -B {','.join(shared_directories(sh))} {image}"
+    command = f"apptainer -q exec --userns --no-home -B {','.join(shared_directories(sh))} {image}"
     sh.env |= {"PATH": f"{sh.env['PATH']}:{CACHE}/apptainer/bin", "BROOD_SPAWN_WRAPPER": command}
     return command
 
@@ -77,7 +80,7 @@ def oci(sh, image):
     config = {
         "ociVersion": "1.0.0",
         "process": {"user": {"uid": 0, "gid": 0}, "args": ["sh"], "env": [], "cwd": str(sh.dir)},
-        "root": {"path": str(image)},
+        "root": {"path": "rootfs"},
         "mounts": [{"destination": at, "source": at, "type": "bind", "options": ["rbind"]} for at in places],
         "linux": {
             "namespaces": [{"type": "user"}, {"type": "mount"}],
@@ -85,7 +88,9 @@ def oci(sh, image):
             "gidMappings": [{"containerID": 0, "hostID": gid, "size": 1}],
         },
     }
-    return f"--container={sh.write('bundle/config.json', json.dumps(config)).parent}"
+    bundle = sh.write("bundle/config.json", json.dumps(config)).parent
+    (bundle / "rootfs").symlink_to(image)
+    return f"--container={bundle}"
 
 
 @pytest.fixture
@@ -99,11 +104,13 @@ def container(request, sh):
 keeping_descriptors = pytest.mark.parametrize("container", ["spank", "apptainer"], indirect=True)
 
 
-@pytest.mark.parametrize(
-    "container, mpi",
-    [("spank", "mpich5"), ("spank", "ompi5"), ("apptainer", "mpich5"), ("apptainer", "ompi4"), ("oci", "ompi5")],
-    indirect=["container"],
-)
+KINDS = [("spank", "mpich5"), ("spank", "ompi5"), ("apptainer", "mpich5"), ("apptainer", "ompi4")]
+# Before that, Slurm gives such a container none of a task's own variables, under any MPI plugin.
+if RELEASE >= (23, 2):
+    KINDS += [("oci", "ompi5")]
+
+
+@pytest.mark.parametrize("container, mpi", KINDS, indirect=["container"])
 def test_mpi_spawns_into_the_parent_s_kind_of_container(sh, container, image):
     shutil.copy(sh.program("spawn"), image / "opt")
     sh(f"job srun -N2 -n2 {container} /opt/in-image /opt/spawn 2 2").printed("ok")

@@ -115,6 +115,22 @@ def test_children_of_an_unbound_parent_are_unbound(sh):
     assert done.lines == ["0 1 2 3"] * 2
 
 
+def test_children_of_a_parent_with_two_cpus_get_the_other_two(sh):
+    done = sh("salloc -Q -N1 -n2 -c2 srun -n1 -c2 rank 'spawn 1' 'echo $(cpus) of $SLURM_CPUS_PER_TASK'")
+    assert done.lines == ["2 3 of 2"]
+
+
+@pytest.mark.parametrize("taken", [0, 1], ids=["whole node", "shared node"])
+def test_each_child_can_open_just_its_own_free_gpu(sh, taken):
+    done = sh(f"""
+        [ {taken} = 0 ] || salloc -Q -n1 --gres=gpu:1 --no-shell
+        salloc -Q -N1 -n{4 - taken} --gpus-per-task=1 srun -n1 rank \\
+            'gpus; spawn 1; spawn {2 - taken}; touch spawned' 'fence; gpus; await spawned'
+        scancel --me
+    """)
+    assert (sorted(done.lines), done.err) == ([f"{gpu}/0" for gpu in range(taken, 4)], "")
+
+
 def test_the_doctor_finds_nothing_wrong(sh):
     done = sh("brood doctor --timeout=120")
     assert {line.split()[0] for line in done.lines} == {"ok"}

@@ -199,7 +199,9 @@ impl World {
             let mut binding = if self.parent.is_none() { binding } else { Binding::default() };
             if self.bindings.of(rank).gpus.is_empty() {
                 let task = local.partition_point(|&other| other < rank);
-                binding.gpus = slots.host(host).needs.gpus.apply(task, gpus);
+                let needs = &slots.host(host).needs;
+                let is_bound = needs.binds_lone_task || local.len() > 1;
+                binding.gpus = if is_bound { needs.gpus.apply(task, gpus) } else { gpus.into() };
             }
             if self.departures.exit(rank).is_none() {
                 self.bindings.add(slots, (host, rank), binding);

@@ -1,7 +1,8 @@
 //! The GPUs of child steps, in Slurm's terms.
 //!
 //! Slurm gives an overlapping step the job's first GPUs. So a child step takes all that the job has
-//! on its nodes, and `--gpu-bind` confines each task to those that the hub has chosen.
+//! on its nodes, and each rank's variables name those that the hub has chosen. Where Slurm confines
+//! tasks to their devices, `--gpu-bind` has it confine each to just those.
 
 use crate::engine::launch::Launch;
 use crate::model::gpu_variables::OPEN_GPUS;
@@ -10,10 +11,13 @@ use crate::os::procfs;
 use crate::slurm::options::Options;
 use crate::slurm::{self, controller};
 use bytes::Bytes;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 /// Slurm reads a mask into an `int`.
 const MASK_BITS: u32 = 31;
+
+/// Whether Slurm heeds `--gpu-bind` on a node with one task.
+pub const BINDS_LONE_TASKS: bool = slurm::is_at_least(25, 11);
 
 /// What the options of a parent's `srun` say of GPUs.
 #[derive(Clone)]
@@ -139,7 +143,6 @@ fn indices(list: &str, kind: &str) -> Vec<u32> {
 }
 
 /// The GPUs that children may have.
-#[derive(Default)]
 pub struct Pools {
     pub of_host: HashMap<String, Vec<u32>>,
     /// Whether Slurm confines tasks to their devices. It then numbers a step's GPUs from 0.
@@ -147,9 +150,12 @@ pub struct Pools {
 }
 
 /// How one child step gets its GPUs.
+#[derive(Default)]
 pub struct Grant {
     pub arguments: Vec<String>,
     pub variable: Option<String>,
+    /// The hosts that need a [spare task](crate::wire::local::RANKS_VARIABLE).
+    pub spares: Vec<String>,
 }
 
 impl Pools {
@@ -161,58 +167,37 @@ impl Pools {
     /// Absent if the job has no GPUs of the kind that children could be given.
     pub fn grant(&self, request: &Request, launch: &Launch) -> Option<Grant> {
         self.of_host.values().find(|pool| !pool.is_empty())?;
-        let mut hosts: HashMap<_, Tasks> = HashMap::new();
+        let mut by_name: BTreeMap<_, Tasks> = BTreeMap::new();
         for (host, gpus) in launch.hosts.iter().zip(&launch.gpus) {
             let pool = self.of_host.get(host)?;
-            hosts.entry(host).or_insert(Tasks { pool, chosen: Vec::new() }).chosen.push(gpus);
+            by_name.entry(host).or_insert(Tasks { pool, chosen: Vec::new() }).chosen.push(gpus);
         }
-        let hosts: Vec<_> = hosts.into_values().collect();
+        let (names, hosts): (Vec<_>, Vec<_>) = by_name.into_iter().unzip();
+        let mut grant = Grant::default();
         // A step cannot have GPUs on only some of its nodes.
         if hosts.iter().any(|host| host.pool.is_empty()) {
-            return Some(Grant { arguments: vec!["--gres=none".into()], variable: None });
+            grant.arguments.push("--gres=none".into());
+            return Some(grant);
         }
-        let total: usize = hosts.iter().map(|host| host.pool.len()).sum();
-        let mut arguments = vec![format!("--gpus={}{total}", request.kind)];
-        let masks = self.masks(&hosts).unwrap_or_default();
-        let list = |show: fn(&u32) -> String| masks.iter().map(show).collect::<Vec<_>>().join(",");
-        if !masks.is_empty() {
-            arguments.push(format!("--gpu-bind=mask_gpu:{}", list(|mask| format!("{mask:#x}"))));
-        }
-        let renumbered = self.confined && !masks.is_empty();
-        let variable = renumbered.then(|| format!("{OPEN_GPUS}={}", list(u32::to_string)));
-        Some(Grant { arguments, variable })
-    }
+        // A step that asks by the socket gets all that the job has on each node. No other request
+        // does so where the nodes have different numbers.
+        grant.arguments.push(format!("--gpus-per-socket={}1", request.kind));
+        grant.arguments.push("--sockets-per-node=1".into());
 
-    /// The mask of each task of a node. One list serves all nodes, so a task may be able to open
-    /// the GPU that its like has on another node. Absent if Slurm would refuse the list, or if it
-    /// would confine nothing.
-    fn masks(&self, hosts: &[Tasks]) -> Option<Vec<u32>> {
-        let mut masks = vec![0; hosts.iter().map(|host| host.chosen.len()).max()?];
-        for Tasks { pool, chosen } in hosts {
-            for (mask, gpus) in masks.iter_mut().zip(chosen) {
-                let places = (0..).zip(*pool).filter(|(_, gpu)| gpus.contains(gpu));
-                for bit in places.map(|(place, &gpu)| if self.confined { place } else { gpu }) {
-                    *mask |= (bit < MASK_BITS).then(|| 1 << bit)?;
-                }
-            }
+        if self.confined
+            && let Some(masks) = masks(&hosts, slurm::is_at_least(24, 11))
+        {
+            let list =
+                |show: fn(&u32) -> String| masks.iter().map(show).collect::<Vec<_>>().join(",");
+            grant
+                .arguments
+                .push(format!("--gpu-bind=mask_gpu:{}", list(|mask| format!("{mask:#x}"))));
+            grant.variable = Some(format!("{OPEN_GPUS}={}", list(u32::to_string)));
+            let lone = names.into_iter().zip(&hosts).filter(|(_, host)| host.chosen.len() == 1);
+            let unbound = lone.filter(|(_, host)| !BINDS_LONE_TASKS && host.pool.len() > 1);
+            grant.spares = unbound.map(|(name, _)| name.clone()).collect();
         }
-        // Earlier releases complain unless a mask also has a GPU of the step's by its number on the
-        // node. The last one's bit is beyond the step's count, so it opens nothing more.
-        if self.confined && !slurm::is_at_least(24, 11) {
-            for Tasks { pool, chosen } in hosts {
-                let of_node =
-                    pool.iter().try_fold(0, |all, &gpu| Some(all | 1_u32.checked_shl(gpu)?))?;
-                let lacking =
-                    masks.iter_mut().take(chosen.len()).filter(|mask| **mask & of_node == 0);
-                lacking.for_each(|mask| *mask |= 1 << of_node.ilog2());
-            }
-        }
-        let is_valid = |host: &Tasks| {
-            let most = host.pool.last().map_or(0, |&last| last.min(MASK_BITS - 1));
-            masks.iter().take(host.chosen.len()).all(|mask| mask.checked_ilog2() <= Some(most))
-        };
-        let narrows = |host: &Tasks| host.chosen.iter().any(|gpus| gpus.len() < host.pool.len());
-        (hosts.iter().all(is_valid) && hosts.iter().any(narrows)).then_some(masks)
+        Some(grant)
     }
 }
 
@@ -220,6 +205,34 @@ impl Pools {
 struct Tasks<'a> {
     pool: &'a Vec<u32>,
     chosen: Vec<&'a Vec<u32>>,
+}
+
+/// The mask of each task of a node, with a bit for each of the step's GPUs. One list serves all
+/// nodes, so a task may also be able to open what its like has on another node. Absent if Slurm
+/// would refuse the list, or if it would confine nothing.
+fn masks(hosts: &[Tasks], counts_within_step: bool) -> Option<Vec<u32>> {
+    let bit = |number: u32| (number < MASK_BITS).then(|| 1_u32 << number);
+    let mut masks = vec![0; hosts.iter().map(|host| host.chosen.len()).max()?];
+    for Tasks { pool, chosen } in hosts {
+        for (mask, gpus) in masks.iter_mut().zip(chosen) {
+            for (place, _) in (0..).zip(*pool).filter(|(_, gpu)| gpus.contains(gpu)) {
+                *mask |= bit(place)?;
+            }
+        }
+    }
+    // Earlier releases complain unless a mask also has a GPU of the step's by its number on the
+    // node. The last one's bit is then beyond the step's count, so it opens nothing more.
+    for Tasks { pool, chosen } in hosts.iter().filter(|_| !counts_within_step) {
+        let of_node = pool.iter().try_fold(0, |all, &gpu| Some(all | bit(gpu)?))?;
+        let lacking = masks.iter_mut().take(chosen.len()).filter(|mask| **mask & of_node == 0);
+        lacking.for_each(|mask| *mask |= 1 << of_node.ilog2());
+    }
+    let is_valid = |host: &Tasks| {
+        let mut own = masks.iter().take(host.chosen.len());
+        own.all(|mask| mask.checked_ilog2().as_ref() <= host.pool.last())
+    };
+    let narrows = |host: &Tasks| host.chosen.iter().any(|gpus| gpus.len() < host.pool.len());
+    (hosts.iter().all(is_valid) && hosts.iter().any(narrows)).then_some(masks)
 }
 
 #[cfg(test)]
@@ -250,7 +263,7 @@ mod tests {
         let (large, small, last, first) = (vec![0, 1, 2, 3], vec![0, 1], vec![3], vec![0]);
         let masks = |other| {
             let hosts = [(&large, &last), (other, &first)];
-            Pools::default().masks(&hosts.map(|(pool, gpus)| Tasks { pool, chosen: vec![gpus] }))
+            masks(&hosts.map(|(pool, gpus)| Tasks { pool, chosen: vec![gpus] }), true)
         };
         assert_eq!([masks(&large), masks(&small)], [Some(vec![0b1001]), None]);
     }

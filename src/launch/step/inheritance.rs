@@ -67,6 +67,8 @@ pub struct Legacy {
     pub variables: Vec<Bytes>,
     /// Whether Slurm starts it in a container.
     pub contained: bool,
+    /// As in [`gpus::Grant`].
+    pub spares: Vec<String>,
 }
 
 impl Inheritance {
@@ -126,7 +128,8 @@ impl Inheritance {
     }
 
     pub fn needs(&self, host: &str) -> TaskNeeds {
-        let mut needs = TaskNeeds::default();
+        let mut needs =
+            TaskNeeds { binds_lone_task: gpus::BINDS_LONE_TASKS, ..TaskNeeds::default() };
         if let Some(Component { options, gpus }) = self.component_on(host) {
             needs.cpus = options.cpus_per_task();
             needs.gpus = gpus.as_ref().map_or(needs.gpus, |gpus| gpus.rule.clone());
@@ -162,11 +165,15 @@ impl Inheritance {
     pub fn legacy(&self, launch: &Launch) -> Legacy {
         // The step gets all the job's CPUs on its nodes, of which the hub gives each task some.
         let mut legacy = Legacy {
-            arguments: vec!["--whole".into(), "--cpu-bind=none".into()],
+            arguments: vec!["--whole".into()],
             environment: self.spank.clone(),
             variables: self.limits.clone(),
-            contained: false,
+            ..Legacy::default()
         };
+        // Without that plugin, srun remarks on the option.
+        legacy
+            .arguments
+            .extend(slurm::has_task_plugin("affinity").then(|| "--cpu-bind=none".into()));
         legacy
             .arguments
             .extend(self.cluster.iter().map(|name| format!("--clusters={name}").into()));
@@ -188,6 +195,7 @@ impl Inheritance {
             Some(grant) => {
                 legacy.arguments.extend(grant.arguments.into_iter().map(OsString::from));
                 legacy.variables.extend(grant.variable.map(Bytes::from));
+                legacy.spares = grant.spares;
             }
             None => legacy.arguments.extend(arguments(options, &GPUS, true)),
         }

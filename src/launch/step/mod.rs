@@ -92,7 +92,7 @@ impl Launcher for StepLauncher {
         let (inheritance, report) = (self.inheritance(), self.report.clone());
         let wrapper = self.family.as_ref().map(|family| family.wrapper.clone()).unwrap_or_default();
         let prepare = move || {
-            request.wrapper = prepare::wrapper(&wrapper);
+            prepare::wrap(&mut request, &wrapper);
             policy.zip(parent).map_or(Ok(()), |(policy, parent)| policy(&mut request, parent))?;
             let demands = prepare::demands(&request, &slurm::expand_hosts)?;
             let tell = |pools| report(Report::Gpus(pools));

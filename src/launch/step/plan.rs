@@ -9,7 +9,7 @@ use crate::engine::launch::Launch;
 use crate::model::Program;
 use crate::os::fd;
 use crate::slurm::StepId;
-use crate::wire::local::{CHILD_VARIABLE, SCRIPT_VARIABLE};
+use crate::wire::local::{CHILD_VARIABLE, RANKS_VARIABLE, SCRIPT_VARIABLE};
 use bytes::Bytes;
 use std::ffi::OsString;
 use std::fs::File;
@@ -24,6 +24,9 @@ const MULTI_PROG_BYTES: usize = 60_000;
 
 /// Marks a child step's command line, which Slurm records, with the step whose hub it belongs to.
 const FAMILY_MARK: &str = "--comment=brood-family:";
+
+/// What a shell runs if its container has the step's variables, but not the task's.
+const NO_SCRIPT: &str = "echo 'a spawn under --container needs Slurm 23.02 or later' >&2; exit 127";
 
 /// What all the launches of one parent share.
 #[derive(Clone)]
@@ -68,15 +71,25 @@ impl Plan {
         argv.push(format!("--jobid={}", template.job).into());
         argv.extend(launch.component.map(|index| format!("--het-group={index}").into()));
         argv.push(format!("--job-name={}", launch.name).into());
-        argv.push(format!("--ntasks={}", launch.counts.iter().sum::<u32>()).into());
+        let mut legacy =
+            template.inheritance.as_ref().map(|from| from.legacy(launch)).unwrap_or_default();
+        let ranks: u32 = launch.counts.iter().sum();
+        argv.push(format!("--ntasks={}", ranks as usize + legacy.spares.len()).into());
         if !launch.hosts.is_empty() {
-            let hosts = file("brood-hosts", (launch.hosts.join("\n") + "\n").as_bytes())?;
+            let hosts = [&launch.hosts[..], &legacy.spares].concat().join("\n") + "\n";
+            let hosts = file("brood-hosts", hosts.as_bytes())?;
             argv.extend(["--distribution=arbitrary".into(), format!("--nodelist={hosts}").into()]);
         }
-        argv.extend(template.options.iter().cloned());
-        let legacy = template.inheritance.as_ref().map(|from| from.legacy(launch));
-        let Legacy { arguments, environment, variables, contained } = legacy.unwrap_or_default();
-        argv.extend(arguments);
+        let mut counts = launch.counts.clone();
+        if let (Some(last), spares @ 1..) = (counts.last_mut(), legacy.spares.len() as u32) {
+            *last += spares;
+            // The site's `WaitTime` would count from their end.
+            argv.push("--wait=0".into());
+            legacy.environment.push((RANKS_VARIABLE.into(), ranks.to_string().into()));
+            legacy.variables.push(format!("{RANKS_VARIABLE}={ranks}").into());
+        }
+        let Legacy { arguments, environment, variables, contained, .. } = legacy;
+        argv.extend(template.options.iter().cloned().chain(arguments));
         let heritable = launch.environment.iter().filter(|entry| is_heritable(entry)).cloned();
         let mut variables: Vec<_> = heritable.chain(variables).collect();
 
@@ -84,7 +97,7 @@ impl Plan {
             |(_, program): &(u32, Program)| program.contained || !program.wrapper.is_empty();
         let by_shell = contained || launch.programs.programs.iter().any(needs_shell);
         let multi_prog =
-            (launch.counts.len() > 1 && !by_shell).then(|| multi_prog(template, &launch.counts));
+            (launch.counts.len() > 1 && !by_shell).then(|| multi_prog(template, &counts));
         let multi_prog = multi_prog.transpose()?;
         match &multi_prog {
             Some(text) => {
@@ -94,7 +107,7 @@ impl Plan {
                 argv.extend(
                     ["/bin/sh", "-c", &format!("eval \"${SCRIPT_VARIABLE}\"")].map(OsString::from),
                 );
-                variables.push(format!("{SCRIPT_VARIABLE}=").into());
+                variables.push(format!("{SCRIPT_VARIABLE}={NO_SCRIPT}").into());
             }
             None => argv.extend([template.trampoline.clone().into_os_string(), "exec".into()]),
         }

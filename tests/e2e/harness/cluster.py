@@ -30,6 +30,7 @@ class Config:
     files: Mapping[str, str] = field(default_factory=dict)  # Beside slurm.conf. Executable if they start "#!".
     plugstack: bool = True
     plugin: bool = True
+    stock: bool = False  # Set by --stock.
     separate_hosts: bool = False
     ipv6: bool = False
     fresh: bool = False  # The test gets a cluster that no other test has used or will use.

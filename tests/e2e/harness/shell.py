@@ -31,6 +31,7 @@ class Result:
     status: int
     out: str
     err: str
+    stock: bool  # Slurm's own plugins ran it, so brood had nothing to say.
 
     @property
     def lines(self) -> list[str]:
@@ -50,6 +51,8 @@ class Result:
     def complained(self, *patterns: str) -> None:
         """Exactly one line of stderr starts `brood:`, and each regular expression is found in it."""
         __tracebackhide__ = True
+        if self.stock:
+            return
         assert len(self.complaints) == 1, f"wanted one brood: line, got {self.complaints}"
         for pattern in patterns:
             assert re.search(pattern, self.complaints[0]), f"{pattern!r} is not in {self.complaints[0]!r}"
@@ -81,7 +84,7 @@ class Running:
             pytest.fail("\n".join([f"hung for {timeout} s with", *map(str, self._cluster.processes())]), False)
         if status is not None:
             assert got != 0 if status == FAILURE else got == status, f"exit status {got}, wanted {status}"
-        return Result(got, out, err)
+        return Result(got, out, err, self._cluster.config.stock)
 
 
 class Shell:
