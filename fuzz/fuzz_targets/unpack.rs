@@ -1,7 +1,7 @@
 //! The unpackers of the C API, of direct modex and of a child `srun`'s socket.
 #![no_main]
 
-use brood_fuzz::wire::local::{Orders, Report};
+use brood_fuzz::wire::local::{ChildReport, Orders};
 use brood_fuzz::wire::spawn::{Packed, Request, Response};
 use brood_fuzz::wire::{self, modex};
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -47,5 +47,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = round_trip::<Request>(bytes).map(|request| request.to_model(Vec::new()).check());
     round_trip::<Response>(bytes);
     let _ = in_proportion(bytes, modex::decode);
-    let _ = (wire::unpack::<Orders>(bytes), wire::unpack::<Report>(bytes));
+    let _ = (wire::unpack::<Orders>(bytes), wire::unpack::<ChildReport>(bytes));
 });

@@ -3,7 +3,7 @@
 
 #[path = "../../src/model/mod.rs"]
 pub mod model;
-#[path = "../../src/link/session.rs"]
+#[path = "../../src/net/session.rs"]
 pub mod session;
 #[path = "../../src/wire/mod.rs"]
 pub mod wire;

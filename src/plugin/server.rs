@@ -1,7 +1,7 @@
 //! In each task, as the user: starting the node server if no other task has, and connecting to it.
 
 use super::stepd::{ORDERLY, SOCKETS, Sockets};
-use crate::model::{Proc, limits, variables};
+use crate::model::{limits, variables};
 use crate::net::BlockingLink;
 use crate::net::session::Role;
 use crate::os::{self, fd, start};
@@ -105,14 +105,15 @@ fn start_server(door: OwnedFd, sockets: &Sockets, environment: &Environment) -> 
         .map_err(|error| failed(os::describe(&error)))
 }
 
-pub fn tell_hub(proc: Proc, contact: HubContact, hub: IpAddr, reason: &str) -> io::Result<()> {
+pub fn tell_hub(contact: HubContact, hub: IpAddr, reason: &str, remarks: &str) -> io::Result<()> {
     let mut line = BlockingLink::open(
         (hub, contact.port).into(),
         &contact.key,
         Role::Node,
         limits::GREETING_TIME,
     )?;
-    line.send(&Message::Up(Up::Unserved { world: proc.world, reason: reason.into() }))?;
+    let (world, reason, remarks) = (contact.world, reason.into(), remarks.into());
+    line.send(&Message::Up(Up::Unserved { world, reason, remarks }))?;
     // The hub closes the link once it has the reason, which so comes before this task's end.
     let _ = line.receive(Some(limits::GREETING_TIME));
     Ok(())

@@ -16,10 +16,19 @@ use crate::wire::local::{
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
+use std::sync::OnceLock;
 
 /// Above slurmstepd's own descriptors, so that it is the same on every rank, which containers find
 /// easier to pass on; and below what `select` can watch.
 const PMI_FD: i32 = 1000;
+
+static HUB: OnceLock<(HubContact, IpAddr)> = OnceLock::new();
+
+/// For a later hook of this task: has the hub say why the step cannot start, and end it. False if
+/// the step has no hub, or that is out of reach.
+pub(super) fn fail_step(reason: &str, remarks: &str) -> bool {
+    HUB.get().is_some_and(|&(contact, hub)| tell_hub(contact, hub, reason, remarks).is_ok())
+}
 
 pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<(), String> {
     let text = environment.get(CONTACT_VARIABLE).unwrap_or_default();
@@ -37,10 +46,11 @@ pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<()
     let proc = Proc { world: contact.world, rank: task.rank };
     let task = &if contact.spawned { without_spare_tasks(*task, environment)? } else { *task };
 
+    let _ = HUB.set((contact, hub));
     let (socket, port) = match connect(task, contact, hub, environment) {
         Ok(connection) => connection,
         // Other nodes would wait for this one. The hub prints the reason, once for all tasks.
-        Err(reason) if tell_hub(proc, contact, hub, &reason).is_ok() => own::exit_now(1),
+        Err(reason) if tell_hub(contact, hub, &reason, "").is_ok() => own::exit_now(1),
         Err(reason) => return Err(reason),
     };
     let socket = rustix::io::fcntl_dupfd_cloexec(&socket, PMI_FD).unwrap_or(socket);

@@ -128,11 +128,13 @@ pub enum Up {
         tasks: Vec<(u32, Binding)>,
         gpus: Vec<u32>,
     },
-    /// From a task, in place of a join: its node has no server, for this reason. The hub
-    /// then closes the link.
+    /// From a task, in place of a join: it cannot start, for this reason. The hub then closes the
+    /// link.
     Unserved {
         world: WorldId,
         reason: String,
+        /// What the site's hooks have to say about that.
+        remarks: String,
     },
     /// Every rank of the node runs its spawned program.
     Started,

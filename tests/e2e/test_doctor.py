@@ -5,7 +5,19 @@ import re
 
 import pytest
 
-CHECKS = ["release", "plugin", "plugstack", "lua", "settings", "ports", "nodes", "kernel", "binding", "spawn", "libpmix"]
+CHECKS = [
+    "release",
+    "plugin",
+    "plugstack",
+    "lua",
+    "settings",
+    "ports",
+    "nodes",
+    "kernel",
+    "binding",
+    "spawn",
+    "libpmix",
+]
 
 
 def found(done, mark, check, what, fix):
@@ -63,11 +75,14 @@ def test_the_libpmix_that_is_set_is_named(sh):
 
 def test_a_kernel_that_is_too_old_is_a_warning(sh):
     """A task inherits its personality from slurmd, so this starts the probe by hand, under the name of Linux 2.6."""
-    sh.write("bin/srun", """
+    sh.write(
+        "bin/srun",
+        """
         #!/bin/bash
         [ "${*: -1}" != version ] || set -- "${@:1:$#-3}" setarch --uname-2.6 "${@: -3}"
         PATH=${PATH#*:} exec srun "$@"
-    """)
+    """,
+    )
     found(sh("PATH=$PWD/bin:$PATH brood doctor"), "warn", "kernel", r"2\.6.* n1,n2 ", "4.18")
 
 

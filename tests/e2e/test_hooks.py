@@ -204,7 +204,7 @@ def test_a_task_gets_its_changed_environment_under_its_wrappers(sh):
 def test_a_changed_multi_prog_task_gets_what_slurm_gives_an_unchanged_one(sh, change):
     sh.write(
         "show",
-        '#!/bin/sh\necho "$(printf "<%s>" "$@") $(ulimit -n) $(ulimit -m) $(env | grep -E "$WATCHED" | sort | xargs)"\n',
+        '#!/bin/sh\necho "$(printf "<%s>" "$@") $(ulimit -n) $(ulimit -m) $(env | grep -E $WATCHED | sort | xargs)"\n',
     )
     sh.write(
         "prolog", "#!/bin/sh\necho export LATE=$SLURM_PROCID $SLURM_SCRIPT_CONTEXT; echo unset GONE; echo print hi\n"

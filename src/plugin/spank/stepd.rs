@@ -80,20 +80,10 @@ pub fn cleanup(script: &Script) {
 pub fn start_task(handle: &Spank, script: &Result<Script, String>, multi_prog: Option<MultiProg>) {
     let Some(step) = STEP.get() else { fail(1, "the hooks of this step were not set up") };
     let task = handle.number(Item::LocalTask).unwrap_or_default();
+    let (Ok(script), None) = (script, &step.failure) else { refuse_task(handle, step, task) };
     if task == 0 {
         step.messages.iter().for_each(|text| tell(text));
     }
-    let (Ok(script), None) = (script, &step.failure) else {
-        // Every task says why, as the first to end may take the others with it.
-        let environment = handle.environment();
-        let node = shown(variable(&environment, "SLURMD_NODENAME").unwrap_or_default());
-        let failure = step.failure.as_deref().unwrap_or_default();
-        say(&format!("step {} cannot start on {node}: {failure}", step.name));
-        if let (Some(job), 0) = (step.shared_in, task) {
-            let _ = controller::cancel(StepId { job, step: step.id });
-        }
-        exit_now(1);
-    };
 
     let command = TaskCommand::read(handle, StepId { job: step.job, step: step.id }, multi_prog);
     let mut command = command.unwrap_or_else(|| fail(1, "Slurm has no command for this task"));
@@ -106,6 +96,28 @@ pub fn start_task(handle: &Spank, script: &Result<Script, String>, multi_prog: O
     if let Err((status, fault)) = command.apply(handle) {
         fail(status, &fault);
     }
+}
+
+/// Ends the step after a failed setup.
+fn refuse_task(handle: &Spank, step: &ThisStep, task: u32) -> ! {
+    let environment = handle.environment();
+    let node = shown(variable(&environment, "SLURMD_NODENAME").unwrap_or_default());
+    let failure = step.failure.as_deref().unwrap_or_default();
+    let reason = format!("step {} cannot start on {node}: {failure}", step.name);
+    // Once any task has died of a signal, srun drops the output that it has yet to read. So the
+    // reason goes to the hub, if there is one, which kills only when it has that.
+    let remarks: String = step.messages.iter().map(|text| format!("{text}\n")).collect();
+    if !crate::plugin::task::fail_step(&reason, &remarks) {
+        if task == 0 {
+            step.messages.iter().for_each(|text| tell(text));
+        }
+        // Every task says why, as the first to end may take the others with it.
+        say(&reason);
+        if let (Some(job), 0) = (step.shared_in, task) {
+            let _ = controller::cancel(StepId { job, step: step.id });
+        }
+    }
+    exit_now(1)
 }
 
 /// In a task, Slurm shows the user an error that is logged.

@@ -31,7 +31,7 @@ class Result:
     status: int
     out: str
     err: str
-    stock: bool  # Slurm's own plugins ran it, so brood had nothing to say.
+    stock: bool = False  # Slurm's own plugins ran it, so brood had nothing to say.
 
     @property
     def lines(self) -> list[str]:

@@ -8,7 +8,7 @@ use crate::engine::hub::diagnosis;
 use crate::engine::hub::mesh::Deferred;
 use crate::engine::hub::roster::{Loss, Usage};
 use crate::engine::hub::symptom::Symptom;
-use crate::engine::hub::world::Arrival;
+use crate::engine::hub::world::{Arrival, World};
 use crate::model::{Exit, Proc, WorldId};
 use crate::wire::link::{Down, LinkEnd, LinkId, NodeId, Phase, Up};
 use std::net::{IpAddr, SocketAddr};
@@ -27,7 +27,12 @@ impl Hub {
                     self.cx.tell_node(link, Down::Kill { lost: None });
                 }
             }
-            (Up::Unserved { world, reason }, _) => {
+            (Up::Unserved { world, reason, remarks }, _) => {
+                let is_first =
+                    self.failures.is_empty() && self.worlds.get(world).is_some_and(World::is_live);
+                if is_first && !remarks.is_empty() {
+                    self.cx.act(Action::Print { text: remarks.into(), stdout: false });
+                }
                 self.note(world, Symptom::Failed(reason));
                 self.cx.act(Action::Close(link));
             }
