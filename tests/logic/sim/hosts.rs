@@ -129,7 +129,7 @@ impl Sim {
         self.end_server(index);
         for task in self.servers[index].tasks_in(|task| task == Task::Held) {
             let reason = format!("the node server of step {} died as it started", task.world);
-            let news = Up::Unserved { world: task.world, reason };
+            let news = Up::Unserved { world: task.world, reason, remarks: String::new() };
             let end = self.call_hub(self.servers[index].hub, Message::Up(news));
             let exit = move |sim: &mut Self| sim.end_task(task, Exit::Code(1));
             self.net.push(end, Delivery::Later(Box::new(exit)));
