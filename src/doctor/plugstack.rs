@@ -18,7 +18,13 @@ pub struct Line {
 }
 
 fn main_file(config: &Config) -> PathBuf {
-    slurm::conf_path(config.get("PlugStackConfig").unwrap_or("plugstack.conf"))
+    // On a configless host, libslurm keeps what it has fetched in files that have no directory.
+    let descriptors = os::procfs::descriptors().unwrap_or_default().into_iter();
+    let mut open = descriptors.map(|fd| PathBuf::from(format!("/proc/self/fd/{fd}")));
+    let is_fetched = |link: PathBuf| link.to_string_lossy().starts_with("/memfd:plugstack.conf");
+    open.find(|path| path.read_link().is_ok_and(is_fetched)).unwrap_or_else(|| {
+        slurm::conf_path(config.get("PlugStackConfig").unwrap_or("plugstack.conf"))
+    })
 }
 
 impl Line {

@@ -8,16 +8,17 @@ use crate::launch::Policy;
 use crate::launch::step::inheritance::Inheritance;
 use crate::launch::step::plan::Template;
 use crate::launch::step::{Family, StepLauncher, allocation};
-use crate::model::{Proc, Programs, Trace, WorldId, shown, variables};
+use crate::model::{Proc, Programs, Trace, WorldId, shown, variable, variables};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
-use crate::os::{self, own};
+use crate::os::{self, own, procfs};
 use crate::slurm::environment::Environment;
 use crate::slurm::options::{self, Options};
 use crate::slurm::step::NewStep;
 use crate::slurm::{self, installation};
 use crate::wire::local::{CONTACT_VARIABLE, HubContact, NO_CONTACT, Role};
 use once_cell::sync::OnceCell;
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -163,13 +164,20 @@ fn lead(
         family: Some(step.id.step),
         options: Vec::new(),
         inheritance: Some(inheritance.into()),
-        environment: std::env::vars_os().collect(),
+        environment: environment_for_children(),
     });
     let key_server = KeyServer { cluster, root: step.id.world(), key, port };
     let setup = hub::Setup { engine, listener, key_server, caller };
     let hub = hub::start(setup, |report| StepLauncher::new(template, Some(family), report));
     state.hub = Some((hub.map_err(failed)?, options.wait()));
     Ok(contact)
+}
+
+/// On a configless host, `srun` sets `SLURM_CONF` to what only it can open, or to `(null)`.
+fn environment_for_children() -> Vec<(OsString, OsString)> {
+    let original = procfs::entries("self", "environ").unwrap_or_default();
+    let was_given = variable(&original, "SLURM_CONF").is_some();
+    std::env::vars_os().filter(|(name, _)| was_given || name != "SLURM_CONF").collect()
 }
 
 /// The last component to end waits for the family. Gives `srun`'s status, or 0 to leave it alone.

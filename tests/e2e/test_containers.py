@@ -67,7 +67,7 @@ def spank(sh, image):
 
 @pytest.fixture
 def apptainer(sh, image):
-    command = f"apptainer -q exec --userns --no-home -B {','.join(shared_directories(sh))} {image}"
+    command = f"apptainer -q exec --userns --no-home --no-mount tmp -B /tmp,{','.join(shared_directories(sh))} {image}"
     sh.env |= {"PATH": f"{sh.env['PATH']}:{CACHE}/apptainer/bin", "BROOD_SPAWN_WRAPPER": command}
     return command
 

@@ -92,7 +92,8 @@ impl Child {
         let record = leads.then(|| Process::open(pid));
         let Errand { spawn, report, .. } = errand;
         let running = State::Running(pid, control.clone());
-        if let State::Unwanted = std::mem::replace(&mut *self.state(), running) {
+        let before = std::mem::replace(&mut *self.state(), running);
+        if let State::Unwanted = before {
             self.stop(Stop::Ask);
         }
 
