@@ -111,9 +111,10 @@ def cluster(
     reusable = False
     try:
         if not request.node.stash.get(FAILED, True):
-            if left := cluster.leftovers():
+            left = cluster.leftovers()
+            if left and not config.stock:  # Slurm's plugins do not promise to leave nothing.
                 pytest.fail("\n".join(["the test left:", *left, cluster.log_tails()]), False)
-            reusable = not config.fresh
+            reusable = not (config.fresh or left)
     finally:
         if not reusable:
             cluster.stop()
@@ -129,7 +130,8 @@ def sh(
 ) -> Iterator[Shell]:
     env = {}
     if request.config.getoption("--stock"):
-        env = {"SLURM_MPI_TYPE": "pmix" if mpi.startswith(("ompi", "pmix")) else "pmi2", "SLURM_OVERLAP": "1"}
+        speaks_pmix = mpi.startswith(("ompi", "pmix")) or request.path.name.startswith("test_pmix")
+        env = {"SLURM_MPI_TYPE": "pmix" if speaks_pmix else "pmi2", "SLURM_OVERLAP": "1"}
     shell = Shell(cluster, programs, mpi, scratch, env)
     yield shell
     shell.restore_conf()

@@ -120,7 +120,7 @@ def test_a_step_that_never_speaks_pmi_behaves_as_under_mpi_none(sh, ending):
 @mpis("mpich5", "mpich4", "mpich40", "ompi4", "ompi5")
 @pytest.mark.stock
 def test_mpi_abort_ends_the_step_with_its_code(sh):
-    done = sh("srun -N2 -n4 $BIN/leave abort 7", 7)
+    done = sh("srun -N2 -n4 $BIN/leave abort 7", sh.abort_status(7))
     done.complained(r"rank 3\b", "abort")
 
 

@@ -15,9 +15,11 @@ def everyone_passes(sh, code, launch="srun -N2 -n4", ranks=4):
 
 @pytest.mark.stock
 def test_a_fence_shows_every_put_and_the_last_put_wins(sh, both_pmis):
+    # Slurm's plugin takes no more than 1024 bytes in a PMI-1 line.
+    sh.env["LONG"] = "f" * (900 if sh.cluster.config.stock else 1000)
     code = """
         pmi = connect()
-        for value in ("segments=3", "f" * 1000):
+        for value in ("segments=3", os.environ["LONG"]):
             pmi.put(f"key{RANK}", f"{RANK}{value}")
             pmi.fence()
             assert [pmi.get(f"key{rank}") for rank in range(SIZE)] == [f"{rank}{value}" for rank in range(SIZE)]
@@ -195,4 +197,4 @@ def test_an_abort_ends_the_step_with_its_code(sh, version, message, status):
             pmi.send({message!r})
         time.sleep(300)
     """)
-    sh("srun -N2 -n4 ./client", status).complained(r"rank 2\b", "abort")
+    sh("srun -N2 -n4 ./client", sh.abort_status(status)).complained(r"rank 2\b", "abort")

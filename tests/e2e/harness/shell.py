@@ -132,6 +132,10 @@ class Shell:
         command += ["bash", "-c", f'eval "$PRELUDE"; unset PRELUDE; {script}']
         return Running(self.cluster, script, command, self.env | {"PRELUDE": PRELUDE} | dict(env or {}))
 
+    def abort_status(self, code: Status) -> Status:
+        """What `srun` exits with after an abort. Slurm's pmi2 plugin only kills the step, and loses the code."""
+        return FAILURE if self.env.get("SLURM_MPI_TYPE") == "pmi2" else code
+
     def program(self, name: str, mpi: str | None = None) -> Path:
         """Compiles programs/NAME.c, for the test's MPI unless another is named."""
         return self._programs.build(name, mpi or self.mpi)
