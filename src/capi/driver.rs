@@ -1,6 +1,6 @@
 //! Drives the hub's spawn queue and the step launcher from the caller's own thread.
 //!
-//! Each child has a queue to itself, so calls on different threads share nothing.
+//! Each child has a queue to itself, so calls on different threads share only a bell.
 #![forbid(unsafe_code)]
 
 use super::arguments::Deadline;
@@ -12,14 +12,23 @@ use crate::launch::Launcher;
 use crate::launch::step::StepLauncher;
 use crate::launch::step::plan::Template;
 use crate::model::{Exit, SpawnRequest, WorldId};
-use crossbeam_channel::{Receiver, Select};
+use crossbeam_channel::Receiver;
 use std::ffi::c_int;
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 /// The milliseconds that an `srun` whose ranks did not start has to end by itself.
 const PATIENCE: c_int = 2_000;
+
+/// Counts the reports of all children. To wait on a channel instead would leave memory on the
+/// caller's thread, which leak checkers report.
+static REPORTS: Mutex<u64> = Mutex::new(0);
+static BELL: Condvar = Condvar::new();
+
+fn reports_so_far() -> MutexGuard<'static, u64> {
+    REPORTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A world, with how many processes each command got and how many it asked for.
 type Started = (WorldId, Vec<(u32, u32)>);
@@ -43,13 +52,18 @@ impl Child {
         let rules = Rules { timeout: None, oversubscribe: true, trace: false, descriptors };
         let (mut spawns, mut cx) = (Spawns::new(rules), Context::default());
         let (sender, reports) = crossbeam_channel::unbounded();
+        let report = move |report| {
+            let _ = sender.send(report);
+            *reports_so_far() += 1;
+            BELL.notify_all();
+        };
         Self {
             slots: Slots::of_named(&demands),
             id: spawns.submit(&mut cx, ((), None), request.into(), Some(demands), None),
             spawns,
             cx,
             job: Job::default(),
-            launcher: StepLauncher::new(Ok(template), None, Arc::new(move |r| _ = sender.send(r))),
+            launcher: StepLauncher::new(Ok(template), None, Arc::new(report)),
             reports,
             epoch: Instant::now(),
             answer: None,
@@ -134,15 +148,15 @@ impl Child {
 /// Returns once all children are `done`, or at the deadline.
 fn drive(children: &mut [Child], deadline: Deadline, done: fn(&Child) -> bool) {
     loop {
+        let seen = *reports_so_far();
         children.iter_mut().for_each(Child::turn);
         let busy: Vec<_> = children.iter().filter(|child| !done(child)).collect();
         if busy.is_empty() || deadline.left() == Some(Duration::ZERO) {
             return;
         }
-        let mut reports = Select::new();
-        busy.iter().for_each(|child| _ = reports.recv(&child.reports));
         let timers = busy.iter().filter_map(|child| child.time_to_next_timer());
-        let _ = reports.ready_timeout(timers.chain(deadline.left()).min().unwrap_or(Duration::MAX));
+        let time = timers.chain(deadline.left()).min().unwrap_or(Duration::MAX);
+        drop(BELL.wait_timeout_while(reports_so_far(), time, |count| *count == seen));
     }
 }
 
