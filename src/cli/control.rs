@@ -1,7 +1,8 @@
 //! `brood signal`, `suspend`, `resume` and `terminate`.
 
-use crate::client::{self, Target};
-use crate::slurm::StepId;
+use crate::client::{self, Job, Target};
+use crate::net::rendezvous::Cluster;
+use crate::slurm::{self, StepId};
 use crate::wire::control::{Answer, Query, Verb};
 
 pub fn parse_step(text: &str) -> Result<Target, String> {
@@ -14,13 +15,23 @@ pub fn parse_step(text: &str) -> Result<Target, String> {
 
 pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
     let (cluster, job) = target.open(1)?;
-    let kills = matches!(verb, Verb::Terminate | Verb::Signal(libc::SIGKILL));
-    if job.record.suspended && !kills {
-        let id = job.leader();
-        return Err(format!(
-            "job {id} is suspended by Slurm: try again once it is resumed, or use `brood terminate`"
-        ));
+    if !job.record.suspended {
+        return order(target, verb, (&cluster, &job));
     }
+    let id = job.leader();
+    let refusal = format!(
+        "job {id} is suspended by Slurm: try again once it is resumed, or end all of it with \
+         `scancel {id}`"
+    );
+    let kills = matches!(verb, Verb::Terminate | Verb::Signal(libc::SIGKILL));
+    if !kills || slurm::freezes_suspended_jobs() {
+        return Err(refusal);
+    }
+    // Slurm has stopped the hub too, if its srun runs within the job.
+    order(target, verb, (&cluster, &job)).map_err(|why| format!("{why}; {refusal}"))
+}
+
+fn order(target: &Target, verb: Verb, (cluster, job): (&Cluster, &Job)) -> Result<(), String> {
     let step = StepId { job: job.leader(), step: target.step.unwrap_or_default() };
     let mut families = client::families(&job.steps().map_err(|why| why.to_string())?);
     // A step that has ended is not listed, but may have descendants in any family before it.
@@ -29,7 +40,7 @@ pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
     families.retain(|family| if listed { lists(family) } else { family.root <= step });
     for family in families {
         let Some(mut visit) =
-            client::Visit::open(&family, &cluster).map_err(|why| why.to_string())?
+            client::Visit::open(&family, cluster).map_err(|why| why.to_string())?
         else {
             if listed && job.steps().is_ok_and(|steps| steps.iter().any(|listed| listed.id == step))
             {

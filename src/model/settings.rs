@@ -130,7 +130,9 @@ impl Settings {
         let mut rest = line[..comment.unwrap_or(line.len())].trim();
         while !rest.is_empty() {
             let bad = |why: &str| format!("`{}` {why}", shown(rest.as_bytes()));
-            let (key, after) = rest.split_once('=').ok_or_else(|| bad("is not Key=Value"))?;
+            let not_a_pair =
+                || bad("is not Key=Value: put a value that has spaces in double quotes");
+            let (key, after) = rest.split_once('=').ok_or_else(not_a_pair)?;
             let after = after.trim_start();
             let (value, after) = match after.strip_prefix('"') {
                 Some(inner) => inner.split_once('"').ok_or_else(|| bad("lacks a closing quote"))?,

@@ -85,6 +85,12 @@ pub fn cluster() -> Result<Cluster, String> {
     })
 }
 
+/// Whether a suspended job is in a frozen cgroup, where no part of it can act or be made to end.
+pub fn freezes_suspended_jobs() -> bool {
+    // SAFETY: the field is NULL or a string.
+    conf().is_some_and(|conf| unsafe { c::string(conf.proctrack_type) }.contains("cgroup"))
+}
+
 pub fn has_task_plugin(name: &str) -> bool {
     // SAFETY: the field is NULL or a string.
     conf().is_some_and(|conf| unsafe { c::string(conf.task_plugin) }.contains(name))

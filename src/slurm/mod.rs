@@ -18,8 +18,8 @@ pub mod step;
 mod version;
 
 pub use conf::{
-    chosen_cluster, cluster, conf, conf_path, has_task_plugin, name_and_admin, node_address,
-    settings,
+    chosen_cluster, cluster, conf, conf_path, freezes_suspended_jobs, has_task_plugin,
+    name_and_admin, node_address, settings,
 };
 pub use hostlist::{can_expand_hosts, expand_hosts};
 pub use library::load;

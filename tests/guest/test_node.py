@@ -131,6 +131,24 @@ def test_each_child_can_open_just_its_own_free_gpu(sh, taken):
     assert (sorted(done.lines), done.err) == ([f"{gpu}/0" for gpu in range(taken, 4)], "")
 
 
+@pytest.mark.parametrize("launch", ["salloc -Q -n1 srun", "sbatch -Q -n1 -o log launch"], ids=["salloc", "sbatch"])
+def test_ps_shows_a_frozen_job_and_terminate_refuses_it(sh, launch):
+    done = sh(f"""
+        printf '#!/bin/sh\\nsrun "$@"' >launch
+        {launch} rank 'touch started; await end' &
+        soon test -e started; job=$(squeue -ho %i)
+        as_admin scontrol suspend $job
+        is_frozen() {{ grep -qsx -e 'frozen 1' -e FROZEN $(find /sys/fs/cgroup \\
+            -path "*job_$job/step_0*" '(' -name cgroup.events -o -name freezer.state ')'); }}
+        soon is_frozen
+        brood ps $job
+        exits 1 brood terminate $job.0
+        as_admin scontrol resume $job; touch end; wait
+    """)
+    assert "suspended-by-slurm" in done.out
+    done.complained("is suspended by Slurm", "scancel")
+
+
 def test_the_doctor_finds_nothing_wrong(sh):
     done = sh("brood doctor --timeout=120")
     assert {line.split()[0] for line in done.lines} == {"ok"}

@@ -46,9 +46,19 @@ pub fn run(options: &Options) -> Result<(), String> {
     for family in client::families(&job.steps().map_err(|why| why.to_string())?) {
         let visit = client::Visit::open(&family, &cluster).map_err(|why| why.to_string());
         let ask = |mut visit: client::Visit| visit.ask(Query::Status, Some(ANSWER_TIME));
-        match visit.and_then(|visit| visit.map_or(Ok(None), ask)).inspect_err(|why| os::say(why)) {
+        let listed = family.steps.iter().map(foreign);
+        match visit.and_then(|visit| visit.map_or(Ok(None), ask)) {
             Ok(Some(Answer::Status(status))) => listing.add(status, &family.steps),
-            _ => listing.status.steps.extend(family.steps.iter().map(foreign)),
+            // Slurm has stopped the hub too, if its srun runs within the job.
+            Err(_) if job.record.suspended => {
+                let frozen = |step| StepStatus { state: State::Frozen, ..step };
+                listing.status.steps.extend(listed.map(frozen));
+            }
+            Err(why) => {
+                os::say(&why);
+                listing.status.steps.extend(listed);
+            }
+            Ok(_) => listing.status.steps.extend(listed),
         }
     }
     // A step may not have been told, as when its nodes were stopped before they could say.
