@@ -139,7 +139,7 @@ impl Server {
     fn new(first: &TaskCall, cleanup: CleanupList) -> io::Result<Self> {
         let poll = Poll::new()?;
         let (mailbox, log) = Mailbox::new(poll.registry(), POSTED)?;
-        let signals = SignalFd::new(&[libc::SIGTSTP, libc::SIGCONT])?;
+        let signals = SignalFd::new(&[libc::SIGTSTP, libc::SIGCONT, libc::SIGTERM])?;
         watch(poll.registry(), &signals, SIGNALS)?;
         let net = Links::new(poll.registry(), ports::listen(0)?, first.contact.key, Role::Node)?;
         let pmix = pmix::Host::new(poll.registry(), &mailbox)?;
@@ -230,7 +230,10 @@ impl Server {
             DOOR => self.answer_door(door)?,
             SIGNALS => {
                 while let Some(signal) = self.signals.take() {
-                    self.handle(Event::Frozen(signal == libc::SIGTSTP));
+                    self.handle(match signal {
+                        libc::SIGTERM => Event::Warned,
+                        _ => Event::Frozen(signal == libc::SIGTSTP),
+                    });
                 }
             }
             POSTED => {}

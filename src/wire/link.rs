@@ -176,6 +176,8 @@ pub enum Up {
     Describe(WorldId),
     /// Slurm is suspending the step, or has resumed it.
     Frozen(bool),
+    /// The server has had a SIGTERM, as all processes of a job do when Slurm ends that.
+    Warned,
     Obeyed {
         sequence: u64,
         findings: Findings,

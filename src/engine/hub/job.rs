@@ -37,7 +37,12 @@ enum Question {
 }
 
 impl Job {
+    /// An end is not asked about again. The user must be told of it at once, since Slurm kills an
+    /// `srun` along with its batch script.
     pub fn ask(&mut self, cx: &mut Context) {
+        if self.ending().is_some() {
+            return;
+        }
         if self.question == Question::None {
             self.question = Question::Open;
             cx.timers.set(Timer::JobAnswer, ANSWER_TIME);
@@ -63,7 +68,7 @@ impl Job {
             Ok(JobState::Ending(why)) => self.phase = Phase::Ending(why),
             Err(why) => self.error = Some(why),
         }
-        if std::mem::take(&mut self.question) == Question::Outdated {
+        if std::mem::take(&mut self.question) == Question::Outdated && self.ending().is_none() {
             self.question = Question::Open;
             cx.command(Command::CheckJob);
         } else {

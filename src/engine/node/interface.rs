@@ -69,6 +69,8 @@ pub enum Event<T> {
     Provided(u32, Result<Bytes, Failure>),
     /// Slurm sends SIGTSTP some time before it stops a step, and SIGCONT when it resumes it.
     Frozen(bool),
+    /// It sends SIGTERM when it ends a job.
+    Warned,
     Surveyed(Survey),
     Examined(u64, Examination),
     /// The server cannot go on, for this reason.

@@ -145,6 +145,7 @@ impl<T: Asker> Node<T> {
             Event::PmixClient => self.pmix_client(),
             Event::Provided(rank, outcome) => self.serve(|service| service.provided(rank, outcome)),
             Event::Frozen(frozen) => self.control.freeze(&mut self.cx, frozen),
+            Event::Warned => self.cx.tell(Up::Warned),
             Event::Surveyed(survey) => self.control.surveyed(&mut self.cx, &survey),
             Event::Examined(sequence, examination) => self.examined(sequence, &examination),
             Event::Failed(reason) => self.fail(reason),

@@ -117,6 +117,9 @@ impl Hub {
                     self.job.may_have_resumed(cx);
                 }
             }
+            // So that the answer is there when the first rank's end is.
+            Up::Warned if self.worlds.is_plain(id) => {}
+            Up::Warned => self.job.ask(cx),
             Up::Obeyed { sequence, findings } => {
                 self.orders.obeyed((link, from), sequence, findings);
             }
