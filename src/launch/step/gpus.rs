@@ -12,6 +12,7 @@ use crate::slurm::options::Options;
 use crate::slurm::{self, controller};
 use bytes::Bytes;
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
 
 /// Slurm reads a mask into an `int`.
 const MASK_BITS: u32 = 31;
@@ -153,6 +154,8 @@ pub struct Pools {
 #[derive(Default)]
 pub struct Grant {
     pub arguments: Vec<String>,
+    /// A variable for its `srun`, and one for its tasks.
+    pub option: Option<(OsString, OsString)>,
     pub variable: Option<String>,
     /// The hosts that need a [spare task](crate::wire::local::RANKS_VARIABLE).
     pub spares: Vec<String>,
@@ -180,8 +183,9 @@ impl Pools {
             return Some(grant);
         }
         // A step that asks by the socket gets all that the job has on each node. No other request
-        // does so where the nodes have different numbers.
-        grant.arguments.push(format!("--gpus-per-socket={}1", request.kind));
+        // does so where the nodes have different numbers. srun warns of it unless it is a variable,
+        // as it would be in a job that has asked so.
+        grant.option = Some(("SLURM_GPUS_PER_SOCKET".into(), format!("{}1", request.kind).into()));
         grant.arguments.push("--sockets-per-node=1".into());
 
         if self.confined

@@ -195,6 +195,7 @@ impl Inheritance {
             Some(grant) => {
                 legacy.arguments.extend(grant.arguments.into_iter().map(OsString::from));
                 legacy.variables.extend(grant.variable.map(Bytes::from));
+                legacy.environment.extend(grant.option);
                 legacy.spares = grant.spares;
             }
             None => legacy.arguments.extend(arguments(options, &GPUS, true)),
