@@ -42,7 +42,7 @@ def shared_directories(sh):
 def image(sh, workspace):
     """An empty root directory, in which /opt/in-image runs its arguments."""
     root = workspace / f"{sh.dir.name}-image"
-    for place in [*shared_directories(sh), "/proc", "/sys", "/dev", "/tmp", "/var/tmp", "/opt"]:
+    for place in [*shared_directories(sh), "/proc", "/sys", "/dev", "/tmp", "/var/tmp", "/var/run/slurm", "/opt"]:
         (root / place.lstrip("/")).mkdir(parents=True, exist_ok=True)
     for name in ("passwd", "group", "localtime", "hosts", "resolv.conf"):
         (root / "etc" / name).touch()
