@@ -6,19 +6,23 @@ use crate::os::{self, fd, process, start};
 use crate::slurm::{self, installation};
 use crate::wire::{self, local::Call};
 use once_cell::sync::OnceCell;
-use rustix::net::{RecvFlags, SendFlags, sockopt};
+use rustix::net::{RecvFlags, SendFlags, UCred, sockopt};
 use rustix::process::Pid;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How long the node server may keep slurmstepd waiting after each task.
 const SERVER_TIME: Duration = Duration::from_secs(5);
 
 const SWEEP_TIME: Duration = Duration::from_secs(10);
+
+/// Without cgroups, each signal to a step also goes to slurmstepd's other children, and a cancelled
+/// step is sent several. So a sweep may be killed, and is then started again.
+const SWEEP_TRIES: u32 = 10;
 
 /// Inherited by the tasks, until they exec.
 pub(super) struct Sockets {
@@ -95,28 +99,35 @@ fn await_server(socket: &OwnedFd) -> io::Result<()> {
 /// Has the user remove what a server that was killed has listed. None of it is read here.
 pub(super) fn clean_up() {
     let Some(Sockets { cleanup, owner, .. }) = SOCKETS.get() else { return };
-    let listed = fd::readable(cleanup, Some(Duration::ZERO)).unwrap_or(false);
-    let sender =
-        fd::receive_with(&owner.1, &mut [0], RecvFlags::empty()).ok().and_then(|got| got.sender);
-    let Some(sender) = sender.filter(|_| listed) else { return };
-    let sweep = || {
-        let mut command = Command::new(installation::executable().map_err(io::Error::other)?);
-        command.arg("sweep").env_clear().current_dir("/").stdin(cleanup.try_clone()?);
-        command.stdout(Stdio::piped()).stderr(Stdio::null());
-        if os::uid() == 0 {
-            command.uid(sender.uid.as_raw()).gid(sender.gid.as_raw());
+    let received = fd::receive_with(&owner.1, &mut [0], RecvFlags::empty());
+    let Some(user) = received.ok().and_then(|got| got.sender) else { return };
+    let deadline = Instant::now() + SWEEP_TIME;
+    for _ in 0..SWEEP_TRIES {
+        if !fd::readable(cleanup, Some(Duration::ZERO)).unwrap_or(false) {
+            return;
         }
-        let mut child = start::isolate(&mut command, Vec::new()).spawn()?;
-        // It writes nothing, so the pipe becomes readable as it exits.
-        let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-        if fd::readable(output, Some(SWEEP_TIME))? {
-            process::await_exiting_child(Pid::from_child(&child));
-        } else {
-            child.kill()?;
+        if let Err(error) = sweep(cleanup, user, deadline) {
+            return log::error!("cannot remove the step's files: {error}");
         }
-        child.try_wait()
-    };
-    if let Err(error) = sweep() {
-        log::error!("cannot remove the step's files: {error}");
     }
+    log::error!("cannot remove the step's files: brood sweep keeps ending early");
+}
+
+/// Runs `brood sweep` to its end, which may come before it is done.
+fn sweep(list: &OwnedFd, user: UCred, deadline: Instant) -> io::Result<()> {
+    let mut command = Command::new(installation::executable().map_err(io::Error::other)?);
+    command.arg("sweep").env_clear().current_dir("/").stdin(list.try_clone()?);
+    command.stdout(Stdio::piped()).stderr(Stdio::null());
+    if os::uid() == 0 {
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+    }
+    let mut child = start::isolate(&mut command, Vec::new()).spawn()?;
+    // It writes nothing, so the pipe becomes readable as it exits.
+    let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    if !fd::readable(output, Some(deadline.saturating_duration_since(Instant::now())))? {
+        child.kill()?;
+        return Err(io::ErrorKind::TimedOut.into());
+    }
+    process::await_exiting_child(Pid::from_child(&child));
+    child.try_wait().map(drop)
 }

@@ -24,6 +24,21 @@ def test_nothing_is_left_after_a_cancel(sh):
     running.wait(FAILURE)
 
 
+def test_a_sweep_that_is_killed_is_done_again(sh):
+    running = sh.start("srun -N1 -w n1 -n1 $BIN/idle")
+    sh(
+        """
+        soon test -e started
+        # So much to remove that the sweep can be caught at it.
+        cd /tmp/brood-* && seq 200000 | xargs mkdir
+        pkill -KILL -f 'brood [n]ode'
+        until pkill -KILL -f 'brood [s]weep'; do :; done
+        """,
+        host="n1",
+    )
+    running.wait(FAILURE)
+
+
 @pytest.mark.root
 def test_ranks_with_a_private_tmp_and_dev_shm_start(sh):
     contain = "mount -t tmpfs none /tmp; mount -t tmpfs none /dev/shm; exec $BIN/hello 2"
