@@ -83,6 +83,8 @@ pub enum Exit {
     Signal(u8),
     /// By the kernel's SIGKILL, when its step had used up its memory.
     OutOfMemory,
+    /// By its node server's SIGKILL.
+    KilledByBrood,
     /// Before Linux 6.15, only a process's parent can be sure to learn it.
     Unknown,
 }
@@ -100,7 +102,7 @@ impl Exit {
         match self {
             Self::Code(code) => code,
             Self::Signal(signal) => 128 | signal,
-            Self::OutOfMemory => 128 | libc::SIGKILL as u8,
+            Self::OutOfMemory | Self::KilledByBrood => 128 | libc::SIGKILL as u8,
             Self::Unknown => 0,
         }
     }
@@ -109,7 +111,7 @@ impl Exit {
     pub fn signal(self) -> Option<i32> {
         match self {
             Self::Signal(signal) => Some(signal.into()),
-            Self::OutOfMemory => Some(libc::SIGKILL),
+            Self::OutOfMemory | Self::KilledByBrood => Some(libc::SIGKILL),
             Self::Code(_) | Self::Unknown => None,
         }
     }
@@ -121,6 +123,7 @@ impl fmt::Display for Exit {
             Self::Code(code) => write!(f, "exited with status {code}"),
             Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
             Self::OutOfMemory => f.write_str("ran out of memory, and the kernel killed it"),
+            Self::KilledByBrood => f.write_str("was killed by brood"),
             Self::Unknown => f.write_str("ended"),
         }
     }

@@ -49,10 +49,7 @@ impl Server {
             }
             Action::SignalAll(signal) => processes::signal_all(&self.ranks, signal),
             Action::Halt => processes::halt(&self.ranks),
-            Action::Kill => {
-                self.has_killed = true;
-                processes::kill(&self.ranks);
-            }
+            Action::Kill => self.kill_ranks(),
             Action::Survey => self.node.handle(Event::Surveyed(processes::survey(&self.ranks))),
             Action::Examine(sequence) => {
                 let (stepd_is_stopped, stalled) = (self.stepd_is_stopped(), self.net.stalled());

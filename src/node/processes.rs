@@ -59,6 +59,17 @@ pub fn kill(ranks: &[Rank]) {
 }
 
 impl Server {
+    pub(super) fn kill_ranks(&mut self) {
+        if !std::mem::replace(&mut self.has_killed, true) {
+            // Without a status, only its main thread has left.
+            let is_dying = |stat: procfs::Stat| stat.is_exiting() && stat.exit_status != 0;
+            for rank in &mut self.ranks {
+                rank.died_unaided = procfs::stat(rank.process.pid).is_none_or(is_dying);
+            }
+        }
+        kill(&self.ranks);
+    }
+
     /// Takes the kernel's word that a task has ended.
     pub(super) fn task_died(&mut self, slot: usize) {
         if self.ranks[slot].ended {
@@ -67,7 +78,7 @@ impl Server {
         let process = &self.ranks[slot].process;
         // Where slurmstepd will tell, a status that may be false is not worth having.
         let zombie = process.zombie_exit().filter(|&exit| exit != Exit::Code(0) || !self.orderly);
-        let exit = process.recorded_exit().or(zombie).map(|exit| self.explain(exit));
+        let exit = process.recorded_exit().or(zombie).map(|exit| self.explain(Some(slot), exit));
         self.hear_last_words(slot);
         if exit.is_some_and(|exit| exit.signal() == Some(SIGKILL)) && self.stepd_is_dying() {
             self.handle(Event::StepdDied);
@@ -78,7 +89,7 @@ impl Server {
     pub(super) fn task_reaped(&mut self, pid: i32, exit: Exit) {
         let slot = self.ranks.iter().position(|rank| rank.process.pid == pid);
         slot.inspect(|&slot| self.hear_last_words(slot));
-        let exit = self.explain(exit);
+        let exit = self.explain(slot, exit);
         self.handle(Event::Reaped(slot.map(|slot| self.ranks[slot].rank), exit));
     }
 
@@ -101,9 +112,17 @@ impl Server {
         }
     }
 
-    fn explain(&self, exit: Exit) -> Exit {
-        let killed = exit.signal() == Some(SIGKILL) && !self.has_killed;
-        if killed && cgroup::oom_kills() > Some(0) { Exit::OutOfMemory } else { exit }
+    /// Tells who sent a SIGKILL, where that can be known.
+    fn explain(&self, slot: Option<usize>, exit: Exit) -> Exit {
+        if exit.signal() != Some(SIGKILL) {
+            exit
+        } else if self.has_killed && !slot.is_some_and(|slot| self.ranks[slot].died_unaided) {
+            Exit::KilledByBrood
+        } else if cgroup::oom_kills() > Some(0) {
+            Exit::OutOfMemory
+        } else {
+            exit
+        }
     }
 
     fn stepd_is_dying(&self) -> bool {

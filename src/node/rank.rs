@@ -48,6 +48,8 @@ pub struct Rank {
     mid_message: bool,
     pub trampoline: Option<Trampoline>,
     pub ended: bool,
+    /// Whether it was already dying when the server first killed.
+    pub died_unaided: bool,
 }
 
 pub fn token(slot: usize, part: usize) -> Token {
@@ -75,6 +77,7 @@ impl Rank {
             mid_message: false,
             trampoline: None,
             ended: false,
+            died_unaided: false,
         })
     }
 

@@ -19,7 +19,7 @@ pub struct Stat {
     pub started: u64,
     /// The first 31 signals that have handlers, signal 1 in bit 0.
     caught: u64,
-    /// Of a zombie, as `wait` would give it.
+    /// Of a zombie or a process that is exiting, as `wait` would give it.
     pub exit_status: i32,
 }
 

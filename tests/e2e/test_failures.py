@@ -129,7 +129,29 @@ def test_mpi_abort_ends_the_step_with_its_code(sh):
 def test_the_failure_of_a_connected_child_ends_its_parent_too(sh, how, status):
     done = sh(f"job srun -N1 -n1 $BIN/abort_child {how}", status)
     assert done.lines == ["connected"]
-    done.complained(r"rank 0\b")
+    done.complained(r"rank 0 of step \d+\.1\b")
+
+
+@pytest.mark.parametrize("signal, status, start", [(9, 137, "brood: "), (11, 14, "with code 14; also, ")])
+def test_a_death_is_named_though_a_peers_abort_is_heard_of_first(sh, signal, status, start):
+    # Rank 1's server stands still until the abort has killed rank 0, which closes the pipe.
+    sh.client(f"""
+        import subprocess
+        pmi = connect(1)
+        pmi.fence()
+        if RANK == 1:
+            server = int(subprocess.check_output(["pgrep", "-P", str(os.getppid()), "-f", "brood node"]))
+            os.kill(server, 19)
+            os.symlink(str(server), "server")
+            os.symlink(str(os.getpid()), "victim")
+            os.kill(os.getpid(), {signal})
+        until(lambda: os.path.islink("victim") and not os.path.exists(f"/proc/{{os.readlink('victim')}}/cwd"))
+        pipe = open("pipe", "w")
+        pmi.send("cmd=abort exitcode=14\\n")
+        time.sleep(300)
+    """)
+    done = sh('mkfifo pipe; srun -N2 ./client & cat pipe; kill -CONT "$(readlink server)"; wait $!', status)
+    done.complained(rf"{start}rank 1 .* was killed by signal {signal}$")
 
 
 @mpis("mpich5", "ompi5")

@@ -32,6 +32,43 @@ proptest! {
     }
 
     #[test]
+    fn a_death_is_named_though_a_peers_reaction_is_heard_of_first(
+        seed: u64, world in 0_u32..3, aborts: bool, old_kernel: bool,
+        exit in prop::sample::select(vec![Exit::Signal(9), Exit::Signal(11), Exit::OutOfMemory]),
+    ) {
+        let mut sim = three_generations(seed);
+        sim.old_kernel = old_kernel;
+        let (dead, peer) = (proc(world, 1), proc(0, 5));
+        let server = sim.server(dead);
+        sim.stop(server);
+        sim.exit(dead, exit);
+        if aborts {
+            sim.ask(peer, Request::Abort { code: Some(14), message: "".into() });
+        } else {
+            sim.exit(peer, Exit::Code(14));
+        }
+        sim.resume(server);
+        sim.wait(3);
+        sim.said_once(&format!("rank 1 of step 7.{world}"));
+        sim.said_once(&exit.to_string());
+        let may_be_effect = exit == Exit::Signal(11);
+        prop_assert_eq!(sim.said[0].contains("14; also, "), may_be_effect);
+        let status = if may_be_effect { 14 } else { 137 };
+        prop_assert_eq!(sim.verdicts.get(&0), Some(&FinalStatus::Override(status)));
+    }
+
+    #[test]
+    fn the_line_for_an_abort_names_no_rank_that_it_killed_and_waits_for_no_stopped_node(seed: u64, stopped: bool) {
+        let mut sim = three_generations(seed);
+        if stopped {
+            sim.stop(sim.server(proc(1, 0)));
+        }
+        sim.ask(proc(0, 5), Request::Abort { code: Some(42), message: "".into() });
+        sim.wait(stopped.into());
+        prop_assert_eq!(sim.said, ["rank 5 of step 7.0 on n3 aborted with code 42"]);
+    }
+
+    #[test]
     fn a_cancelled_step_is_reported_once(seed: u64, world in 0_u32..3) {
         let mut sim = three_generations(seed);
         sim.cancel(step(world));

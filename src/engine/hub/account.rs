@@ -96,6 +96,11 @@ impl Account {
         }
     }
 
+    /// What was taken for the first failure has turned out to be a reaction to this one.
+    pub fn correct_status(&mut self, status: u8) {
+        self.status = Some(status);
+    }
+
     /// A rank of the first world has ended with a status that only Slurm knows.
     pub fn note_unknown_status(&mut self) {
         self.unsure |= self.status.is_none();

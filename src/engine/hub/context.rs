@@ -30,6 +30,8 @@ pub enum Timer {
     Order(u64),
     /// A symptom has waited long enough for a better explanation.
     Patience(u64),
+    /// The line for the world's failure must be said, whoever has yet to report.
+    Inquest(WorldId),
     /// The world's failure no longer counts as its reaction to a spawn that failed.
     Reaction(WorldId),
     /// The controller must have said how the job stands, or is to be asked again.

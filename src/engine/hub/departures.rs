@@ -10,6 +10,8 @@ pub struct Departures {
     exits: BTreeMap<u32, Exit>,
     /// The first rank that ended without having initialised.
     first_silent: Option<u32>,
+    /// The ranks that died between their init and their finalize, of a signal that was not brood's.
+    deaths_by_signal: Vec<(u32, Exit)>,
     /// The least epoch at which a rank ended, with that rank.
     earliest: Option<(u64, u32)>,
     /// The greatest epoch after which a rank waits in a collective.
@@ -21,6 +23,9 @@ impl Departures {
         self.exits.insert(rank, exit);
         if phase == Phase::Silent {
             self.first_silent.get_or_insert(rank);
+        }
+        if phase == Phase::Active && exit.signal().is_some() && exit != Exit::KilledByBrood {
+            self.deaths_by_signal.push((rank, exit));
         }
         if self.earliest.is_none_or(|(least, _)| epoch < least) {
             self.earliest = Some((epoch, rank));
@@ -41,6 +46,10 @@ impl Departures {
 
     pub fn any_failed(&self) -> bool {
         self.exits.values().any(|exit| exit.status() != 0)
+    }
+
+    pub fn deaths_by_signal(&self) -> &[(u32, Exit)] {
+        &self.deaths_by_signal
     }
 
     /// A rank that has ended before a fence in which others wait.

@@ -98,7 +98,7 @@ pub fn companion<'a>(cause: &Case, mut cases: impl Iterator<Item = &'a Case>) ->
     })
 }
 
-/// Whether a program might do this by itself when a spawn has returned an error.
+/// Whether a program might do this by itself when a spawn has returned an error, or a peer has died.
 pub fn could_be_reaction(symptom: &Symptom) -> bool {
     match symptom {
         Symptom::Aborted { .. } => true,

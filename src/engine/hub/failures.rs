@@ -28,6 +28,8 @@ pub struct Decision {
     pub status: u8,
     /// Whether the world had run on for a while after the symptom.
     pub outlived: bool,
+    /// Whether the symptom may be a reaction to a death that has yet to be reported.
+    pub doubtful: bool,
 }
 
 impl Failures {
@@ -90,7 +92,8 @@ impl Failures {
         let outlived =
             !cx.timers.is_set(Timer::Patience(cause.number)) && world.outcome().is_none();
         let mut line = diagnosis::describe(&cause.symptom, world, outlived);
-        if let Some(other) = diagnosis::companion(cause, related())
+        let companion = diagnosis::companion(cause, related());
+        if let Some(other) = companion
             && let Some(its_world) = worlds.get(other.world)
         {
             line += &format!("; also, {}", diagnosis::describe(&other.symptom, its_world, true));
@@ -105,6 +108,7 @@ impl Failures {
             line: worth_saying.then_some(line),
             status: diagnosis::status(&cause.symptom, world),
             outlived,
+            doubtful: companion.is_none() && diagnosis::could_be_reaction(&cause.symptom),
             victims,
         };
         let mut explained = BTreeSet::from([trigger.number, cause.number]);

@@ -14,7 +14,7 @@
 //! | `mesh` | The hubs of the job's other steps |
 //! | `directory`, `collectives` | Publish and lookup; the collectives that no one tree can finish |
 //! | `symptom`, `policy`, `diagnosis`, `failures` | What has gone wrong, who ends for it, and why |
-//! | `account` | The user's lines and exit status |
+//! | `account`, `inquests` | The user's lines and exit status; the lines that wait for the last reports |
 //! | `status`, `orders` | What the command line asks |
 //!
 //! The routing itself is in `routing`, with a file for each source of events.
@@ -28,6 +28,7 @@ mod departures;
 mod diagnosis;
 mod directory;
 mod failures;
+mod inquests;
 mod job;
 mod mesh;
 mod orders;

@@ -166,7 +166,7 @@ impl Sim {
     pub(super) fn cancel_node(&mut self, index: usize) {
         if self.servers[index].stepd_lives && !self.is_cut_off(index) {
             self.end_server(index);
-            self.kill_tasks(index);
+            self.kill_tasks(index, Exit::Signal(9));
         }
     }
 
@@ -220,7 +220,7 @@ impl Sim {
                 self.signals.push((id, signal));
             }
             Action::Halt => server.halted = true,
-            Action::Kill => self.soon(index, move |sim| sim.kill_tasks(index)),
+            Action::Kill => self.soon(index, move |sim| sim.kill_tasks(index, Exit::KilledByBrood)),
             Action::Survey => {
                 server.halted = true;
                 self.tell_server(
@@ -260,9 +260,9 @@ impl Sim {
         }
     }
 
-    fn kill_tasks(&mut self, index: usize) {
+    fn kill_tasks(&mut self, index: usize, exit: Exit) {
         for task in self.servers[index].tasks_in(is_live) {
-            self.end_task(task, Exit::Signal(9));
+            self.end_task(task, exit);
         }
     }
 

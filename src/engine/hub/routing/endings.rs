@@ -5,6 +5,7 @@ use crate::engine::hub::Action;
 use crate::engine::hub::context::Timer;
 use crate::engine::hub::diagnosis::{self, KILLED};
 use crate::engine::hub::failures::Decision;
+use crate::engine::hub::inquests::Inquest;
 use crate::engine::hub::roster::Loss;
 use crate::engine::hub::spawns::Why;
 use crate::engine::hub::symptom::Symptom;
@@ -27,6 +28,7 @@ impl Hub {
             self.carry_out(decision);
             self.take_spawn_outcomes();
         }
+        self.inquests.review(&mut self.cx, &self.worlds, &mut self.account);
         for id in self.worlds.select(|world| world.outcome().is_some()) {
             if !self.failures.involves(id) {
                 self.conclude(id);
@@ -56,7 +58,8 @@ impl Hub {
     }
 
     fn carry_out(&mut self, decision: Decision) {
-        let Decision { world: id, cause, victims, lost, line, status, outlived } = decision;
+        let Decision { world: id, cause, victims, lost, line, status, outlived, doubtful } =
+            decision;
         let Some(world) = self.worlds.get(id) else { return };
         let is_root = id == self.worlds.root();
         if world.is_unstarted() && !victims.is_empty() {
@@ -77,6 +80,7 @@ impl Hub {
         if is_root && cancelled {
             self.account.note_unknown_status();
         }
+        let gave_status = self.account.status().is_none();
         let aborted = matches!(cause, Symptom::Aborted { .. });
         if self.job.ending().is_some() && !aborted {
             self.account.note_status(if status > 1 { status } else { KILLED }, true);
@@ -88,8 +92,15 @@ impl Hub {
         }
         let reaction =
             self.cx.timers.is_set(Timer::Reaction(id)) && diagnosis::could_be_reaction(&cause);
-        if let Some(line) = line.filter(|_| !reaction) {
-            self.account.explain(line, aborted);
+        let Some(line) = line.filter(|_| !reaction) else { return };
+        match cause.rank().filter(|_| doubtful) {
+            Some(rank) => {
+                let first = Proc { world: id, rank };
+                let inquest =
+                    Inquest { first, line, stands: aborted, gave_status, worlds: victims };
+                self.inquests.open(&mut self.cx, inquest);
+            }
+            None => self.account.explain(line, aborted),
         }
     }
 

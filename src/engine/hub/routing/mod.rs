@@ -14,6 +14,7 @@ use super::context::{Context, Requester, Timer};
 use super::diagnosis::KILLED;
 use super::directory::Directory;
 use super::failures::Failures;
+use super::inquests::Inquests;
 use super::job::Job;
 use super::mesh::{Deferred, Mesh};
 use super::orders::Orders;
@@ -43,6 +44,7 @@ pub struct Hub {
     directory: Directory,
     collectives: Collectives,
     failures: Failures,
+    inquests: Inquests,
     account: Account,
     orders: Orders,
     /// The events of each node that has come before its world was reported, with that world.
@@ -71,6 +73,7 @@ impl Hub {
             directory: Directory::default(),
             collectives: Collectives::default(),
             failures: Failures::default(),
+            inquests: Inquests::default(),
             account: Account::default(),
             orders: Orders::new(settings.suspend_grace),
             early: BTreeMap::new(),
@@ -172,6 +175,7 @@ impl Hub {
             Timer::Kill(id) => {
                 // The user must have read the cause before `srun` is abandoned.
                 cx.timers.cancel(Timer::JobAnswer);
+                self.inquests.review(cx, &self.worlds, &mut self.account);
                 self.account.flush(cx, &self.job, id.job);
                 if let Some(world) = self.worlds.get_mut(id) {
                     world.escalate(cx, self.account.status().unwrap_or(1));
@@ -194,6 +198,7 @@ impl Hub {
             Timer::Pongs
             | Timer::Order(_)
             | Timer::Patience(_)
+            | Timer::Inquest(_)
             | Timer::Reaction(_)
             | Timer::JobAnswer => {}
         }
