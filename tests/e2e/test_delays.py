@@ -18,10 +18,6 @@ WAITING_CHILD = """
 """
 
 
-def allocate(sh, size="-N2 -n16"):
-    sh.env["JOB"] = sh(f"salloc {size} --no-shell").err.split()[-1]
-
-
 @pytest.mark.root
 def test_a_spawn_that_begins_while_slurm_suspends_the_job_succeeds_after_the_resume(sh):
     sh.client("""
@@ -33,7 +29,7 @@ def test_a_spawn_that_begins_while_slurm_suspends_the_job_succeeds_after_the_res
         assert pmi.spawn(shell("echo ok"))
         pmi.finalize()
     """)
-    allocate(sh)
+    sh.allocate()
     # Slurm's own srun would try again only after a minute.
     running = sh.start("BROOD_SPAWN_TIMEOUT=20 srun --jobid=$JOB -N1 -n1 ./client")
     sh("soon test -e up; scontrol suspend $JOB; soon test -e warned; sleep 3; scontrol resume $JOB", user="root")
@@ -44,7 +40,7 @@ def test_a_spawn_that_begins_while_slurm_suspends_the_job_succeeds_after_the_res
 @pytest.mark.root
 def test_ps_shows_that_slurm_has_suspended_a_job_and_other_commands_refuse(sh):
     sh.client(WAITING_CHILD)
-    allocate(sh)
+    sh.allocate()
     running = sh.start("srun --jobid=$JOB -N1 -n1 ./client")
     sh("soon test -e up; scontrol suspend $JOB", user="root")
     steps = json.loads(sh("brood ps --json $JOB").out)["steps"]
@@ -62,7 +58,7 @@ def test_children_that_start_while_srun_is_stopped_wait_for_it(sh):
         assert pmi.spawn(shell("echo ok", n=2))
         pmi.finalize()
     """)
-    allocate(sh)
+    sh.allocate()
     done = sh("""
         srun --jobid=$JOB -N1 -n1 ./client &
         until pgrep -f 'srun --comment=brood-[f]amily' >/dev/null; do :; done
@@ -73,7 +69,7 @@ def test_children_that_start_while_srun_is_stopped_wait_for_it(sh):
 
 def test_ps_names_a_stopped_child_srun_and_a_cancel_ends_it(sh):
     sh.client(WAITING_CHILD)
-    allocate(sh)
+    sh.allocate()
     running = sh.start("srun --jobid=$JOB -N1 -n1 ./client")
     sh(f"""
         named() {{ brood ps $JOB | grep "^$JOB.1: the srun of .* is stopped"; }}
@@ -96,7 +92,7 @@ def test_ps_names_a_stopped_part_of_a_node(sh, victim, problem):
         pmi.fence()
         pmi.finalize()
     """)
-    allocate(sh)
+    sh.allocate()
     running = sh.start("srun --jobid=$JOB -N2 -n2 ./client")
     listing = sh(
         f"""

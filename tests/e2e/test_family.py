@@ -13,7 +13,7 @@ STALL = "srun -N2 -n4 -m block --ntasks-per-node=2 $PLAIN/pmix_upcalls"
 @pytest.fixture
 def job(sh):
     """An allocation that outlasts its steps. The test's snippets run as if inside it."""
-    number = re.search(r"allocation (\d+)", sh("salloc -N2 -n16 --no-shell").err)[1]
+    number = sh.allocate()
     sh.env |= {"SLURM_JOB_ID": number, "JOB": number, "STEP": f"{number}.0"}
     return number
 

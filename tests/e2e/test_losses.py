@@ -17,7 +17,7 @@ def test_a_spawn_uses_only_the_nodes_that_the_job_still_has(sh):
     """)
     done = sh("""
         salloc -Q -N2 --ntasks-per-node=2 sh -c 'echo $SLURM_JOB_ID >job; srun -N1 -n1 -w n1 ./client' &
-        soon test -e up; scontrol update jobid=$(cat job) NumNodes=1 >/dev/null; touch go; wait $!
+        soon test -e up; scontrol update jobid=$(cat job) NodeList=n1 >/dev/null; touch go; wait $!
     """)
     assert (done.lines, done.complaints) == (["n1"] * 3, [])
 
@@ -117,7 +117,7 @@ def test_a_fault_at_a_random_moment_ends_the_job_with_its_one_line(sh, fault, wo
     """The simulator tries every moment. This shows that real daemons behave as it assumes."""
     action, cause = FAULTS[fault]
     sh.client(BUSY_FAMILY)
-    sh.env["JOB"] = sh("salloc -N2 -n16 --no-shell").err.split()[-1]
+    sh.allocate()
     done = sh(
         f"""
         ulimit -c 0; srun --jobid=$JOB -N2 -n2 ./client &

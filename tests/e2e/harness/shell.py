@@ -132,6 +132,11 @@ class Shell:
         command += ["bash", "-c", f'eval "$PRELUDE"; unset PRELUDE; {script}']
         return Running(self.cluster, script, command, self.env | {"PRELUDE": PRELUDE} | dict(env or {}))
 
+    def allocate(self) -> str:
+        """Starts a job of two nodes with nothing in it, and gives its id, which later snippets have as $JOB."""
+        self.env["JOB"] = re.findall(r"allocation (\d+)", self("salloc -N2 -n16 --no-shell").err)[0]
+        return self.env["JOB"]
+
     def abort_status(self, code: Status) -> Status:
         """What `srun` exits with after an abort. Slurm's pmi2 plugin only kills the step, and loses the code."""
         return FAILURE if self.env.get("SLURM_MPI_TYPE") == "pmi2" else code
