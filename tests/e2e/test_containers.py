@@ -19,6 +19,7 @@ OCI_CONF = f"""
     RunTimeKill="true"
     RunTimeDelete="true"
     RunTimeQuery="true"
+    MountSpoolDir=/var/run/slurm
 """
 
 
