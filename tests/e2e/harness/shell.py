@@ -20,6 +20,11 @@ PRELUDE = (Path(__file__).parent / "prelude.sh").read_text()
 ACCOUNTS = {"user": "daemon", "stranger": "bin"}
 # What `brood cluster --on` needs.
 HOST_CHANGING = "+sys_admin,+sys_chroot,+sys_ptrace"
+# What Slurm says of a job that is submitted while the one before it is still completing.
+QUEUED = re.compile(
+    r"^s(run|alloc): (Pending job allocation \d+|job \d+ (queued and waiting for|has been allocated) resources)\n",
+    re.MULTILINE,
+)
 
 FAILURE: Final = "failure"
 Status = int | Literal["failure"] | None
@@ -84,7 +89,7 @@ class Running:
             pytest.fail("\n".join([f"hung for {timeout} s with", *map(str, self._cluster.processes())]), False)
         if status is not None:
             assert got != 0 if status == FAILURE else got == status, f"exit status {got}, wanted {status}"
-        return Result(got, out, err, self._cluster.config.stock)
+        return Result(got, QUEUED.sub("", out), QUEUED.sub("", err), self._cluster.config.stock)
 
 
 class Shell:
