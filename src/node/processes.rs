@@ -48,7 +48,9 @@ pub fn kill(ranks: &[Rank]) {
     for _ in 0..8 {
         let before = stopped.len();
         for stat in all(ranks).iter().filter(|stat| stopped.insert(stat.pid)) {
-            process::signal(stat.pid, SIGSTOP);
+            // Slurm may kill this server at any moment, and without cgroups it spares a task that
+            // has not yet started its program. Such a one would stay stopped for good.
+            process::signal(stat.pid, if stat.is_slurmstepd { SIGKILL } else { SIGSTOP });
         }
         if stopped.len() == before {
             break;

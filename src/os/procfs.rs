@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 
 pub struct Stat {
     pub pid: i32,
+    /// Whether it goes by slurmstepd's name, as a task does until it has started its program.
+    pub is_slurmstepd: bool,
     pub state: char,
     parent: i32,
     pub group: i32,
@@ -46,11 +48,12 @@ impl Stat {
 pub fn stat(pid: i32) -> Option<Stat> {
     let text = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The second field is the program's name, which may hold anything.
-    let after_name = &text[text.iter().rposition(|&byte| byte == b')')? + 1..];
+    let (up_to_name, after_name) = text.split_at(text.iter().rposition(|&byte| byte == b')')? + 1);
     let fields: Vec<_> = std::str::from_utf8(after_name).ok()?.split_whitespace().collect();
     let field = |number: usize| fields.get(number - 3);
     Some(Stat {
         pid,
+        is_slurmstepd: up_to_name.ends_with(b" (slurmstepd)"),
         state: field(3)?.chars().next()?,
         parent: field(4)?.parse().ok()?,
         group: field(5)?.parse().ok()?,
