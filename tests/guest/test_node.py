@@ -26,16 +26,16 @@ def machine(request):
 
 @pytest.fixture
 def sh(machine):
-    """Afterwards no job, process or cgroup of a step may be left, and no node may be drained.
+    """Afterwards no job, process or cgroup of a job may be left, and no node may be drained.
 
-    A job's own cgroup may be: on v1, Slurm now and then fails to remove it, with no plugin loaded too.
+    Only an empty one in v1's freezer may: Slurm now and then fails to remove it, with no plugin loaded too.
     """
     yield machine
     machine("""
         left() {
             squeue -h
             pgrep -ax 'brood|srun|rank' || true
-            find /sys/fs/cgroup -name 'step_*' -prune 2>/dev/null || true
+            find /sys/fs/cgroup '(' -name 'step_*' -o -name 'job_*' ! -path '*/freezer/*' ')' -prune 2>/dev/null || true
             sinfo -hR
         }
         is_clear() { [ -z "$(left)" ]; }
