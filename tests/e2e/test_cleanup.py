@@ -13,15 +13,15 @@ ENDINGS = {
     "ctrl-c": "while kill -INT -- -$srun 2>/dev/null; do sleep 0.2; done",
     "sigterm": "kill -TERM $srun",
     "sigkill": "kill -KILL $srun",
-    "scancel": "scancel $job.0",
+    "scancel": "scancel $JOB.0",
 }
 
 
 def stop(sh, ending, program, ready):
+    sh.allocate()
     sh(f"""
-        job=$(salloc -N2 -n16 --no-shell 2>&1 | grep -o 'Granted job allocation [0-9]*' | grep -o '[0-9]*')
         set -m
-        srun --jobid=$job -N1 -n1 {program} &
+        srun --jobid=$JOB -N1 -n1 {program} &
         srun=$!
         soon {ready}
         {ENDINGS[ending]}

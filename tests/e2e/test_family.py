@@ -14,7 +14,7 @@ STALL = "srun -N2 -n4 -m block --ntasks-per-node=2 $PLAIN/pmix_upcalls"
 def job(sh):
     """An allocation that outlasts its steps. The test's snippets run as if inside it."""
     number = sh.allocate()
-    sh.env |= {"SLURM_JOB_ID": number, "JOB": number, "STEP": f"{number}.0"}
+    sh.env |= {"SLURM_JOB_ID": number, "STEP": f"{number}.0"}
     return number
 
 
