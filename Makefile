@@ -21,6 +21,8 @@ TARGET_DIR ?= $(or $(CARGO_TARGET_DIR),target)$(if $(SLURM_PREFIX),/slurm$(subst
 BUILT = $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 CARGO_FLAGS = --locked --target-dir '$(TARGET_DIR)'
 ROOT = $(DESTDIR)$(PREFIX)
+# Other names of the executable, in libexec/brood.
+LINKS = mpiexec mpirun swait hooked-task
 
 # The demo and the tests keep their MPIs and tools, and a brood for each checkout and Slurm, here.
 CACHE := $(shell bash -c '. scripts/common.sh; echo "$$cache"')
@@ -49,11 +51,10 @@ install:: build
 	umask 022 && mkdir -p '$(ROOT)/bin' '$(ROOT)/lib/slurm' '$(ROOT)/libexec/brood'
 	install -m 755 '$(BUILT)/brood' '$(ROOT)/bin/brood'
 	install -m 644 '$(BUILT)/libslurm_brood.so' '$(ROOT)/lib/slurm/mpi_brood.so'
-	ln -sf ../../bin/brood '$(ROOT)/libexec/brood/swait'
-	ln -sf ../../bin/brood '$(ROOT)/libexec/brood/hooked-task'
+	for name in $(LINKS); do ln -sf ../../bin/brood '$(ROOT)/libexec/brood/'$$name; done
 
 uninstall::
-	rm -f '$(ROOT)/bin/brood' '$(ROOT)/lib/slurm/mpi_brood.so' '$(ROOT)/libexec/brood/swait' '$(ROOT)/libexec/brood/hooked-task'
+	rm -f '$(ROOT)/bin/brood' '$(ROOT)/lib/slurm/mpi_brood.so' $(LINKS:%='$(ROOT)/libexec/brood/%')
 	[ ! -d '$(ROOT)/libexec/brood' ] || rmdir --ignore-fail-on-non-empty '$(ROOT)/libexec/brood'
 
 # Installs what the task needs: setup-build, setup-demo, setup-test or setup-lint.

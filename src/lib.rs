@@ -7,20 +7,28 @@
 //! are not an interface for other programs: use `include/brood.h`.
 #![doc(hidden)]
 
-mod capi;
 pub mod cli;
 pub mod client;
-pub mod cluster;
-pub mod doctor;
 pub mod engine;
-pub mod hooks;
 pub mod hub;
+pub mod keeper;
 pub mod launch;
 pub mod model;
 pub mod net;
 pub mod node;
 pub mod os;
-pub mod plugin;
 pub mod pmix;
+pub mod run;
 pub mod slurm;
 pub mod wire;
+
+#[cfg(feature = "plugin")]
+mod capi;
+#[cfg(feature = "plugin")]
+pub mod cluster;
+#[cfg(feature = "plugin")]
+pub mod doctor;
+#[cfg(feature = "plugin")]
+pub mod hooks;
+#[cfg(feature = "plugin")]
+pub mod plugin;

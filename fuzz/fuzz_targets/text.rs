@@ -1,11 +1,11 @@
 //! What users write: host lists, `soft` sizes and settings.
 #![no_main]
 
-use brood_fuzz::model::{Settings, WorldId, parse_hosts, soft_sizes};
+use brood_fuzz::model::{Settings, WorldId, expand_range, parse_hosts, soft_sizes};
 
 libfuzzer_sys::fuzz_target!(|text: &[u8]| {
-    let expand = |range: &str| range.ends_with(']').then(|| vec!["n1".into(), "n2".into()]);
-    if let Ok(hosts) = parse_hosts(text, &expand) {
+    
+    if let Ok(hosts) = parse_hosts(text, &expand_range) {
         assert!(!hosts.is_empty() && hosts.iter().all(|host| host.count != Some(0)));
     }
     if let Ok(sizes) = soft_sizes(text, 20) {

@@ -2,7 +2,7 @@
 
 use crate::client::{self, Job, Target};
 use crate::net::rendezvous::Cluster;
-use crate::slurm::{self, StepId};
+use crate::slurm::StepId;
 use crate::wire::control::{Answer, Query, Verb};
 
 pub fn parse_step(text: &str) -> Result<Target, String> {
@@ -14,9 +14,9 @@ pub fn parse_step(text: &str) -> Result<Target, String> {
 }
 
 pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
-    let (cluster, job) = target.open(1)?;
+    let (site, job) = target.open(1)?;
     if !job.record.suspended {
-        return order(target, verb, (&cluster, &job));
+        return order(target, verb, (&site.cluster, &job));
     }
     let id = job.leader();
     let refusal = format!(
@@ -24,15 +24,16 @@ pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
          `scancel {id}`"
     );
     let kills = matches!(verb, Verb::Terminate | Verb::Signal(libc::SIGKILL));
-    if !kills || slurm::freezes_suspended_jobs() {
+    if !kills || site.freezes_suspended_jobs {
         return Err(refusal);
     }
     // Slurm has stopped the hub too, if its srun runs within the job.
-    order(target, verb, (&cluster, &job)).map_err(|why| format!("{why}; {refusal}"))
+    order(target, verb, (&site.cluster, &job)).map_err(|why| format!("{why}; {refusal}"))
 }
 
 fn order(target: &Target, verb: Verb, (cluster, job): (&Cluster, &Job)) -> Result<(), String> {
-    let step = StepId { job: job.leader(), step: target.step.unwrap_or_default() };
+    let world = target.world(job).ok_or("name a step")?;
+    let step = StepId::of(world);
     let mut families = client::families(&job.steps().map_err(|why| why.to_string())?);
     // A step that has ended is not listed, but may have descendants in any family before it.
     let lists = |family: &client::Family| family.steps.iter().any(|listed| listed.id == step);
@@ -49,7 +50,7 @@ fn order(target: &Target, verb: Verb, (cluster, job): (&Cluster, &Job)) -> Resul
             continue;
         };
         // The hub has deadlines of its own, for its nodes and for the children that it waits for.
-        match visit.ask(Query::Control(step.world(), verb), None)? {
+        match visit.ask(Query::Control(world, verb), None)? {
             Some(Answer::Done) => return Ok(()),
             Some(Answer::Refused(reason)) => return Err(reason),
             None if listed && verb == Verb::Terminate => return Ok(()),

@@ -1,24 +1,31 @@
 //! The command line of the `brood` executable.
 
+#[cfg(feature = "plugin")]
 mod cluster;
 mod control;
+#[cfg(feature = "plugin")]
 mod doctor;
+#[cfg(feature = "plugin")]
 mod hooks;
 mod manual;
+mod mpiexec;
 mod ps;
+mod run;
 mod wait;
 
 use crate::client::Target;
+use crate::model::WorldId;
 use crate::node;
 use crate::os::{self, fd, signal};
 use crate::wire::control::Verb;
 use crate::wire::local::SERVER_FDS;
 use clap::{CommandFactory, Parser, Subcommand};
+use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-/// Control families of Slurm steps that were started with `srun --mpi=brood`
+/// Run MPI programs that spawn, with or without Slurm, and control their families
 #[derive(Parser)]
 #[command(name = "brood", version, long_version = LONG_VERSION)]
 struct Cli {
@@ -26,11 +33,21 @@ struct Cli {
     command: Command,
 }
 
+#[cfg(not(feature = "plugin"))]
+const LONG_VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " for any Slurm, without the plugin");
+#[cfg(feature = "plugin")]
 const LONG_VERSION: &str =
     concat!(env!("CARGO_PKG_VERSION"), " for Slurm ", env!("BROOD_SLURM_VERSION"));
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Options),
+    /// The same with the options of mpiexec; see `brood mpiexec --help`
+    #[command(disable_help_flag = true)]
+    Mpiexec {
+        #[arg(value_name = "ARGUMENT", allow_hyphen_values = true, trailing_var_arg = true)]
+        words: Vec<OsString>,
+    },
     Ps(ps::Options),
     /// Send a signal to every rank of a step and of its descendants
     Signal {
@@ -47,18 +64,34 @@ enum Command {
     /// Kill a step and its descendants, suspended or not
     Terminate(StepArgument),
     Wait(wait::Options),
+    #[cfg(feature = "plugin")]
     Doctor(doctor::Options),
+    #[cfg(feature = "plugin")]
     Hooks(hooks::Options),
+    #[cfg(feature = "plugin")]
     Cluster(crate::cluster::Options),
     /// The node server, which the plugin starts
     #[command(hide = true)]
     Node,
+    /// Forks a family's ranks on one node
+    #[command(hide = true)]
+    Keeper,
+    /// Serves an MPICH program that was started without a launcher
+    #[command(hide = true)]
+    Adopt {
+        port: u16,
+        pid: i32,
+    },
     /// What a spawned task starts as
     #[command(hide = true)]
     Exec,
     /// Remove the files of a node server that was killed
     #[command(hide = true)]
-    Sweep,
+    Sweep {
+        /// Without any, the list is on standard input
+        namespaces: Vec<String>,
+    },
+    #[cfg(feature = "plugin")]
     /// A task of one of the doctor's steps
     #[command(hide = true)]
     Probe {
@@ -73,7 +106,7 @@ enum Command {
 
 #[derive(clap::Args)]
 struct StepArgument {
-    /// The step, as `squeue -s` shows it
+    /// The step, as `brood ps` shows it
     #[arg(value_name = "JOB.STEP", value_parser = control::parse_step)]
     target: Target,
 }
@@ -82,19 +115,32 @@ struct StepArgument {
 pub fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
     let name = arguments.next().unwrap_or_default();
+    #[cfg(feature = "plugin")]
     if Path::new(&name).ends_with(crate::hooks::stand_in::NAME) {
         return crate::hooks::stand_in::run();
     }
     if Path::new(&name).ends_with("swait") {
         return wait::run(&wait::Options::parse());
     }
-    // These two are on the launch path, where building the parser would be felt.
+    if mpiexec::NAMES.iter().any(|own| Path::new(&name).ends_with(own)) {
+        return mpiexec::run(arguments);
+    }
+    // These are on the launch path, where building the parser would be felt.
     let command = match (arguments.next(), arguments.next()) {
         (Some(word), None) if word == "node" => Command::Node,
         (Some(word), None) if word == "exec" => Command::Exec,
+        (Some(word), None) if word == "keeper" => Command::Keeper,
+        // The parser would drop a `--`.
+        (Some(word), first) if word == "mpiexec" => {
+            Command::Mpiexec { words: first.into_iter().chain(arguments).collect() }
+        }
         _ => Cli::parse().command,
     };
     match command {
+        Command::Run(options) => run::run(options),
+        Command::Mpiexec { words } => mpiexec::run(words.into_iter()),
+        Command::Keeper => report(crate::keeper::run()),
+        Command::Adopt { port, pid } => run::exit_code(crate::run::singleton::adopt(port, pid)),
         Command::Ps(options) => report(ps::run(&options)),
         Command::Signal { signal, step } => {
             report(control::run(&step.target, Verb::Signal(signal)))
@@ -103,18 +149,27 @@ pub fn main() -> ExitCode {
         Command::Resume(step) => report(control::run(&step.target, Verb::Resume)),
         Command::Terminate(step) => report(control::run(&step.target, Verb::Terminate)),
         Command::Wait(options) => wait::run(&options),
+        #[cfg(feature = "plugin")]
         Command::Doctor(options) => doctor::run(options),
+        #[cfg(feature = "plugin")]
         Command::Probe { what } => report(crate::doctor::probe::run(what)),
         Command::Manual { share } => report(manual::run(&Cli::command(), &share)),
+        #[cfg(feature = "plugin")]
         Command::Hooks(options) => report(hooks::run(&options)),
+        #[cfg(feature = "plugin")]
         Command::Cluster(options) => cluster::run(&options),
         Command::Node => report(serve_node()),
         Command::Exec => {
             report(node::trampoline::run());
             ExitCode::from(127)
         }
-        Command::Sweep => {
-            node::sweep::execute(std::io::stdin());
+        Command::Sweep { namespaces } => {
+            if namespaces.is_empty() {
+                node::sweep::execute(std::io::stdin());
+            }
+            let worlds =
+                namespaces.iter().filter_map(|name| WorldId::from_namespace(name.as_bytes()));
+            worlds.for_each(node::sweep::without_list);
             ExitCode::SUCCESS
         }
     }

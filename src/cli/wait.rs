@@ -2,9 +2,9 @@
 
 use crate::client::Target;
 use crate::client::wait::Wait;
+use crate::model::WorldId;
 use crate::os;
-use crate::slurm::StepId;
-use crate::slurm::controller::StepRecord;
+use crate::slurm::{StepId, StepRecord};
 use crossbeam_channel::RecvTimeoutError;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::process::ExitCode;
@@ -84,17 +84,20 @@ pub fn run(options: &Options) -> ExitCode {
 
 fn wait(target: Option<Target>, mut show: impl FnMut(String)) -> Result<(), String> {
     let target = target.map_or_else(Target::from_environment, Ok)?;
-    let (cluster, job) = target.open(FAILED)?;
+    let (site, job) = target.open(FAILED)?;
     let number = |name| std::env::var(name).ok()?.parse().ok();
     let own =
         number("SLURM_JOB_ID").zip(number("SLURM_STEP_ID")).map(|(job, step)| StepId { job, step });
-    let only = target.step.map(|step| StepId { job: job.leader(), step });
+    let namespace = std::env::var_os("PMIX_NAMESPACE").unwrap_or_default();
+    let own_world = WorldId::from_namespace(namespace.as_encoded_bytes());
+    let own_world = own_world.filter(|world| world.fork > 0 || own.is_none());
+    let only = target.world(&job);
     let mut last = String::new();
-    Wait { cluster, job, only, own }.run(|steps| {
+    Wait { cluster: site.cluster, job, only, own, own_world }.run(|steps| {
         let name = |step: &StepRecord| format!("{} ({})", step.id, step.name);
-        let left = steps
-            .iter()
-            .filter(|step| Some(step.id) != own && only.is_none_or(|only| only == step.id));
+        let left = steps.iter().filter(|step| {
+            Some(step.id) != own && only.is_none_or(|only| StepId::of(only) == step.id)
+        });
         let names: Vec<_> = left.map(name).collect();
         let text = match names.len() {
             0 => format!("no other step of {target} is listed"),

@@ -6,7 +6,7 @@ pub mod wait;
 
 pub use target::Target;
 
-pub use crate::launch::step::job::{Family, Job, families};
+pub use crate::launch::job::{Family, Job, families};
 
 use crate::model::limits;
 use crate::net::BlockingLink;

@@ -1,18 +1,20 @@
 //! The job or the step that a user names.
 
 use super::Job;
-use crate::net::rendezvous::{Cluster, Refusal};
-use crate::slurm::controller::{self, Error};
-use crate::{os, slurm};
+use crate::model::{LOCAL_JOB, WorldId};
+use crate::net::rendezvous::Refusal;
+use crate::os;
+use crate::slurm::{self, Error, Site};
 use std::fmt;
 use std::str::FromStr;
 
-/// `JOB`, `JOB_TASK` or a SLUID, with or without `.STEP`.
+/// `JOB`, `JOB_TASK` or a SLUID, with or without `.STEP` or `.STEP.FORK`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     text: String,
     name: Name,
     pub step: Option<u32>,
+    fork: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,15 +43,16 @@ impl FromStr for Target {
     fn from_str(text: &str) -> Result<Self, String> {
         let job = |digits: &str| digits.parse().ok().filter(|&id| id != 0);
         let parse = || {
-            let (text, step) = match text.split_once('.') {
-                Some((text, step)) => (text, Some(step.parse().ok()?)),
-                None => (text, None),
-            };
+            let mut parts = text.splitn(3, '.');
+            let text = parts.next()?;
+            let step = parts.next().map(str::parse).transpose().ok()?;
+            let fork = parts.next().map_or(Some(0), job)?;
             let name = match text.split_once('_') {
                 Some((array, task)) => Name::Task(job(array)?, task.parse().ok()?),
+                None if text == "0" => Name::Exact(LOCAL_JOB),
                 None => job(text).map(Name::Job).or(sluid(text).map(Name::Sluid))?,
             };
-            Some(Self { text: text.into(), name, step })
+            Some(Self { text: text.into(), name, step, fork })
         };
         parse().ok_or_else(|| {
             "write JOB, JOB_TASK or JOB.STEP in numbers, as in 1234, 1234_5 or 1234.0".into()
@@ -60,7 +63,8 @@ impl FromStr for Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.text)?;
-        self.step.map_or(Ok(()), |step| write!(f, ".{step}"))
+        let mut numbers = self.step.into_iter().chain((self.fork > 0).then_some(self.fork));
+        numbers.try_for_each(|number| write!(f, ".{number}"))
     }
 }
 
@@ -74,18 +78,29 @@ impl Target {
             variable("SLURM_JOB_ID").and_then(|text| Some((Name::Exact(text.parse().ok()?), text)));
         let (name, text) =
             plain.or(unique).ok_or("name a job: this shell is not in one (SLURM_JOB_ID)")?;
-        Ok(Self { text, name, step: None })
+        Ok(Self { text, name, step: None, fork: 0 })
+    }
+
+    /// The world that is named, if one is.
+    pub fn world(&self, job: &Job) -> Option<WorldId> {
+        self.step.map(|number| WorldId { job: job.leader(), number, fork: self.fork })
     }
 
     /// Loads Slurm, which may end the process with `failure`, and finds the job if this user may act
     /// on it. The hubs check that again, where it counts.
-    pub fn open(&self, failure: u8) -> Result<(Cluster, Job), String> {
-        slurm::load(failure)?;
-        let (cluster, job) = (slurm::cluster()?, self.resolve()?);
-        if !cluster.entitles(os::uid(), job.record.owner) {
+    #[cfg_attr(not(feature = "plugin"), allow(unused_variables))]
+    pub fn open(&self, failure: u8) -> Result<(Site, Job), String> {
+        if self.name == Name::Exact(LOCAL_JOB) {
+            return Ok((Site::local(), self.resolve()?));
+        }
+        // Without the libslurm of this build's release, Slurm's commands are asked.
+        #[cfg(feature = "plugin")]
+        let _ = slurm::load(failure);
+        let (site, job) = (slurm::site()?, self.resolve()?);
+        if !site.cluster.entitles(os::uid(), job.record.owner) {
             return Err(Refusal::Permission.to_string());
         }
-        Ok((cluster, job))
+        Ok((site, job))
     }
 
     /// The job, which must have started.
@@ -100,12 +115,12 @@ impl Target {
         };
         let job = match self.name {
             Name::Exact(id) => Job::by_id(id),
-            Name::Sluid(id) => controller::jobs(0, id)
+            Name::Sluid(id) => slurm::jobs(0, id)
                 .and_then(|records| Job::by_id(records.first().ok_or(Error::UnknownJob)?.id)),
             // Slurm lists the steps of an array's last task under the array's id.
             Name::Job(id) if self.step.is_some() => Job::by_id(id),
             Name::Job(id) => {
-                let records = controller::jobs(id, 0).map_err(explain)?;
+                let records = slurm::jobs(id, 0).map_err(explain)?;
                 let tasks: Vec<_> = records.iter().filter(|job| job.array == Some(id)).collect();
                 if tasks.len() > 1 || tasks.iter().any(|job| job.task.is_none()) {
                     return Err(format!(
@@ -115,7 +130,7 @@ impl Target {
                 Job::by_id(id)
             }
             Name::Task(id, task) => {
-                let records = controller::jobs(id, 0).map_err(explain)?;
+                let records = slurm::jobs(id, 0).map_err(explain)?;
                 if records.iter().all(|job| job.array != Some(id)) {
                     return Err(format!("job {id} is not an array job: leave out _{task}"));
                 }
@@ -158,7 +173,17 @@ mod tests {
         assert_eq!(parse("12"), Some((Name::Job(12), None)));
         assert_eq!(parse("12_3.4"), Some((Name::Task(12, 3), Some(4))));
         assert_eq!(parse("s000000000001z"), Some((Name::Sluid(63), None)));
-        for bad in ["", "0", "12.", "12.batch", "12_", "12+1", "12_[1-2]", "sZZZZZZZZZZZZZ"] {
+        for bad in [
+            "",
+            "12.0.0",
+            "12.0.1.2",
+            "12.",
+            "12.batch",
+            "12_",
+            "12+1",
+            "12_[1-2]",
+            "sZZZZZZZZZZZZZ",
+        ] {
             assert_eq!(parse(bad), None, "{bad}");
         }
     }

@@ -4,9 +4,9 @@
 //! have no hub to ask are polled at the controller.
 
 use super::{Job, families};
+use crate::model::WorldId;
 use crate::net::rendezvous::Cluster;
-use crate::slurm::StepId;
-use crate::slurm::controller::{Error, StepRecord};
+use crate::slurm::{Error, StepId, StepRecord};
 use crate::wire::control::{Answer, Query};
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -18,9 +18,11 @@ pub struct Wait {
     pub cluster: Cluster,
     pub job: Job,
     /// Only this step and its descendants.
-    pub only: Option<StepId>,
+    pub only: Option<WorldId>,
     /// The step that the caller runs in.
     pub own: Option<StepId>,
+    /// The world that it is a part of, if that is forked.
+    pub own_world: Option<WorldId>,
 }
 
 impl Wait {
@@ -39,7 +41,7 @@ impl Wait {
             };
             steps.retain(|step| !ended.contains(&step.id));
             let mut families = families(&steps);
-            families.retain(|family| self.only.is_none_or(|only| family.root <= only));
+            families.retain(|family| self.only.is_none_or(|only| family.root <= StepId::of(only)));
             progress(&steps);
             let (mut woken, mut polled) = (false, false);
             for family in families {
@@ -52,8 +54,8 @@ impl Wait {
                     super::Visit::open(&family, &self.cluster).ok().flatten()
                 };
                 let query = Query::Wait {
-                    step: self.only.map(StepId::world),
-                    except: self.own.map(StepId::world),
+                    step: self.only,
+                    except: self.own_world.or(self.own.map(StepId::world)),
                 };
                 match visit.and_then(|mut visit| visit.ask(query, None).ok().flatten()) {
                     Some(Answer::Done) if self.only.is_some() => return Ok(()),
@@ -64,7 +66,8 @@ impl Wait {
                     Some(_) => {}
                     None => {
                         hubless.extend((!young).then_some(family.root));
-                        polled |= others().any(|step| self.only.is_none_or(|only| only == step.id));
+                        polled |= others()
+                            .any(|step| self.only.is_none_or(|only| only == step.id.world()));
                     }
                 }
             }

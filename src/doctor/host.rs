@@ -94,7 +94,9 @@ pub fn cpu_counts(launcher: &Launcher) -> Result<String, Problem> {
 }
 
 pub fn settings() -> Finding {
-    slurm::settings().map_err(|why| failure(why, "correct that setting, or remove it"))?;
+    slurm::site()
+        .and_then(|site| site.settings())
+        .map_err(|why| failure(why, "correct that setting, or remove it"))?;
     let path = slurm::conf_path("brood.conf");
     let state = if path.exists() { "is valid" } else { "is absent, so the defaults apply" };
     Ok(format!("{} {state}", path.display()))
@@ -102,7 +104,7 @@ pub fn settings() -> Finding {
 
 pub fn ports(config: &Config) -> Finding {
     let fix = "check SrunPortRange in slurm.conf";
-    let range = slurm::cluster().map_err(|why| failure(why, fix))?.ports;
+    let range = slurm::site().map_err(|why| failure(why, fix))?.cluster.ports;
     let (first, last, count) = (range.start(), range.end(), range.len() as u32);
     if range == DEFAULT_RANGE && config.get("SrunPortRange").is_none_or(|set| set == "0-0") {
         return Ok(format!("no SrunPortRange: the nodes must reach this host on {first}-{last}"));

@@ -3,12 +3,22 @@
 use crate::model::{Binding, Cpu, GpuRule, Host, Share};
 use std::collections::BTreeMap;
 
-/// How a parent is bound, which is how its children will be.
+/// How much of a node each rank of a world is bound to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Width {
+pub enum Width {
+    /// As much as its parent.
+    Like(Parent),
+    /// As many of these as make up the CPUs of a task.
+    Cores,
+    Threads,
+    Socket,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Parent {
     cores: u32,
     cpus: u32,
-    /// [`Host::cpus`] where the parent runs.
+    /// [`Host::cpus`] where it runs.
     of_job: u32,
 }
 
@@ -16,11 +26,13 @@ impl Width {
     /// Absent for a parent that is not bound.
     pub fn of(parent: &Binding, host: &Host) -> Option<Self> {
         let (cores, cpus) = (parent.cores.max(1), parent.cpus.len() as u32);
-        (cpus > 0).then_some(Self { cores, cpus, of_job: host.cpus })
+        (cpus > 0).then_some(Self::Like(Parent { cores, cpus, of_job: host.cpus }))
     }
+}
 
-    /// Whether it is all that the job has where the parent runs, which is no binding at all. `pool`
-    /// and `host` show how many threads Slurm counts as one CPU.
+impl Parent {
+    /// Whether it has all that the job has where it runs, which is no binding at all. `pool` and
+    /// `host` show how many threads Slurm counts as one CPU.
     fn is_whole(self, pool: &[Cpu], host: &Host) -> bool {
         self.cpus as usize * host.cpus as usize >= self.of_job as usize * pool.len()
     }
@@ -70,19 +82,30 @@ impl Ledger {
 
     /// Takes cores for one rank out of `pool`, the job's CPUs on `host`.
     pub fn take_cores(&mut self, pool: &[Cpu], host: &Host, width: Width) -> Binding {
-        if width.is_whole(pool, host) {
+        if pool.is_empty() || matches!(width, Width::Like(parent) if parent.is_whole(pool, host)) {
             return Binding::default();
         }
         let cores = self.cores(pool);
-        // This host's cores may have fewer threads than the parent's.
         let here = (pool.len() / cores.len()) as u32;
-        let threads = width.cpus.div_ceil(width.cores).min(here);
-        let count = width.cores.max(host.needs.cpus.min(width.cpus).div_ceil(threads));
-
-        let chosen = choose_cores(&cores, count as usize);
+        // How many cores, how many threads of each, and how many threads in all.
+        let (count, threads, most) = match width {
+            Width::Like(parent) => {
+                // This host's cores may have fewer threads than the parent's.
+                let threads = parent.cpus.div_ceil(parent.cores).min(here);
+                let needed = host.needs.cpus.min(parent.cpus).div_ceil(threads);
+                (parent.cores.max(needed), threads, parent.cpus)
+            }
+            Width::Cores => (host.needs.cpus.div_ceil(here), here, u32::MAX),
+            Width::Threads => (host.needs.cpus.div_ceil(here), here, host.needs.cpus),
+            Width::Socket => (0, here, u32::MAX),
+        };
+        let chosen = match width {
+            Width::Socket => cores.iter().filter(|core| core.socket == cores[0].socket).collect(),
+            _ => choose_cores(&cores, count as usize),
+        };
         let turns = (0..threads as usize).flat_map(|turn| chosen.iter().map(move |&c| (c, turn)));
         let cpus = turns.filter_map(|(core, turn)| core.threads.get(turn).copied());
-        let mut cpus: Vec<_> = cpus.take(width.cpus as usize).collect();
+        let mut cpus: Vec<_> = cpus.take(most as usize).collect();
         cpus.sort_unstable();
         self.cpus.add(&cpus, 1);
         Binding { cpus, cores: chosen.len() as u32, gpus: Vec::new() }

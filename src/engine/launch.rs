@@ -1,6 +1,7 @@
 //! What an engine asks of a launcher, and what it hears back. This is all that it knows of Slurm.
 //!
-//! A launcher runs one process for each spawn, which lasts as long as the spawned world does.
+//! Each spawn has a launch, which lasts as long as the spawned world does. The step launcher's is a
+//! process, and the fork launcher's is a part at each keeper.
 
 use super::placement::Demand;
 use crate::model::{Exit, Host, Key, Layout, Proc, Programs, SpawnRequest, WorldId};
@@ -10,6 +11,9 @@ use std::net::{IpAddr, SocketAddr};
 
 /// The sequence number of a spawn.
 pub type SpawnId = u64;
+
+/// Stands for the first world of a family, where the launcher starts that too. Spawns count from 1.
+pub const FIRST_WORLD: SpawnId = 0;
 
 /// Each is a method of [`crate::launch::Launcher`], which describes it.
 #[derive(Debug, PartialEq)]

@@ -9,6 +9,7 @@ pub mod binding;
 pub mod dmdx;
 pub mod gather;
 pub mod hub;
+pub mod keepers;
 pub mod launch;
 pub mod names;
 pub mod node;

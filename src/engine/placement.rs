@@ -333,8 +333,8 @@ impl Attempt<'_> {
         if self.oversubscribe {
             let most = self.slots.allocation.most_per_host;
             return format!(
-                "{wanted} processes is an impossible size: only {fit} fit, since Slurm's \
-                 MaxTasksPerNode is {most}. Ask for fewer, or for more nodes"
+                "{wanted} processes is an impossible size: only {fit} fit, since a node takes \
+                 {most} of one world (under srun, MaxTasksPerNode). Ask for fewer, or for more nodes"
             );
         }
         format!(

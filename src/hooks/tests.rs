@@ -54,7 +54,7 @@ fn request() -> SpawnRequest {
 }
 
 fn spawn(body: &str) -> Result<Vec<Command>, String> {
-    let parent = Proc { world: WorldId { job: 12, number: 3 }, rank: 5 };
+    let parent = Proc { world: WorldId::of_step(12, 3), rank: 5 };
     let text = format!("function brood_spawn(r) local c = r.commands[1] {body} return 0 end");
     let call = call(Hook::Spawn, Subject::Spawn(request(), parent));
     script(&text).require(call, |_, _| {}).map(|outcome| outcome.commands)

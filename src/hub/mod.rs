@@ -1,4 +1,4 @@
-//! The hub: a thread in the `srun` of a family's first step.
+//! The hub: a thread in the `srun` of a family's first step, or in `brood run`.
 //!
 //! Its loop carries messages between the links, the launcher and the [`Hub`], which decides what
 //! they mean. Nothing in the loop blocks.
@@ -10,15 +10,16 @@ mod visitors;
 
 use crate::engine::hub::spawns::Descriptors;
 use crate::engine::hub::{self as engine, Action, Event, FinalStatus, Hub, Summary};
+use crate::engine::placement::Slots;
 use crate::launch::{Launcher, Reporter};
-use crate::model::Time;
+use crate::model::{LauncherKind, Time, limits};
 use crate::net::rendezvous::KeyServer;
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, strangers};
 use crate::os::events::{Clock, Mailbox, watch};
 use crate::os::{self, fd, own, procfs, signal};
 use crate::wire::link::VERSION;
-use crate::wire::local::ChildReport;
+use crate::wire::local::{ChildReport, Origin};
 use crossbeam_channel::Receiver;
 use mio::{Events, Poll, Token};
 use output::Output;
@@ -68,24 +69,30 @@ struct Driver {
     visitors: Visitors,
     signals: UnixStream,
     output: Output,
+    in_srun: bool,
     caller: Option<UnixStream>,
     /// Once nothing is left to do: the outcome, and when to leave at the latest.
     finish: Option<(Summary, Time)>,
 }
 
 /// Raises the limit on open files, and says how many are left for spawned worlds. `srun` and the
-/// hub each have a connection to every node of the first one.
-pub fn spare_descriptors(nodes: u32) -> Descriptors {
+/// hub each have a connection to every node of the first one, and the fork launcher to every node
+/// of the job.
+pub fn spare_descriptors(nodes: u32, launcher: LauncherKind, slots: &Slots) -> Descriptors {
     let limit = own::allow_all_descriptors();
     let open = procfs::descriptors().map_or(0, |open| open.len());
-    let others = open + strangers::allowance();
+    let (keepers, per_world) = match launcher {
+        LauncherKind::Step => (0, limits::DESCRIPTORS_PER_STEP),
+        LauncherKind::Fork => (slots.iter().count() + strangers::allowance(), 0),
+    };
+    let others = open + keepers + strangers::allowance();
     let taken = others as u64 + 2 * u64::from(nodes) + RESERVED_DESCRIPTORS;
-    Descriptors { limit, spare: limit.saturating_sub(taken) }
+    Descriptors { limit, spare: limit.saturating_sub(taken), per_world }
 }
 
-pub fn start<L: Launcher + Send + 'static>(
+pub fn start(
     setup: Setup,
-    make_launcher: impl FnOnce(Reporter) -> L,
+    make_launcher: impl FnOnce(Reporter) -> Box<dyn Launcher + Send>,
 ) -> io::Result<Handle> {
     let Setup { engine, listener, key_server, caller } = setup;
     let poll = Poll::new()?;
@@ -96,11 +103,13 @@ pub fn start<L: Launcher + Send + 'static>(
     watch(poll.registry(), &signals, SIGNALS)?;
     let reports = mailbox.clone();
     let mut driver = Driver {
-        net: Links::new(poll.registry(), listener, engine.key, Role::Visitor)?,
-        launcher: Box::new(make_launcher(Arc::new(move |r| reports.post(Event::Launcher(r))))),
+        net: Links::new(poll.registry(), Some(listener), engine.key, Role::Visitor)?,
+
         visitors: Visitors::new(key_server, (poll.registry(), VISITORS), &mailbox)?,
         output: Output::new(&engine.settings.trace)?,
+        in_srun: engine.description.origin == Origin::Stepd,
         hub: Hub::new(engine),
+        launcher: make_launcher(Arc::new(move |report| reports.post(Event::Launcher(report)))),
         poll,
         clock: Clock::default(),
         inbox,
@@ -112,7 +121,8 @@ pub fn start<L: Launcher + Send + 'static>(
     let serve = move || {
         own::prefer_short_turns();
         let outcome = os::guard(Err(io::Error::other("it panicked")), || driver.serve());
-        let Driver { mut output, .. } = { driver };
+        let Driver { mut output, launcher, .. } = { driver };
+        output.relayed = launcher.finish();
         let failed = |error: &io::Error| output.say(format!("the hub has failed: {error}"));
         (outcome.inspect_err(failed).unwrap_or(FAILED), output)
     };
@@ -128,8 +138,13 @@ impl Handle {
     /// `srun` is told to end. It would ignore that, having no step of its own left to end.
     pub fn finish(self, wait: Option<Duration>) -> Summary {
         let ending = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGALRM];
-        let diversion = signal::Diversion::new(&ending, self.signals.as_fd());
         self.mailbox.post(Event::RootEnded { wait });
+        self.wait(&ending)
+    }
+
+    /// Waits for the family's end. Until then, these signals go to the hub.
+    pub fn wait(self, signals: &[i32]) -> Summary {
+        let diversion = signal::Diversion::new(signals, self.signals.as_fd());
         let Ok((summary, output)) = self.thread.join() else { return FAILED };
         drop(diversion);
         // As `srun` does with the ranks' output, this waits for as long as there is a reader.
@@ -152,7 +167,7 @@ impl Driver {
                 match event.token() {
                     POSTED => {}
                     VISITORS => self.visitors.admit(self.poll.registry()),
-                    SIGNALS => events.extend(self.take_signal()),
+                    SIGNALS => events.extend(self.take_signals()),
                     _ => self.net.ready(event),
                 }
             }
@@ -171,13 +186,19 @@ impl Driver {
         }
     }
 
-    /// SIGALRM is the timer of `srun --wait`, which the hub has its own of.
-    fn take_signal(&mut self) -> Option<Event> {
+    fn take_signals(&mut self) -> Vec<Event> {
         let mut signals = Vec::new();
         let _ = self.signals.read_to_end(&mut signals);
-        let signal = signals.into_iter().find(|&signal| i32::from(signal) != libc::SIGALRM)?;
-        let reason = format!("srun got signal {signal}, so its spawned steps are terminated");
-        Some(Event::Interrupted(reason, 128 + signal))
+        if !self.in_srun {
+            return signals.into_iter().map(|signal| Event::Signalled(signal.into())).collect();
+        }
+        // SIGALRM is the timer of `srun --wait`, which the hub has its own of.
+        let ending = signals.into_iter().find(|&signal| i32::from(signal) != libc::SIGALRM);
+        let interrupt = |signal| {
+            let reason = format!("srun got signal {signal}, so its spawned steps are terminated");
+            Event::Interrupted(reason, 128 + signal)
+        };
+        ending.map(interrupt).into_iter().collect()
     }
 
     fn interpret(&mut self, news: LinkEvent) -> Option<Event> {

@@ -22,6 +22,8 @@ pub struct Output {
     tracer: Arc<Mutex<Tracer>>,
     trace_stream: Stream,
     has_dropped: bool,
+    /// What the launcher has yet to write of the ranks' output.
+    pub relayed: Option<Worker>,
 }
 
 #[derive(Clone, Copy)]
@@ -39,6 +41,7 @@ impl Output {
             tracer: Arc::new(Mutex::new(Tracer::new(trace)?)),
             trace_stream: if *trace == Trace::Stderr { Stream::Stderr } else { Stream::TraceFile },
             has_dropped: false,
+            relayed: None,
         })
     }
 
@@ -69,7 +72,7 @@ impl Output {
 
     /// Waits until all has been written, or `time` for each stream.
     pub fn drain(&self, time: Duration) {
-        self.workers.iter().for_each(|worker| worker.drain(time));
+        self.relayed.iter().chain(&self.workers).for_each(|worker| worker.drain(time));
     }
 
     fn queue(&mut self, stream: Stream, size: usize, write: impl FnOnce() + Send + 'static) {

@@ -10,6 +10,9 @@ use std::io::{self, BufWriter, Write};
 
 const REMEMBERED_TRACKS: usize = 1 << 16;
 
+/// Above the number of any step that a job is likely to have.
+const FIRST_FORKED_TRACK: u64 = 1 << 30;
+
 pub struct Tracer {
     start: u64,
     sink: Sink,
@@ -58,7 +61,11 @@ impl Tracer {
             }
             Sink::File(file, named) => {
                 // Viewers keep the number 0 for the kernel.
-                let (pid, tid) = (u64::from(proc.world.number) + 1, u64::from(proc.rank) + 1);
+                let pid = match proc.world.fork {
+                    0 => u64::from(proc.world.number) + 1,
+                    fork => FIRST_FORKED_TRACK + u64::from(fork),
+                };
+                let tid = u64::from(proc.rank) + 1;
                 let mut put = |phase: &str, name: &str, args| {
                     let event = json!({
                         "ph": phase, "name": name, "ts": time, "pid": pid, "tid": tid, "args": args,

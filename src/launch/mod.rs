@@ -1,13 +1,23 @@
 //! Making worlds. This is all that stands between the hub's engine and Slurm.
 #![forbid(unsafe_code)]
 
+pub mod allocation;
+pub mod environment;
+pub mod fork;
+pub mod job;
 pub mod prepare;
 pub mod script;
+#[cfg(feature = "plugin")]
 pub mod step;
 
 use crate::engine::launch::{Command, Launch, Report, SpawnId, Stop};
-use crate::model::{Proc, SpawnRequest, WorldId};
+use crate::model::{Key, Pmi, Proc, SpawnRequest, WorldId};
+use crate::net::rendezvous::Cluster;
+use crate::os::worker::Worker;
+use crate::os::{self, signal};
+use std::ffi::OsString;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 /// Where a launcher posts its reports, from any thread.
 pub type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
@@ -15,7 +25,38 @@ pub type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
 /// The site's say in every spawn: it may change the request, or refuse it with a reason.
 pub type Policy = Arc<dyn Fn(&mut SpawnRequest, Proc) -> Result<(), String> + Send + Sync>;
 
-/// No method blocks. What takes time is answered later, with a [`Report`].
+/// The family that children join.
+#[derive(Clone)]
+pub struct Family {
+    pub root: WorldId,
+    pub port: u16,
+    pub key: Key,
+    pub cluster: Cluster,
+    pub policy: Option<Policy>,
+    pub wrapper: Vec<String>,
+    pub pmi: Pmi,
+    pub trace: bool,
+}
+
+/// More for an `srun` that a launcher runs.
+#[derive(Default)]
+pub struct SrunOptions {
+    pub arguments: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+}
+
+impl SrunOptions {
+    /// Asks for all the job's GPUs on each node. `kind` is their type with its colon, or nothing.
+    ///
+    /// Only a request by the socket does so where the nodes have different numbers. srun warns of
+    /// it unless it is a variable, as it would be in a job that has asked so.
+    pub fn take_all_gpus(&mut self, kind: &str) {
+        self.environment.push(("SLURM_GPUS_PER_SOCKET".into(), format!("{kind}1").into()));
+        self.arguments.push("--sockets-per-node=1".into());
+    }
+}
+
+/// No method blocks, but for [`Launcher::finish`]. What takes time is answered later, with a [`Report`].
 pub trait Launcher {
     /// Shows a request to the site's policy and reads its host files, for [`Report::Prepared`].
     fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, request: SpawnRequest);
@@ -40,6 +81,11 @@ pub trait Launcher {
     /// Looks up the address by which the cluster reaches a host, for [`Report::Resolved`].
     fn resolve(&mut self, host: String);
 
+    /// The family has ended. Gives what has yet to write its output, if anything.
+    fn finish(self: Box<Self>) -> Option<Worker> {
+        None
+    }
+
     fn obey(&mut self, command: Command) {
         match command {
             Command::Prepare { spawn, parent, request } => self.prepare(spawn, parent, *request),
@@ -52,4 +98,22 @@ pub trait Launcher {
             Command::Resolve(host) => self.resolve(host),
         }
     }
+}
+
+/// Reports what `work` gives. If it has no thread or panics, reports what `failed` makes of that.
+fn delegate(
+    reporter: &Reporter,
+    failed: impl Fn(String) -> Report + Copy + Send + 'static,
+    work: impl FnOnce() -> Report + Send + 'static,
+) -> Option<JoinHandle<()>> {
+    let report = reporter.clone();
+    let run = move || {
+        let outcome = os::guard(None, || Some(work()));
+        report(outcome.unwrap_or_else(|| failed("internal error".into())));
+    };
+    let refused = |error: &std::io::Error| {
+        let why = os::describe(error);
+        reporter(failed(format!("cannot start a thread: {why}; see `ulimit -u`")));
+    };
+    signal::spawn_thread("brood worker", run).inspect_err(refused).ok()
 }

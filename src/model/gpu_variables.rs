@@ -8,7 +8,7 @@ use bytes::Bytes;
 pub const OPEN_GPUS: &str = "SLURM_BROOD_OPEN_GPUS";
 
 /// Those that Slurm sets, for NVIDIA, AMD, Intel and OpenCL.
-const VENDORS: [&str; 4] =
+pub const VENDORS: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"];
 
 /// The GPUs of a step on one node, as its variables say before Slurm binds any task.

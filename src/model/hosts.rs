@@ -13,6 +13,32 @@ pub struct HostSlots {
 /// Expands a Slurm host range such as `n[1-4]`; `None` if it is malformed.
 pub type Expand<'a> = &'a dyn Fn(&str) -> Option<Vec<String>>;
 
+/// An [`Expand`] for a process that lacks Slurm's own. The caller has bounded the count of names.
+pub fn expand_range(range: &str) -> Option<Vec<String>> {
+    let Some((prefix, rest)) = range.split_once('[') else {
+        return (!range.contains(']')).then(|| vec![range.to_owned()]);
+    };
+    let (list, rest) = rest.split_once(']').filter(|_| !prefix.contains(']'))?;
+    let (suffixes, mut names) = (expand_range(rest)?, Vec::new());
+    for span in list.split(',') {
+        let (first, last) = span.split_once('-').unwrap_or((span, span));
+        let (width, numbers) = (first.len(), first.parse::<usize>().ok()?..=last.parse().ok()?);
+        if numbers.is_empty() {
+            return None;
+        }
+        for number in numbers {
+            names.extend(suffixes.iter().map(|suffix| format!("{prefix}{number:0width$}{suffix}")));
+        }
+    }
+    Some(names)
+}
+
+/// The names in a list that Slurm has written, such as `n[1-4],gpu7`.
+pub fn node_names(list: &str) -> Option<Vec<String>> {
+    let hosts = parse_hosts(list.as_bytes(), &expand_range).ok()?;
+    Some(hosts.into_iter().map(|host| host.name).collect())
+}
+
 /// Reads `host`, `host:2`, `host slots=2` and `n[1-4]`, apart by commas, spaces or lines. `#`
 /// starts a comment.
 pub fn parse_hosts(text: &[u8], expand: Expand) -> Result<Vec<HostSlots>, String> {

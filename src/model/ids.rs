@@ -3,33 +3,50 @@
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// One `MPI_COMM_WORLD`. Its launcher chooses the number, which no other world of the job has.
+/// One `MPI_COMM_WORLD`: `12.3` if it is a step, and `12.3.1` if it is forked.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct WorldId {
     pub job: u32,
+    /// Its own step, or the first step of the family that has forked it.
     pub number: u32,
+    /// Counts the family's forked worlds from 1.
+    pub fork: u32,
 }
+
+/// The job of a family that runs outside Slurm, which gives no job this id.
+pub const LOCAL_JOB: u32 = 0;
 
 /// Open MPI 5 keeps 15 bits of the number after the `@` of a namespace, and reserves 0.
 const WORLDS_PER_BASE: u32 = 32767;
 
 impl WorldId {
+    pub const fn of_step(job: u32, number: u32) -> Self {
+        Self { job, number, fork: 0 }
+    }
+
     /// The world's name under PMI and PMIx. Open MPI 5 hashes the part before the `@` to 16 bits,
-    /// so a job's worlds share that part instead of risking a collision.
+    /// so a job's steps share that part instead of risking a collision, as do a family's forks.
     pub fn namespace(self) -> String {
-        let (base, number) = (self.number / WORLDS_PER_BASE, self.number % WORLDS_PER_BASE + 1);
-        format!("brood-{}-{base}@{number}", self.job)
+        let (family, count) = match self.fork {
+            0 => (String::new(), self.number),
+            fork => (format!("{}f", self.number), fork),
+        };
+        let (base, number) = (count / WORLDS_PER_BASE, count % WORLDS_PER_BASE + 1);
+        format!("brood-{}-{family}{base}@{number}", self.job)
     }
 
     /// The reverse of [`WorldId::namespace`].
     pub fn from_namespace(name: &[u8]) -> Option<Self> {
         let text = std::str::from_utf8(name).ok()?;
         let (job, rest) = text.strip_prefix("brood-")?.split_once('-')?;
+        let (family, rest) = rest.split_once('f').map_or((None, rest), |(a, b)| (Some(a), b));
         let (base, number) = rest.split_once('@')?;
         let first = base.parse::<u32>().ok()?.checked_mul(WORLDS_PER_BASE)?;
-        let id = Self {
-            job: job.parse().ok()?,
-            number: first.checked_add(number.parse::<u32>().ok()?.checked_sub(1)?)?,
+        let count = first.checked_add(number.parse::<u32>().ok()?.checked_sub(1)?)?;
+        let job = job.parse().ok()?;
+        let id = match family {
+            Some(family) => Self { job, number: family.parse().ok()?, fork: count },
+            None => Self::of_step(job, count),
         };
         (id.namespace() == text).then_some(id)
     }
@@ -37,7 +54,8 @@ impl WorldId {
 
 impl fmt::Display for WorldId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}.{}", self.job, self.number)
+        write!(f, "{}.{}", self.job, self.number)?;
+        if self.fork > 0 { write!(f, ".{}", self.fork) } else { Ok(()) }
     }
 }
 

@@ -98,6 +98,31 @@ impl Layout {
         (0..self.nodes()).map(|node| self.name(node))
     }
 
+    /// The nodes as Slurm lists them: `n[1-4],gpu7`.
+    pub fn node_list(&self) -> String {
+        let item = |run: &NameRun| match run.number {
+            Some((first, width)) if run.count > 1 => {
+                let (last, width) = (first + run.count - 1, usize::from(width));
+                format!("{}[{first:0width$}-{last:0width$}]", run.prefix)
+            }
+            _ => run.name(0),
+        };
+        self.names.iter().map(item).collect::<Vec<_>>().join(",")
+    }
+
+    /// For the host of each rank in turn. The nodes come in the order of their first ranks.
+    pub fn of_hosts(hosts: &[String]) -> Self {
+        let (mut names, mut indices) = (Vec::new(), std::collections::HashMap::new());
+        let mut node_of = |host: &String| {
+            *indices.entry(host.clone()).or_insert_with(|| {
+                names.push(host.clone());
+                names.len() as u32 - 1
+            })
+        };
+        let nodes: Vec<_> = hosts.iter().map(&mut node_of).collect();
+        Self::new(&names, &nodes)
+    }
+
     /// The node of a rank, if there is such a rank.
     pub fn node_of(&self, rank: u32) -> Option<u32> {
         (rank < self.size()).then(|| {

@@ -29,14 +29,20 @@ pub const NAMES: usize = 256 << 20;
 /// Spawns that one hub prepares at once, and that it launches at once. The others wait their turn.
 pub const SPAWNS_AT_ONCE: usize = 64;
 
-/// The descriptors that a spawned world takes in its hub, beside one for each of its nodes.
-pub const DESCRIPTORS_PER_WORLD: u64 = 2;
+/// The descriptors that a spawned step takes in its hub, beside one for each of its nodes.
+pub const DESCRIPTORS_PER_STEP: u64 = 2;
 
 /// Names in one list of hosts, once its ranges are expanded: several times the largest machine.
 pub const HOST_LIST: usize = 500_000;
 
 /// Text that waits for a standard stream or a trace file that is not taking it.
 pub const OUTPUT_BACKLOG: usize = 16 << 20;
+
+/// A line of a forked rank's output that is passed on whole. A longer one goes in pieces.
+pub const OUTPUT_LINE: usize = 1 << 20;
+
+/// Output that a keeper has sent and the launcher has yet to write. Beyond it, ranks wait.
+pub const OUTPUT_WINDOW: usize = 256 << 10;
 
 /// How many different complaints are remembered, so as not to be repeated.
 pub const REMEMBERED_COMPLAINTS: usize = 256;
@@ -71,6 +77,9 @@ pub const MESSAGE_TIME: Duration = Duration::from_secs(8);
 
 /// Processes in one spawn.
 pub const SPAWN_PROCESSES: u32 = 1 << 22;
+
+/// Ranks of one world on one node under `brood run`: several times the threads of any node.
+pub const FORKED_PER_NODE: u32 = 4096;
 
 /// A packed spawn request: a PMI message and an environment.
 pub const SPAWN_BYTES: usize = 4 * PMI_MESSAGE;

@@ -8,6 +8,7 @@ mod hosts;
 mod ids;
 mod layout;
 pub mod limits;
+pub mod output;
 mod request;
 mod settings;
 mod spawn;
@@ -17,13 +18,13 @@ mod world;
 
 pub use binding::{Binding, Cpu, GpuRule, Share, TaskNeeds};
 pub use collective::{Collective, Kind, Ranks, Segment};
-pub use hosts::{Expand, HostSlots, parse_hosts};
-pub use ids::{Proc, WorldId};
+pub use hosts::{Expand, HostSlots, expand_range, node_names, parse_hosts};
+pub use ids::{LOCAL_JOB, Proc, WorldId};
 pub use layout::{Layout, parse_ranges, ranges};
 pub use request::{Failure, Group, Lifetime, Name, Protocol, Reply, Request, Value};
-pub use settings::{Settings, Trace};
+pub use settings::{LauncherKind, Pmi, Settings, Trace};
 pub use spawn::{Command, Program, SpawnRequest, soft_sizes};
-pub use text::{join_pair, shown, split_pair, variable};
+pub use text::{Variables, join_pair, lines, shown, split_pair, variable};
 pub use world::{Allocation, Exit, Host, Key, Programs, WorldInfo};
 
 /// A point on a monotonic clock, as the time since that clock began.

@@ -18,6 +18,27 @@ pub struct Settings {
     /// The words to put before each spawned program.
     pub spawn_wrapper: Vec<String>,
     pub trace: Trace,
+    pub launcher: LauncherKind,
+    /// Absent for the default, which differs between `srun` and `brood run`.
+    pub pmi: Option<Pmi>,
+}
+
+/// What makes the worlds that are spawned under `srun`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum LauncherKind {
+    Step,
+    Fork,
+}
+
+/// How a rank's PMI client reaches its node server.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Pmi {
+    /// `PMI_FD`, which is lost behind a wrapper that closes descriptors.
+    Descriptor,
+    /// `PMI_PORT`, which clients try only if there is no `PMI_FD`.
+    Port,
+    /// The port, but for a command that knows only the descriptor.
+    ByCommand,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +62,8 @@ impl Default for Settings {
             pmix_library: None,
             spawn_wrapper: Vec::new(),
             trace: Trace::Off,
+            launcher: LauncherKind::Step,
+            pmi: None,
         }
     }
 }
@@ -49,7 +72,7 @@ impl Default for Settings {
 type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
 
 /// Each setting's key, variable and parser.
-const TABLE: [(&str, &str, Setter); 10] = [
+const TABLE: [(&str, &str, Setter); 12] = [
     ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
     ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| {
         let size = text.parse().ok().filter(|size| (1..=i32::MAX as u32).contains(size));
@@ -86,6 +109,22 @@ const TABLE: [(&str, &str, Setter); 10] = [
             Err(_) if text.to_ascii_lowercase().ends_with(".json") => Trace::File(text.to_owned()),
             Err(_) => return Err("0, 1 or a file name that ends in .json"),
         };
+        Ok(())
+    }),
+    ("Launcher", "BROOD_LAUNCHER", |s, text| {
+        s.launcher = match text.to_ascii_lowercase().as_str() {
+            "step" => LauncherKind::Step,
+            "fork" => LauncherKind::Fork,
+            _ => return Err("step or fork"),
+        };
+        Ok(())
+    }),
+    ("Pmi", "BROOD_PMI", |s, text| {
+        s.pmi = Some(match text.to_ascii_lowercase().as_str() {
+            "fd" => Pmi::Descriptor,
+            "port" => Pmi::Port,
+            _ => return Err("fd or port"),
+        });
         Ok(())
     }),
 ];

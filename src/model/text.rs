@@ -38,3 +38,6 @@ pub fn join_pair(name: &[u8], value: &[u8]) -> Bytes {
 pub fn variable<'a>(environment: &'a [Bytes], name: &str) -> Option<&'a [u8]> {
     environment.iter().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
+
+/// An environment, by name.
+pub type Variables = std::collections::BTreeMap<Bytes, Bytes>;

@@ -57,3 +57,17 @@ pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 5] = [
     c"HWLOC_PLUGINS_PATH=/nonexistent",
     c"GLIBC_TUNABLES=glibc.malloc.tcache_count=64:glibc.malloc.top_pad=1000000",
 ];
+
+/// Whether a node server gets this `NAME=value` of its ranks. What is preloaded for them, or tells
+/// their libpmix of another server, is not for it.
+pub fn suits_server(entry: &[u8]) -> bool {
+    let foreign = [
+        "LD_PRELOAD=",
+        "PMIX_NAMESPACE=",
+        "PMIX_RANK=",
+        "PMIX_SERVER_",
+        "PMIX_HOSTNAME=",
+        "PMIX_MCA_ptl",
+    ];
+    !foreign.iter().any(|prefix| entry.starts_with(prefix.as_bytes()))
+}

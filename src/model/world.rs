@@ -35,6 +35,11 @@ impl Programs {
         }
     }
 
+    /// Whether a shell must start them, since they run in a container.
+    pub fn need_shell(&self) -> bool {
+        self.programs.iter().any(|(_, program)| program.contained || !program.wrapper.is_empty())
+    }
+
     /// The first rank and the index of each program.
     pub fn apps(&self) -> Vec<(u32, u32)> {
         let firsts = self

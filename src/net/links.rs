@@ -42,7 +42,7 @@ pub enum LinkEvent {
 /// Owns the tokens below [`Links::FREE_TOKENS`].
 pub struct Links {
     registry: Registry,
-    listener: TcpListener,
+    listener: Option<TcpListener>,
     key: Key,
     role: Role,
     links: HashMap<LinkId, Link>,
@@ -94,14 +94,17 @@ impl Links {
     const LISTENER: Token = Token(Self::FREE_TOKENS - 1);
     pub const FREE_TOKENS: usize = 1 << (usize::BITS - 2);
 
+    /// Without a `listener` it only dials.
     pub fn new(
         registry: &Registry,
-        listener: std::net::TcpListener,
+        listener: Option<std::net::TcpListener>,
         key: Key,
         role: Role,
     ) -> io::Result<Self> {
-        let mut listener = TcpListener::from_std(listener);
-        registry.register(&mut listener, Self::LISTENER, Interest::READABLE)?;
+        let mut listener = listener.map(TcpListener::from_std);
+        if let Some(listener) = &mut listener {
+            registry.register(listener, Self::LISTENER, Interest::READABLE)?;
+        }
         Ok(Self {
             registry: registry.try_clone()?,
             listener,
@@ -122,7 +125,8 @@ impl Links {
     }
 
     pub fn port(&self) -> u16 {
-        self.listener.local_addr().map_or(0, |address| address.port())
+        let address = self.listener.as_ref().and_then(|listener| listener.local_addr().ok());
+        address.map_or(0, |address| address.port())
     }
 
     /// Sets the time, and drops the links that are overdue by it.
@@ -226,6 +230,12 @@ impl Links {
         }
     }
 
+    /// Closes the listener and every link.
+    pub fn close_all(&mut self) {
+        self.listener = None;
+        self.links.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close(id));
+    }
+
     /// Closes the connection of a [`LinkEvent::KeyRequest`], after an answer if there is one.
     pub fn turn_away(&mut self, id: LinkId, answer: Option<&[u8]>) {
         if let (Some(link), Some(answer)) = (self.links.get_mut(&id), answer) {
@@ -254,7 +264,8 @@ impl Links {
     /// Takes a bounded number at a time, so that a flood cannot starve the links.
     fn accept(&mut self) {
         for _ in 0..limits::ACCEPTS_PER_TURN {
-            match self.listener.accept() {
+            let Some(listener) = &self.listener else { return };
+            match listener.accept() {
                 Ok((stream, peer)) => {
                     let (id, session) = (self.last_accepted.advance(), Session::accept(self.key));
                     if self.add(id, stream, peer.ip(), session, Vec::new()).is_ok() {

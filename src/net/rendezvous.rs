@@ -12,6 +12,7 @@ use crate::os::{self, fd, peer};
 use crate::wire::control::{KeyReply, KeyRequest};
 use crate::wire::{self, frame};
 use socket2::{Domain, SockAddr, Socket, Type};
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::ops::RangeInclusive;
@@ -57,6 +58,16 @@ impl Cluster {
     /// Whether a user may act on a job of `owner`.
     pub fn entitles(&self, uid: u32, owner: u32) -> bool {
         [owner, 0, self.slurm_user].contains(&uid)
+    }
+
+    /// The numbers of a job's steps whose hubs claim to be on this host.
+    pub fn hubs_on_this_host(&self, job: u32) -> Vec<u32> {
+        let table = std::fs::read("/proc/self/net/unix").unwrap_or_default();
+        let start = format!(" @brood/{:.64}/{job}.", self.cluster);
+        let number = |line: &str| line.split_once(&start)?.1.parse().ok();
+        let numbers: BTreeSet<_> =
+            String::from_utf8_lossy(&table).lines().filter_map(number).collect();
+        numbers.into_iter().collect()
     }
 
     fn socket_name(&self, root: WorldId) -> io::Result<SockAddr> {

@@ -1,18 +1,15 @@
-//! The socket on which the step's tasks announce themselves, and slurmstepd tells of their ends.
+//! The socket on which a world's tasks announce themselves, and their parent tells of their ends.
 
-use crate::model::Exit;
+use crate::model::{Exit, Pmi};
 use crate::os::{self, fd};
 use crate::wire;
 use crate::wire::link::VERSION;
 use crate::wire::local::{Call, TaskCall};
 use rustix::net::{RecvFlags, SendFlags};
 use std::io;
+use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
-
-/// How long to wait for the task that has started this server.
-const FIRST_TASK_TIME: Duration = Duration::from_secs(60);
 
 /// How long a server that cannot work waits for each further task, to tell it why.
 const NEXT_TASK_TIME: Duration = Duration::from_secs(1);
@@ -26,8 +23,9 @@ pub struct Door {
 
 pub struct Task {
     pub call: TaskCall,
-    pub socket: UnixStream,
+    pub socket: OwnedFd,
     pub stderr: Option<OwnedFd>,
+    pub listener: Option<TcpListener>,
 }
 
 pub enum Caller {
@@ -46,9 +44,10 @@ impl Door {
     }
 
     /// Waits for the first task, which says what step this is. Gives it with any earlier callers.
+    /// A keeper starts its servers long before their worlds.
     pub fn first_task(&mut self) -> io::Result<(Task, Vec<Caller>)> {
         let mut earlier = Vec::new();
-        while fd::readable(&self.socket, Some(FIRST_TASK_TIME))? {
+        while fd::readable(&self.socket, None)? {
             match self.next()? {
                 Some(Caller::Task(task)) => return Ok((task, earlier)),
                 Some(Caller::Nobody) => break,
@@ -86,10 +85,14 @@ impl Door {
                 _ => {}
             }
             // The kernel drops what there is no room for.
-            let socket = fds.next().ok_or(rustix::io::Errno::MFILE)?.into();
+            let socket = fds.next().ok_or(rustix::io::Errno::MFILE)?;
             match call {
                 Ok(Call::Task(call)) if call.version == VERSION => {
-                    return Ok(Some(Caller::Task(Task { call, socket, stderr: fds.next() })));
+                    let (stderr, listener) = (fds.next(), fds.next().map(TcpListener::from));
+                    if call.contact.pmi != Pmi::Descriptor && listener.is_none() {
+                        return Err(rustix::io::Errno::MFILE.into());
+                    }
+                    return Ok(Some(Caller::Task(Task { call, socket, stderr, listener })));
                 }
                 _ => refuse(
                     &socket,
@@ -132,6 +135,6 @@ impl AsFd for Door {
 }
 
 /// The task passes the reason on to the hub.
-pub fn refuse(socket: &UnixStream, reason: &str) {
+pub fn refuse(socket: &OwnedFd, reason: &str) {
     let _ = fd::send_value(socket, &Err::<u16, _>(reason));
 }

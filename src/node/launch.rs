@@ -4,7 +4,7 @@
 use super::Server;
 use super::rank::{EXEC, Rank, token};
 use crate::engine::node::Event;
-use crate::launch::step::plan;
+use crate::launch::environment::is_heritable;
 use crate::model::variables::SERVER_ENVIRONMENT;
 use crate::model::{Program, SpawnRequest};
 use crate::os::events::watch;
@@ -68,7 +68,7 @@ impl Rank {
             pids().find_map(|pid| procfs::entries(pid, "environ").filter(|all| !all.is_empty()));
         let own = || Some(procfs::entries("self", "environ")?.split_off(SERVER_ENVIRONMENT.len()));
         spawn.environment = environment.or_else(own).unwrap_or_default();
-        spawn.environment.retain(|entry| plan::is_heritable(entry));
+        spawn.environment.retain(|entry| is_heritable(entry));
         let directory = pids().find_map(procfs::directory).or_else(|| procfs::directory("self"));
         spawn.directory = directory.unwrap_or_default();
         spawn.contained = pids().any(procfs::has_other_root);

@@ -1,4 +1,4 @@
-//! The node server, `brood node`: one for each node and step, running as the job's user.
+//! The node server, `brood node`: one for each node and world, running as the job's user.
 //!
 //! One loop carries bytes between the ranks, libpmix, the links and the [`Node`], which decides
 //! what they mean. It ends when its last rank has.
@@ -9,9 +9,12 @@ mod door;
 mod launch;
 mod logger;
 mod pmix;
+mod port;
 mod processes;
 mod rank;
+pub mod start;
 pub mod sweep;
+pub mod task;
 pub mod trampoline;
 
 use crate::engine::node::{Asker, Event, Node, Setup};
@@ -22,9 +25,9 @@ use crate::net::{LinkEvent, Links, ports};
 use crate::os::cpus::Topology;
 use crate::os::events::{Clock, Mailbox, watch};
 use crate::os::signal::SignalFd;
-use crate::os::{self, own};
+use crate::os::{self, cgroup, own};
 use crate::wire::link::{Down, LinkId, Message, Up};
-use crate::wire::local::TaskCall;
+use crate::wire::local::{Origin, TaskCall};
 use crate::wire::pmi::Form;
 use crossbeam_channel::Receiver;
 use door::{Door, Task};
@@ -33,7 +36,7 @@ use rank::Rank;
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
+
 use std::time::Duration;
 use sweep::CleanupList;
 
@@ -44,7 +47,7 @@ const DOOR: Token = Token(Links::FREE_TOKENS);
 const SIGNALS: Token = Token(Links::FREE_TOKENS + 1);
 const POSTED: Token = Token(Links::FREE_TOKENS + 2);
 const GATE: Token = Token(Links::FREE_TOKENS + 3);
-/// Each rank has three, from here up.
+/// Each rank has four, from here up.
 const RANKS: usize = Links::FREE_TOKENS + 4;
 
 /// Whom an answer is for.
@@ -88,8 +91,10 @@ struct Server {
     unwritten: Vec<usize>,
     farewells: Vec<Caller>,
     /// The sockets of ranks that broke the protocol, until they are killed.
-    ignored: Vec<UnixStream>,
+    ignored: Vec<socket2::Socket>,
     has_killed: bool,
+    /// Those in its step before this world began, as a keeper's step holds many worlds.
+    earlier_oom_kills: u64,
     /// Whether PMI-1 clients are offered group barriers.
     groups: Option<bool>,
     pmix: pmix::Host,
@@ -141,7 +146,8 @@ impl Server {
         let (mailbox, log) = Mailbox::new(poll.registry(), POSTED)?;
         let signals = SignalFd::new(&[libc::SIGTSTP, libc::SIGCONT, libc::SIGTERM])?;
         watch(poll.registry(), &signals, SIGNALS)?;
-        let net = Links::new(poll.registry(), ports::listen(0)?, first.contact.key, Role::Node)?;
+        let listener = Some(ports::listen(0)?);
+        let net = Links::new(poll.registry(), listener, first.contact.key, Role::Node)?;
         let pmix = pmix::Host::new(poll.registry(), &mailbox)?;
         logger::install(mailbox);
         let reserved = std::env::var("SLURM_STEP_RESV_PORTS").ok();
@@ -179,6 +185,10 @@ impl Server {
             farewells: Vec::new(),
             ignored: Vec::new(),
             has_killed: false,
+            earlier_oom_kills: match first.contact.origin {
+                Origin::Stepd => 0,
+                _ => cgroup::oom_kills().unwrap_or(0),
+            },
             groups: None,
             pmix,
             cleanup,
@@ -238,7 +248,7 @@ impl Server {
             }
             POSTED => {}
             GATE => self.open_gate()?,
-            Token(token @ RANKS..) => self.rank_ready(token - RANKS, event),
+            Token(token @ RANKS..) => self.rank_ready(token - RANKS, event)?,
             _ => self.net.ready(event),
         }
         Ok(())

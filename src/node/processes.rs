@@ -5,8 +5,8 @@ use crate::engine::node::{Event, Survey};
 use crate::model::Exit;
 use crate::os::{cgroup, cpus, process, procfs};
 use crate::wire::link::Task;
+use crate::wire::local::Origin;
 use libc::{SIGKILL, SIGSTOP, SIGTSTP};
-use std::collections::HashSet;
 
 /// The ranks and their subprocesses. The first task leads the process group of them all, and its
 /// number is not reused while that group has a member.
@@ -15,7 +15,14 @@ pub fn all(ranks: &[Rank]) -> Vec<procfs::Stat> {
     let live: Vec<_> = live.map(|rank| rank.process.pid).collect();
     let groups = live.iter().filter_map(|&pid| procfs::stat(pid)).map(|stat| stat.group);
     let led = |group: &i32| ranks.iter().any(|rank| rank.process.pid == *group);
-    procfs::tree(&live, &groups.filter(led).collect::<Vec<_>>())
+    let groups = match ranks.first().map(|rank| rank.origin) {
+        // A singleton's group is the user's own pipeline.
+        Some(Origin::Singleton) => Vec::new(),
+        // A keeper's death kills its ranks at once, and only their group then leads to the rest.
+        Some(Origin::Keeper) => ranks.iter().filter(|rank| !rank.ended).map(|r| r.group).collect(),
+        _ => groups.filter(led).collect(),
+    };
+    procfs::tree(&live, &groups)
 }
 
 pub fn describe(ranks: &[Rank]) -> Vec<Task> {
@@ -42,21 +49,8 @@ pub fn survey(ranks: &[Rank]) -> Survey {
     Survey { running: !running.is_empty(), catching }
 }
 
-/// Stops them all first, so that none forks away, or sees another die and complains.
 pub fn kill(ranks: &[Rank]) {
-    let mut stopped = HashSet::new();
-    for _ in 0..8 {
-        let before = stopped.len();
-        for stat in all(ranks).iter().filter(|stat| stopped.insert(stat.pid)) {
-            // Slurm may kill this server at any moment, and without cgroups it spares a task that
-            // has not yet started its program. Such a one would stay stopped for good.
-            process::signal(stat.pid, if stat.is_slurmstepd { SIGKILL } else { SIGSTOP });
-        }
-        if stopped.len() == before {
-            break;
-        }
-    }
-    stopped.into_iter().for_each(|pid| process::signal(pid, SIGKILL));
+    process::kill_all(|| all(ranks));
     ranks.iter().for_each(|rank| rank.process.signal(SIGKILL));
 }
 
@@ -111,6 +105,7 @@ impl Server {
             self.take_upcalls();
             self.close_rank(slot);
             self.ranks[slot].forget_stderr();
+            self.ranks[slot].listener = None;
         }
     }
 
@@ -120,7 +115,7 @@ impl Server {
             exit
         } else if self.has_killed && !slot.is_some_and(|slot| self.ranks[slot].died_unaided) {
             Exit::KilledByBrood
-        } else if cgroup::oom_kills() > Some(0) {
+        } else if cgroup::oom_kills() > Some(self.earlier_oom_kills) {
             Exit::OutOfMemory
         } else {
             exit

@@ -8,16 +8,17 @@ use crate::model::{Reply, Request, limits};
 use crate::os::events::{unwatch, watch};
 use crate::os::process::Process;
 use crate::os::{self, fd, procfs};
-use crate::wire::local::TRAMPOLINE;
+use crate::wire::local::{Origin, TRAMPOLINE};
 use crate::wire::pmi::{Decoder, Form};
 use bytes::BytesMut;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use rustix::event::PollFlags;
 use rustix::net::{RecvFlags, SendFlags, sockopt};
+use socket2::Socket;
 use std::io::{self, ErrorKind, Read};
+use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 /// How many reads a rank gets before the loop turns to its other work. That is more than its
@@ -30,11 +31,18 @@ const BACKLOG: usize = 16 * limits::PMI_MESSAGE;
 const SOCKET: usize = 0;
 const PROCESS: usize = 1;
 pub const EXEC: usize = 2;
+pub const PORT: usize = 3;
+const PARTS: usize = 4;
 
 pub struct Rank {
     pub rank: u32,
     pub process: Process,
-    socket: Option<UnixStream>,
+    pub origin: Origin,
+    /// The process group that its task began in.
+    pub group: i32,
+    socket: Option<Socket>,
+    /// That of its `PMI_PORT`.
+    pub listener: Option<TcpListener>,
     /// Kept only until the hub can take messages for the user.
     stderr: Option<OwnedFd>,
     /// The process that first spoke PMI, which may be a wrapper's child; 0 if it is unknown.
@@ -53,23 +61,31 @@ pub struct Rank {
 }
 
 pub fn token(slot: usize, part: usize) -> Token {
-    Token(RANKS + 3 * slot + part)
+    Token(RANKS + PARTS * slot + part)
 }
 
 impl Rank {
     pub fn new(task: Task, slot: usize, registry: &Registry) -> io::Result<Self> {
-        let Task { call, socket, stderr } = task;
+        let Task { call, socket, stderr, listener } = task;
+        let (socket, origin) = (Socket::from(socket), call.contact.origin);
         let process = Process::open(call.pid);
-        sockopt::set_socket_passcred(&socket, true)?;
+        let speaker = (origin == Origin::Singleton).then_some(call.pid);
+        if speaker.is_none() {
+            sockopt::set_socket_passcred(&socket, true)?;
+        }
+        listener.as_ref().map(|port| watch(registry, port, token(slot, PORT))).transpose()?;
         socket.set_nonblocking(true)?;
         watch(registry, &socket, token(slot, SOCKET))?;
         process.pidfd().map(|fd| watch(registry, fd, token(slot, PROCESS))).transpose()?;
         Ok(Self {
             rank: call.rank,
             process,
+            origin,
+            group: call.group,
             socket: Some(socket),
+            listener,
             stderr,
-            speaker: None,
+            speaker,
             decoder: Decoder::default(),
             input: BytesMut::new(),
             output: Vec::new(),
@@ -84,11 +100,31 @@ impl Rank {
     /// Lets the task go on to its program.
     pub fn release(&self, pmix_port: u16) {
         let answer = Ok::<_, String>(pmix_port);
-        self.socket.as_ref().map(|socket| fd::send_value(socket, &answer));
+        let waiting = self.socket.as_ref().filter(|_| self.origin != Origin::Singleton);
+        waiting.map(|socket| fd::send_value(socket, &answer));
+    }
+
+    /// Whether a program has spoken PMI, and still can.
+    pub fn is_connected(&self) -> bool {
+        self.speaker.is_some() && self.socket.is_some()
+    }
+
+    /// Listens to `speaker` on another socket from now on.
+    pub fn connect(
+        &mut self,
+        socket: Socket,
+        speaker: i32,
+        (registry, slot): (&Registry, usize),
+    ) -> io::Result<()> {
+        self.ignore(registry);
+        socket.set_nonblocking(true)?;
+        watch(registry, &socket, token(slot, SOCKET))?;
+        (self.socket, self.speaker, self.congested) = (Some(socket), Some(speaker), false);
+        Ok(())
     }
 
     /// Stops reading the rank, and gives its socket.
-    pub fn ignore(&mut self, registry: &Registry) -> Option<UnixStream> {
+    pub fn ignore(&mut self, registry: &Registry) -> Option<Socket> {
         (self.input, self.output, self.decoder) = Default::default();
         self.socket.take().inspect(|socket| unwatch(registry, socket))
     }
@@ -133,16 +169,18 @@ impl Rank {
 }
 
 impl Server {
-    pub(super) fn rank_ready(&mut self, index: usize, event: &mio::event::Event) {
-        let slot = index / 3;
-        match index % 3 {
+    pub(super) fn rank_ready(&mut self, index: usize, event: &mio::event::Event) -> io::Result<()> {
+        let slot = index / PARTS;
+        match index % PARTS {
             SOCKET => {
                 self.unwritten.extend(event.is_writable().then_some(slot));
                 self.read_rank(slot, event.is_read_closed());
             }
             PROCESS => self.task_died(slot),
+            PORT => self.answer_port(slot)?,
             _ => self.read_launch(slot),
         }
+        Ok(())
     }
 
     /// A short read has emptied the socket, unless its end is known to follow.
@@ -213,6 +251,7 @@ impl Server {
     }
 
     pub(super) fn ignore_rank(&mut self, slot: usize) {
+        self.ranks[slot].listener = None;
         self.ignored.extend(self.ranks[slot].ignore(self.poll.registry()));
     }
 

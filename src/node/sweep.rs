@@ -58,7 +58,7 @@ impl CleanupList {
         let suffix: String = random.0[..6].iter().map(|byte| format!("{byte:02x}")).collect();
         let (name, mut failure) = (format!("brood-{step}-{suffix}"), String::new());
         self.cover(step);
-        for place in [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()] {
+        for place in places() {
             let path = place.join(&name);
             let made = self
                 .write(&place, &Entry::Directory(name.clone()))
@@ -76,6 +76,22 @@ impl CleanupList {
 
     pub fn execute(&self) {
         execute(&self.reader);
+    }
+}
+
+fn places() -> [PathBuf; 3] {
+    [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()]
+}
+
+/// Removes the files of a world whose list was lost, together with its keeper.
+pub fn without_list(world: WorldId) {
+    remove_segments(Path::new("/dev/shm"), world);
+    let prefix = format!("brood-{world}-");
+    for entry in places().iter().flat_map(std::fs::read_dir).flatten().flatten() {
+        let is_own = entry.metadata().is_ok_and(|file| file.is_dir() && file.uid() == os::uid());
+        if is_own && entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()) {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
     }
 }
 

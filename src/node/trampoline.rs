@@ -1,18 +1,24 @@
 //! `brood exec`, which every spawned task starts as: it gets its command from the node server and
 //! becomes it. So the user's text never meets the quoting or the limits of `srun`.
 
-use crate::model::{Program, limits, shown, split_pair};
-use crate::os::{self, fd, path};
+use crate::model::{Pmi, Program, Variables, limits, shown, split_pair};
+use crate::os::{self, fd, own, path};
 use crate::wire::local::TRAMPOLINE;
+use bytes::Bytes;
+use memchr::memmem;
 use rustix::fs::Access;
 use rustix::net::SendFlags;
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+/// Larger programs are not read to see how they speak PMI.
+const SMALL_PROGRAM: u64 = 1 << 20;
 
 /// Returns only if the program cannot be run. The hub reports why, if it can be told.
 pub fn run() -> io::Result<()> {
@@ -29,7 +35,8 @@ pub fn run() -> io::Result<()> {
         // The server has died, which the hub sees and says.
         Err(_) => return Ok(()),
     };
-    socket.write_all(exec(&program).as_bytes())
+    let variables = own::environment().iter().filter_map(split_pair).collect();
+    socket.write_all(exec(&program, variables, Pmi::Port).as_bytes())
 }
 
 /// Gets this task's program, and binds to its CPUs. `report` is the pipe of a shell that will
@@ -46,8 +53,8 @@ pub fn ask(pmi: BorrowedFd, report: Option<OwnedFd>) -> io::Result<(Program, Uni
     Ok((program, socket))
 }
 
-/// Returns why it could not.
-fn exec(program: &Program) -> String {
+/// Returns why it could not. `pmi` chooses, if `variables` offer both the descriptor and the port.
+pub fn exec(program: &Program, mut variables: Variables, pmi: Pmi) -> String {
     let host = os::hostname();
     let base = path(&program.base);
     match &program.wdir {
@@ -63,21 +70,37 @@ fn exec(program: &Program) -> String {
         // Where the parent's directory is missing, Slurm's choice stands.
         None => _ = std::env::set_current_dir(base),
     }
-    let variables: Vec<_> = program.environment.iter().filter_map(split_pair).collect();
-    let search = variables.iter().rfind(|(name, _)| name == "PATH");
-    let search = search.map(|(_, value)| path(value).into());
-    let search =
-        search.or_else(|| std::env::var_os("PATH")).unwrap_or_else(|| "/usr/bin:/bin".into());
-    let Some(file) = find(program, &search) else {
+    if let Ok(here) = std::env::current_dir() {
+        variables.insert("PWD".into(), here.into_os_string().into_vec().into());
+    }
+    variables.extend(program.environment.iter().filter_map(split_pair));
+    let search = variables.get(&b"PATH"[..]).map_or(Path::new("/usr/bin:/bin"), |list| path(list));
+    let Some(file) = find(program, search.as_os_str()) else {
         return format!(
             "no such program on {host}: check its name, or set the `path` or `wdir` key"
         );
     };
+    if variables.contains_key(&b"PMI_PORT"[..]) {
+        if pmi == Pmi::ByCommand && knows_only_the_descriptor(&file, &program.argv) {
+            variables.retain(|name, _| name != "PMI_PORT" && name != "PMI_ID");
+        } else {
+            variables.remove(&b"PMI_FD"[..]);
+        }
+    }
     let mut command = Command::new(file);
     command.arg0(path(&program.argv[0])).args(program.argv[1..].iter().map(|word| path(word)));
-    command.envs(std::env::current_dir().map(|here| ("PWD", here)));
-    command.envs(variables.iter().map(|(name, value)| (path(name), path(value))));
+    command.env_clear().envs(variables.iter().map(|(name, value)| (path(name), path(value))));
     format!("cannot run it on {host}: {}", os::describe(&command.exec()))
+}
+
+/// The MPI libraries and Slurm's client all take the port. A small program that speaks PMI by
+/// itself may not, and then names the one variable and not the other.
+fn knows_only_the_descriptor(file: &Path, argv: &[Bytes]) -> bool {
+    let is_small = file.metadata().is_ok_and(|file| file.len() <= SMALL_PROGRAM);
+    let text = is_small.then(|| std::fs::read(file).ok()).flatten().unwrap_or_default();
+    let texts = || argv.iter().map(|word| &word[..]).chain([&text[..]]);
+    let names = |name: &str| texts().any(|text| memmem::find(text, name.as_bytes()).is_some());
+    names("PMI_FD") && !names("PMI_PORT")
 }
 
 /// Looks in the directories of the `path` key; in `PATH`, for a name without a slash; in the

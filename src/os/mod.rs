@@ -72,6 +72,10 @@ pub fn read_text_file(path: &Path) -> io::Result<Vec<u8>> {
     read_file(path, limits::TEXT_FILE)
 }
 
+pub fn append_to(path: &Path) -> io::Result<std::fs::File> {
+    std::fs::File::options().append(true).create(true).open(path)
+}
+
 /// Writes `brood: TEXT` as one line in one write, so that it is not mixed with others' output.
 pub fn say(text: &str) {
     let _ = fd::write_all(io::stderr(), format!("brood: {text}\n").as_bytes());

@@ -1,5 +1,6 @@
 //! This process: how it is scheduled, how it exits, and what it takes over from its host program.
 
+use crate::model::join_pair;
 use rustix::process::{Resource, Rlimit};
 use std::os::fd::{IntoRawFd, OwnedFd};
 use std::path::PathBuf;
@@ -23,6 +24,26 @@ pub fn allow_all_descriptors() -> u64 {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// The soft limit on open files; absent if there is none.
+pub fn descriptor_limit() -> Option<u64> {
+    rustix::process::getrlimit(Resource::Nofile).current
+}
+
+/// Sets that limit, as far as the hard one allows. Safe between fork and exec.
+pub fn limit_descriptors(soft: Option<u64>) {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let current = soft.into_iter().chain(maximum).min();
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
+}
+
+/// This process's environment, as `NAME=value`.
+pub fn environment() -> Vec<bytes::Bytes> {
+    let pairs = std::env::vars_os();
+    pairs
+        .map(|(name, value)| join_pair(name.as_encoded_bytes(), value.as_encoded_bytes()))
+        .collect()
 }
 
 /// Asks that this thread be run soon after it wakes, and briefly, with no greater share of the

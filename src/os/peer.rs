@@ -1,9 +1,10 @@
 //! The kernel's word on who is at the other end of a local socket.
 
+use crate::model::limits;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
 const ESTABLISHED: u8 = 1;
@@ -30,9 +31,64 @@ pub struct Connection {
     pub to: SocketAddrV4,
 }
 
-/// For connections that this process has accepted: the user who owns the other end of each, if
-/// that end is still open.
-pub fn tcp_uids(connections: &[Connection]) -> Vec<Option<u32>> {
+/// The user who has one end of a connection, and the inode of their socket.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Owner {
+    pub uid: u32,
+    pub inode: u64,
+}
+
+/// Listens on any port of loopback, without blocking.
+pub fn listen_locally() -> io::Result<TcpListener> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    socket2::SockRef::from(&listener).listen(i32::MAX)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+pub struct Accepted {
+    /// Each with the inode of its other end.
+    pub connections: Vec<(TcpStream, u64)>,
+    /// Whether others may be waiting still.
+    pub more: bool,
+}
+
+/// Accepts the connections that are `wanted` and are this user's, and closes the others. It takes a
+/// bounded number at a time, so that a flood cannot starve the rest of a loop.
+pub fn accept_own(
+    listener: &TcpListener,
+    wanted: impl Fn(&TcpStream) -> bool,
+) -> io::Result<Accepted> {
+    let (mut streams, mut connections, mut more) = (Vec::new(), Vec::new(), true);
+    for _ in 0..limits::ACCEPTS_PER_TURN {
+        let (stream, from) = match listener.accept() {
+            Ok(connection) => connection,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                more = false;
+                break;
+            }
+            Err(error) if streams.is_empty() => return Err(error),
+            // Strangers among those may hold the descriptors that were lacking.
+            Err(_) => break,
+        };
+        if let (SocketAddr::V4(from), Ok(SocketAddr::V4(to))) = (from, stream.local_addr())
+            && wanted(&stream)
+        {
+            streams.push(stream);
+            connections.push(Connection { from, to });
+        }
+    }
+    let own = |(stream, owner): (_, Option<Owner>)| {
+        Some((stream, owner.filter(|owner| owner.uid == super::uid())?.inode))
+    };
+    let connections = streams.into_iter().zip(tcp_owners(&connections)).filter_map(own).collect();
+    Ok(Accepted { connections, more })
+}
+
+/// For connections whose `to` end this process has: who owns the other end of each, if that is
+/// still open.
+pub fn tcp_owners(connections: &[Connection]) -> Vec<Option<Owner>> {
     let Some(&Connection { from, to }) = connections.first() else { return Vec::new() };
     // Our own end is sure to be found, unless the kernel lacks its inet_diag module. Reading the
     // whole table works without that, but is slow, so one reading serves them all.
@@ -40,14 +96,14 @@ pub fn tcp_uids(connections: &[Connection]) -> Vec<Option<u32>> {
         return by_table(connections);
     }
     let owner = |&Connection { from, to }| {
-        let (state, uid) = by_netlink(from, to)?;
-        (state == ESTABLISHED).then_some(uid)
+        let (state, owner) = by_netlink(from, to)?;
+        (state == ESTABLISHED).then_some(owner)
     };
     connections.iter().map(owner).collect()
 }
 
 /// The state and the owner of the socket at `from` that would get a packet from `to`.
-fn by_netlink(from: SocketAddrV4, to: SocketAddrV4) -> Option<(u8, u32)> {
+fn by_netlink(from: SocketAddrV4, to: SocketAddrV4) -> Option<(u8, Owner)> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
     // struct nlmsghdr, then struct inet_diag_req_v2.
     let mut request = [0; 72];
@@ -70,31 +126,35 @@ fn by_netlink(from: SocketAddrV4, to: SocketAddrV4) -> Option<(u8, u32)> {
     let mut reply = [0; 512];
     let (length, _) = net::recv(&socket, &mut reply, RecvFlags::DONTWAIT).ok()?;
     let found = length >= 88 && reply[4..6] == request[4..6];
-    found.then(|| (reply[17], u32::from_ne_bytes([reply[80], reply[81], reply[82], reply[83]])))
+    let number = |at: usize| u32::from_ne_bytes([0, 1, 2, 3].map(|byte| reply[at + byte]));
+    found.then(|| (reply[17], Owner { uid: number(80), inode: number(84).into() }))
 }
 
-fn by_table(connections: &[Connection]) -> Vec<Option<u32>> {
+fn by_table(connections: &[Connection]) -> Vec<Option<Owner>> {
     let table = std::fs::read_to_string("/proc/self/net/tcp").unwrap_or_default();
     let mut owners = HashMap::new();
     for line in table.lines() {
         let fields: Vec<_> = line.split_whitespace().collect();
-        if let [_, from, to, state, _, _, _, uid, ..] = fields[..]
+        if let [_, from, to, state, _, _, _, uid, _, inode, ..] = fields[..]
             && state.parse() == Ok(ESTABLISHED)
         {
-            owners.insert((from, to), uid);
+            owners.insert((from, to), (uid, inode));
         }
     }
     let hex = |address: SocketAddrV4| {
         format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port())
     };
-    let owner = |&Connection { from, to }| owners.get(&(&*hex(from), &*hex(to)))?.parse().ok();
+    let owner = |&Connection { from, to }| {
+        let (from, to) = (hex(from), hex(to));
+        let (uid, inode) = owners.get(&(&*from, &*to))?;
+        Some(Owner { uid: uid.parse().ok()?, inode: inode.parse().ok()? })
+    };
     connections.iter().map(owner).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::net::{SocketAddr, TcpListener, TcpStream};
 
     #[test]
     fn an_open_connection_has_its_owner_and_a_closed_one_has_none() {
@@ -106,10 +166,12 @@ mod tests {
             panic!("loopback is IPv4");
         };
         let (_accepted, connections) = (listener.accept().unwrap(), [Connection { from, to }]);
-        assert_eq!(tcp_uids(&connections), [Some(crate::os::uid())]);
-        assert_eq!(by_table(&connections), [Some(crate::os::uid())]);
+        let owner =
+            Owner { uid: crate::os::uid(), inode: rustix::fs::fstat(&client).unwrap().st_ino };
+        assert_eq!(tcp_owners(&connections), [Some(owner)]);
+        assert_eq!(by_table(&connections), [Some(owner)]);
         client.shutdown(std::net::Shutdown::Both).unwrap();
-        assert_eq!(tcp_uids(&connections), [None]);
+        assert_eq!(tcp_owners(&connections), [None]);
         assert_eq!(by_table(&connections), [None]);
     }
 }

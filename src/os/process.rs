@@ -3,7 +3,7 @@
 use super::procfs;
 use crate::model::Exit;
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions};
+use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, WaitOptions};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 /// A handle on a process that no later process can be mistaken for.
@@ -93,6 +93,47 @@ pub fn signal(pid: i32, signal: i32) {
         // SAFETY: kill has no memory effects, and a positive pid names one process.
         unsafe { libc::kill(pid, signal) };
     }
+}
+
+/// Reaps a child that has ended, if there is one, and gives its pid and its status for `wait`.
+pub fn reap() -> Option<(i32, i32)> {
+    let (pid, status) = rustix::process::wait(WaitOptions::NOHANG).ok()??;
+    Some((pid.as_raw_nonzero().get(), status.as_raw()))
+}
+
+/// Kills a process group, unless none of this process's children is in it: its number may then be
+/// another's by now.
+pub fn kill_own_group(group: i32) {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    if let Some(group) = Pid::from_raw(group)
+        && rustix::process::waitid(WaitId::Pgid(Some(group)), options).is_ok()
+    {
+        let _ = rustix::process::kill_process_group(group, rustix::process::Signal::KILL);
+    }
+}
+
+/// Whether this process has any child, ended or not.
+pub fn has_children() -> bool {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    rustix::process::waitid(WaitId::All, options).is_ok()
+}
+
+/// Kills the processes that `find` gives. It stops them all first, so that none forks away, or sees
+/// another die and complains.
+pub fn kill_all(find: impl Fn() -> Vec<procfs::Stat>) {
+    let mut stopped = std::collections::HashSet::new();
+    for _ in 0..8 {
+        let before = stopped.len();
+        for stat in find().iter().filter(|stat| stopped.insert(stat.pid)) {
+            // Slurm may kill this process at any moment, and without cgroups it spares a task that
+            // has not yet started its program. Such a one would stay stopped for good.
+            signal(stat.pid, if stat.is_slurmstepd { libc::SIGKILL } else { libc::SIGSTOP });
+        }
+        if stopped.len() == before {
+            break;
+        }
+    }
+    stopped.into_iter().for_each(|pid| signal(pid, libc::SIGKILL));
 }
 
 /// Waits until a child that has begun to exit is through with that, and does not reap it.

@@ -106,6 +106,12 @@ pub fn directory(pid: impl std::fmt::Display) -> Option<Bytes> {
     Some(inside.unwrap_or(directory.clone()).into_os_string().into_vec().into())
 }
 
+pub fn has_socket(pid: i32, inode: u64) -> bool {
+    let name = PathBuf::from(format!("socket:[{inode}]"));
+    let mut open = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    open.any(|entry| std::fs::read_link(entry.path()).is_ok_and(|target| target == name))
+}
+
 pub fn has_other_root(pid: i32) -> bool {
     let identity = |path: &str| std::fs::metadata(path).map(|root| (root.dev(), root.ino())).ok();
     identity(&format!("/proc/{pid}/root")).is_some_and(|root| Some(root) != identity("/"))

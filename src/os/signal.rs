@@ -32,6 +32,30 @@ pub fn set_all_blocked(blocked: bool) -> libc::sigset_t {
     change_mask(libc::SIG_SETMASK, &set)
 }
 
+/// Gives every signal its default action, whatever this process was started with.
+pub fn reset_actions() {
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs no code of ours, and a number that has none is refused.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}
+
+/// Has SIGALRM sent to this process after some seconds.
+pub fn alarm(seconds: u32) {
+    // SAFETY: it takes any number, and has no memory effects.
+    unsafe { libc::alarm(seconds) };
+}
+
+/// Whether a signal is ignored, as SIGHUP is under `nohup`.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid sigaction, and without a new action this only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// Starts a thread that takes none of its host's signals.
 pub fn spawn_thread<T: Send + 'static>(
     name: &str,

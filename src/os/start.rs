@@ -39,13 +39,74 @@ pub fn isolate(command: &mut Command, kept: Vec<RawFd>) -> &mut Command {
     unsafe { command.pre_exec(prepare) }
 }
 
-/// Starts a program as a child of this process's parent, so that this process can go on to exec
-/// a task that has no child it does not know of. The program gets a session of its own, blocked
-/// signals, /dev/null as its standard descriptors, and `fds` as descriptors 3 and up.
+/// Has a command start with this soft limit on open files, where this process has raised its own.
+pub fn limit_descriptors(command: &mut Command, soft: Option<u64>) -> &mut Command {
+    // SAFETY: the closure makes only system calls: it neither allocates nor locks.
+    unsafe {
+        command.pre_exec(move || {
+            super::own::limit_descriptors(soft);
+            Ok(())
+        })
+    }
+}
+
+/// Runs `body` in a new process, which exits with what that gives. It has no descriptor but the
+/// standard three and `kept`.
 ///
 /// # Safety
-/// The process must have one thread.
-pub unsafe fn sibling(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) -> io::Result<()> {
+/// The process must have one thread, and `body` must use no other descriptor that is open now.
+pub unsafe fn fork(kept: &[RawFd], body: impl FnOnce() -> u8) -> io::Result<i32> {
+    // SAFETY: by the caller's promise, no lock is held by a thread that the child lacks.
+    match unsafe { libc::fork() } {
+        ..0 => Err(io::Error::last_os_error()),
+        0 => super::own::exit_now(super::guard(1, || {
+            // SAFETY: the caller's promise. This never returns, so no owner closes one again.
+            unsafe { close_all_but(kept) };
+            body()
+        })),
+        pid => Ok(pid),
+    }
+}
+
+/// # Safety
+/// Nothing may use the other descriptors from 3 up afterwards.
+unsafe fn close_all_but(kept: &[RawFd]) {
+    let mut kept = kept.to_vec();
+    kept.sort_unstable();
+    let firsts = [3].into_iter().chain(kept.iter().map(|fd| fd + 1));
+    let gaps = firsts.zip(kept.iter().map(|fd| fd - 1).chain([RawFd::MAX]));
+    // SAFETY: the caller's promise.
+    let close = |(first, last): (RawFd, RawFd)| unsafe {
+        libc::syscall(libc::SYS_close_range, first, last, 0) == 0
+    };
+    if !gaps.filter(|(first, last)| first <= last).all(close) {
+        // Before Linux 5.9.
+        let open = super::procfs::descriptors().unwrap_or_default();
+        for fd in open.into_iter().filter(|fd| *fd > 2 && !kept.contains(fd)) {
+            // SAFETY: the caller's promise.
+            unsafe { libc::close(fd) };
+        }
+    }
+}
+
+/// Starts a program with a session of its own, blocked signals, /dev/null as its standard
+/// descriptors, and `fds` as descriptors 3 and up. Gives its pid.
+pub fn child(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) -> io::Result<i32> {
+    start_detached(0, argv, environment, fds)
+}
+
+/// As [`child`], but of this process's parent, so that this process can go on to exec a task that
+/// has no child it does not know of.
+pub fn sibling(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) -> io::Result<()> {
+    start_detached(libc::CLONE_PARENT, argv, environment, fds).map(drop)
+}
+
+fn start_detached(
+    flags: i32,
+    argv: &[&CStr],
+    environment: &[&CStr],
+    fds: &[BorrowedFd],
+) -> io::Result<i32> {
     let pointers = |texts: &[&CStr]| -> Vec<*const c_char> {
         texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
     };
@@ -60,9 +121,9 @@ pub unsafe fn sibling(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd])
     let reporter = above(writer.as_fd())?;
     drop(writer);
 
-    // SAFETY: without CLONE_VM this is a fork, of a process with one thread.
-    match unsafe { libc::syscall(libc::SYS_clone, libc::CLONE_PARENT | libc::SIGCHLD, 0, 0, 0, 0) }
-    {
+    // SAFETY: without CLONE_VM this is a fork, whose child takes no lock.
+    let pid = unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) };
+    match pid {
         ..0 => return Err(io::Error::last_os_error()),
         // SAFETY: the child makes only system calls, on arrays that end in NULL, and never returns.
         0 => unsafe {
@@ -81,7 +142,7 @@ pub unsafe fn sibling(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd])
     }
     let mut errno = [0; 4];
     match rustix::io::retry_on_intr(|| rustix::io::read(&errors, &mut errno))? {
-        0 => Ok(()),
+        0 => Ok(pid as i32),
         _ => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
     }
 }

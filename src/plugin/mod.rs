@@ -5,6 +5,7 @@
 #![allow(unsafe_code, non_upper_case_globals)]
 
 mod child;
+mod family;
 mod labels;
 mod multi_prog;
 mod server;

@@ -1,27 +1,21 @@
 //! In `srun`: starts the hub before the launch, and waits for the family after it.
 
 use super::child::{self, Launcher};
-use super::{labels, multi_prog};
-use crate::engine::hub::{self as engine, Description, FinalStatus};
+use super::{family, labels};
+use crate::engine::hub::FinalStatus;
 use crate::hub;
 use crate::launch::Policy;
-use crate::launch::step::inheritance::Inheritance;
-use crate::launch::step::plan::Template;
-use crate::launch::step::{Family, StepLauncher, allocation};
-use crate::model::{Proc, Programs, Trace, WorldId, shown, variable, variables};
-use crate::net::ports;
-use crate::net::rendezvous::KeyServer;
-use crate::os::{self, own, procfs};
+use crate::model::{Proc, WorldId, variables};
+use crate::os::{self, own};
 use crate::slurm::environment::Environment;
 use crate::slurm::options::{self, Options};
 use crate::slurm::step::NewStep;
-use crate::slurm::{self, installation};
-use crate::wire::local::{CONTACT_VARIABLE, HubContact, NO_CONTACT, Role};
+use crate::wire::local::{CONTACT_VARIABLE, HubContact, NO_CONTACT, Origin, Role};
 use once_cell::sync::OnceCell;
-use std::ffi::OsString;
+
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// How long the components of a heterogeneous step, each on a thread, wait for each other.
@@ -64,7 +58,7 @@ pub unsafe fn forget_outer_step() {
     let namespace = std::env::var_os("PMIX_NAMESPACE").unwrap_or_default();
     let Some(world) = WorldId::from_namespace(namespace.as_bytes()) else { return };
     let pmix = variables::for_pmix(Proc { world, rank: 0 }, 0, "");
-    let pmi = ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
+    let pmi = ["PMI_FD", "PMI_PORT", "PMI_ID", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
     let is_ours = |(name, value): &(&str, String)| std::env::var(name).as_ref() == Ok(value);
     let defaults = variables::defaults(world.job).into_iter().filter(is_ours).map(|(name, _)| name);
     for name in pmix.iter().map(|&(name, _)| name).chain(pmi).chain(defaults) {
@@ -97,87 +91,26 @@ fn begin(
     environment: &mut Environment,
 ) -> Result<HubContact, String> {
     let options = Options::read();
+    let mut lead = |spawn| {
+        state.components.sort_unstable();
+        let policy = POLICY.get().cloned();
+        let (hub, contact) = family::lead((step, &state.components), &options, spawn, policy)?;
+        state.hub = Some((hub, options.wait()));
+        Ok(contact)
+    };
     let Some(Launcher { socket, role }) = child::meet_launcher(step, environment)? else {
-        return lead(state, step, &options, None);
+        return lead(None);
     };
     match role {
-        Role::Lead(spawned) => lead(state, step, &options, Some((spawned, socket))),
-        Role::Join { job, port, key } => {
+        Role::Lead(spawned) => lead(Some((spawned, socket))),
+        Role::Join { job, port, key, pmi } => {
             let world = WorldId { job, ..step.id.world() };
             if options.get("label").is_some() {
                 state.labels = labels::prefix_with(world);
             }
-            Ok(HubContact { world, port, key, spawned: true })
+            Ok(HubContact { world, port, key, spawned: true, pmi, origin: Origin::Stepd })
         }
     }
-}
-
-/// Starts the hub of a new family.
-fn lead(
-    state: &mut State,
-    step: &NewStep,
-    options: &Options,
-    spawn: Option<(Programs, UnixStream)>,
-) -> Result<HubContact, String> {
-    let failed = |error: std::io::Error| format!("cannot start: {}", os::describe(&error));
-    let (settings, cluster) = (slurm::settings()?, slurm::cluster()?);
-    let key = os::random_key().map_err(failed)?;
-    let listener = ports::listen_for(step.id.world(), cluster.ports.clone()).map_err(failed)?;
-    let port = listener.local_addr().map_err(failed)?.port();
-    let (spawned, caller) = spawn.unzip();
-    let contact = HubContact { world: step.id.world(), port, key, spawned: spawned.is_some() };
-
-    state.components.sort_unstable();
-    let apps = match &spawned {
-        Some(spawned) => spawned.apps(),
-        None if options.get("multi-prog").is_some() => multi_prog::apps(step.layout.size()),
-        None => state.components.iter().copied().zip(0..).collect(),
-    };
-    let program = shown(options.get("job-name").unwrap_or_default().as_bytes());
-    let mut inheritance = Inheritance::new(options, step, &state.components);
-    let mut slots = allocation::discover(step.id.job, &step.layout, |host| inheritance.needs(host));
-    inheritance.extend_to(&slots);
-    slots.set_needs(|host| inheritance.needs(host));
-    let family = Family {
-        root: contact.world,
-        port,
-        key,
-        cluster: cluster.clone(),
-        policy: POLICY.get().cloned(),
-        wrapper: settings.spawn_wrapper.clone(),
-        trace: settings.trace != Trace::Off,
-    };
-    let spawned = spawned.map(Arc::new);
-    let engine = engine::Setup {
-        id: contact.world,
-        layout: step.layout.clone(),
-        description: Description { program, apps: apps.into(), spawned, ..Description::default() },
-        slots,
-        descriptors: hub::spare_descriptors(step.layout.nodes()),
-        settings,
-        key,
-    };
-    let template = installation::executable().map(|trampoline| Template {
-        srun: std::env::current_exe().ok().filter(|_| options::in_srun()).unwrap_or("srun".into()),
-        trampoline,
-        job: step.id.job,
-        family: Some(step.id.step),
-        options: Vec::new(),
-        inheritance: Some(inheritance.into()),
-        environment: environment_for_children(),
-    });
-    let key_server = KeyServer { cluster, root: step.id.world(), key, port };
-    let setup = hub::Setup { engine, listener, key_server, caller };
-    let hub = hub::start(setup, |report| StepLauncher::new(template, Some(family), report));
-    state.hub = Some((hub.map_err(failed)?, options.wait()));
-    Ok(contact)
-}
-
-/// On a configless host, `srun` sets `SLURM_CONF` to what only it can open, or to `(null)`.
-fn environment_for_children() -> Vec<(OsString, OsString)> {
-    let original = procfs::entries("self", "environ").unwrap_or_default();
-    let was_given = variable(&original, "SLURM_CONF").is_some();
-    std::env::vars_os().filter(|(name, _)| was_given || name != "SLURM_CONF").collect()
 }
 
 /// The last component to end waits for the family. Gives `srun`'s status, or 0 to leave it alone.

@@ -9,14 +9,14 @@
 use crate::model::limits;
 use crate::os;
 use crate::os::events::{rewatch, unwatch, watch};
-use crate::os::peer::{self, Connection};
+use crate::os::peer;
 use crossbeam_channel::{Receiver, Sender};
 use mio::{Registry, Token};
 use once_cell::sync::Lazy;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -46,9 +46,7 @@ pub struct Gate {
 impl Gate {
     /// `token` gets an event whenever [`Gate::take`] may have something.
     pub fn open(registry: &Registry, token: Token) -> io::Result<Self> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        socket2::SockRef::from(&listener).listen(i32::MAX)?;
-        listener.set_nonblocking(true)?;
+        let listener = peer::listen_locally()?;
         watch(registry, &listener, token)?;
         Ok(Self { listener, registry: registry.try_clone()?, token, waiting: VecDeque::new() })
     }
@@ -57,39 +55,18 @@ impl Gate {
         self.listener.local_addr().map_or(0, |address| address.port())
     }
 
-    /// Takes a bounded number at a time, so that a flood cannot starve the rest of the loop.
-    fn accept_some(&self) -> io::Result<Vec<(TcpStream, Connection)>> {
-        let mut accepted = Vec::new();
-        for _ in 0..limits::ACCEPTS_PER_TURN {
-            let (stream, from) = match self.listener.accept() {
-                Ok(connection) => connection,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(accepted),
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
-                Err(error) if accepted.is_empty() => return Err(error),
-                // Strangers among those may hold the descriptors that were lacking.
-                Err(_) => break,
-            };
-            if let (SocketAddr::V4(from), Ok(SocketAddr::V4(to))) = (from, stream.local_addr())
-                && has_greeted(&stream).is_some()
-            {
-                accepted.push((stream, Connection { from, to }));
-            }
-        }
-        rewatch(&self.registry, &self.listener, self.token)?;
-        Ok(accepted)
-    }
-
     /// The connections of this user that have greeted as PMIx clients. Other users' are closed.
     pub fn take(&mut self) -> io::Result<Vec<TcpStream>> {
-        let (streams, connections): (Vec<_>, Vec<_>) = self.accept_some()?.into_iter().unzip();
-        for (stream, owner) in streams.into_iter().zip(peer::tcp_uids(&connections)) {
-            if owner == Some(os::uid()) {
-                watch(&self.registry, &stream, self.token)?;
-                if self.waiting.len() == limits::UNGREETED_PMIX_CLIENTS {
-                    self.waiting.pop_front();
-                }
-                self.waiting.push_back(stream);
+        let accepted = peer::accept_own(&self.listener, |stream| has_greeted(stream).is_some())?;
+        if accepted.more {
+            rewatch(&self.registry, &self.listener, self.token)?;
+        }
+        for (stream, _) in accepted.connections {
+            watch(&self.registry, &stream, self.token)?;
+            if self.waiting.len() == limits::UNGREETED_PMIX_CLIENTS {
+                self.waiting.pop_front();
             }
+            self.waiting.push_back(stream);
         }
         let mut greeted = Vec::new();
         for stream in std::mem::take(&mut self.waiting) {

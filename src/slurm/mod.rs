@@ -1,35 +1,48 @@
-//! Slurm's ABI.
+//! Talking to Slurm: through its ABI in a build with the plugin, and through its commands in any.
 //!
 //! Nothing links to Slurm. Its functions are looked up in the process when they are first needed,
 //! so the library also loads where there is no Slurm.
 #![allow(unsafe_code)]
 
-mod conf;
-pub mod controller;
-pub mod environment;
-pub mod ffi;
-mod hostlist;
-pub mod installation;
-mod library;
-pub mod log;
-pub mod options;
-pub mod spank;
-pub mod step;
-mod version;
+pub mod commands;
+mod records;
+mod site;
 
-pub use conf::{
-    chosen_cluster, cluster, conf, conf_path, freezes_suspended_jobs, has_task_plugin,
-    name_and_admin, node_address, settings,
-};
-pub use hostlist::{can_expand_hosts, expand_hosts};
-pub use library::load;
-pub use step::StepId;
-pub use version::running_version;
+#[cfg(feature = "plugin")]
+mod abi;
 
-/// The release that this build serves, as `24.11`.
-pub const RELEASE: &str = env!("BROOD_SLURM_RELEASE");
+#[cfg(feature = "plugin")]
+pub use abi::*;
+pub use records::{Error, JobRecord, StepId, StepRecord};
+pub use site::Site;
 
-/// Whether that is this release or a later one.
-pub const fn is_at_least(year: i32, month: i32) -> bool {
-    ffi::SLURM_VERSION_NUMBER >= year << 16 | month << 8
+/// The site of the libslurm that this process has, or else of the commands on its `PATH`.
+pub fn site() -> Result<Site, String> {
+    #[cfg(feature = "plugin")]
+    if let Some(site) = abi::loaded_site() {
+        return Ok(site);
+    }
+    commands::site()
+}
+
+/// The records that an id stands for: a job, the tasks of an array, or the components of a
+/// heterogeneous job. A non-zero `sluid` is used in place of `job`.
+pub fn jobs(job: u32, sluid: u64) -> Result<Vec<JobRecord>, Error> {
+    #[cfg(feature = "plugin")]
+    if conf().is_some() {
+        return controller::jobs(job, sluid);
+    }
+    if sluid != 0 {
+        return Err(Error::Other("this build of brood takes only job ids".into()));
+    }
+    Ok(commands::jobs_with_nodes(job)?.into_iter().map(|(record, _)| record).collect())
+}
+
+/// The steps of one job. `task` is its index, if it is in an array.
+pub fn steps(job: u32, task: Option<u32>) -> Result<Vec<StepRecord>, Error> {
+    #[cfg(feature = "plugin")]
+    if conf().is_some() {
+        return Ok(controller::steps(job)?.into_iter().filter(|step| step.id.job == job).collect());
+    }
+    commands::steps(job, task)
 }

@@ -1,6 +1,7 @@
 //! What hubs, node servers and the command line say to each other on authenticated links.
 
 use super::control::{Answer, Query};
+use super::keeper::{FromKeeper, ToKeeper};
 use crate::model::{
     Binding, Collective, Cpu, Exit, Failure, Lifetime, Name, Proc, Programs, Protocol, Reply,
     Request, Settings, WorldId, WorldInfo,
@@ -13,7 +14,7 @@ use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/4");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/5");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -85,6 +86,8 @@ pub enum Message {
     Mesh(Mesh),
     Query(Query),
     Answer(Answer),
+    ToKeeper(ToKeeper),
+    FromKeeper(FromKeeper),
 }
 
 /// The address in a [`Message::Located`] that came from `sender`.
@@ -164,7 +167,7 @@ pub enum Up {
     },
     /// The world cannot go on, for this reason.
     Fail(String),
-    /// The node's slurmstepd has died. The server kills its ranks and leaves.
+    /// The tasks' parent, a slurmstepd or a keeper, has died. The server kills its ranks and leaves.
     StepdDied,
     /// A line for the user, unless there has been one on the same topic.
     Warn {
@@ -253,7 +256,10 @@ pub enum Down {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Order {
+    /// To the tasks alone.
     Signal(i32),
+    /// To the tasks and all their subprocesses, as `srun` passes a signal on.
+    Forward(i32),
     Suspend,
     Resume,
     Inspect,
@@ -268,7 +274,7 @@ pub struct Welcome {
     /// The first rank and the `MPI_APPNUM` of each run of ranks, ascending.
     pub apps: Arc<[(u32, u32)]>,
     pub spawned: Option<Arc<Programs>>,
-    /// What the hub has chosen for each of the node's ranks in turn, if it has a parent.
+    /// What the hub has chosen for each of the node's ranks in turn, if it chooses.
     pub bindings: Vec<Binding>,
     pub settings: Settings,
 }

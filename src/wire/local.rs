@@ -1,6 +1,6 @@
 //! Messages between processes of one host, on descriptors that only they hold.
 
-use crate::model::{Key, Layout, Programs, WorldId};
+use crate::model::{Key, Layout, Pmi, Programs, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt::Write;
@@ -18,13 +18,28 @@ pub struct HubContact {
     pub world: WorldId,
     pub port: u16,
     pub key: Key,
+    /// Whether its tasks ask the server for their programs.
     pub spawned: bool,
+    pub pmi: Pmi,
+    pub origin: Origin,
 }
 
+/// Who has started a world's tasks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Origin {
+    #[default]
+    Stepd,
+    Keeper,
+    /// The user. It is one process, which runs its program already.
+    Singleton,
+}
+
+/// As text, for the tasks of a step.
 impl HubContact {
     pub fn to_text(self) -> String {
         let (world, port, spawned) = (self.world, self.port, u8::from(self.spawned));
-        self.key.0.iter().fold(format!("{world}:{port}:{spawned}:"), |mut text, byte| {
+        let by_port = u8::from(self.pmi != Pmi::Descriptor);
+        self.key.0.iter().fold(format!("{world}:{port}:{spawned}:{by_port}:"), |mut text, byte| {
             let _ = write!(text, "{byte:02x}");
             text
         })
@@ -33,14 +48,16 @@ impl HubContact {
     pub fn from_text(text: &str) -> Option<Self> {
         let mut fields = text.split(':');
         let (job, number) = fields.next()?.split_once('.')?;
-        let world = WorldId { job: job.parse().ok()?, number: number.parse().ok()? };
+        let world = WorldId::of_step(job.parse().ok()?, number.parse().ok()?);
         let port = fields.next()?.parse().ok()?;
-        let (spawned, digits) = (fields.next()? == "1", fields.next()?);
+        let spawned = fields.next()? == "1";
+        let pmi = if fields.next()? == "1" { Pmi::Port } else { Pmi::Descriptor };
+        let digits = fields.next()?;
         let mut key = Key([0; 32]);
         for (index, byte) in key.0.iter_mut().enumerate() {
             *byte = u8::from_str_radix(digits.get(2 * index..2 * index + 2)?, 16).ok()?;
         }
-        Some(Self { world, port, key, spawned })
+        Some(Self { world, port, key, spawned, pmi, origin: Origin::Stepd })
     }
 }
 
@@ -51,11 +68,12 @@ pub const SERVER_FDS: [i32; 3] = [3, 4, 5];
 /// A datagram to a node server from the rest of its step.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
-    /// From the task hook, with the task's PMI socket and its standard error. The server answers
-    /// on the PMI socket with a frame: its PMIx port, or why it cannot serve.
+    /// From the task hook, with the task's PMI socket, its standard error, and the listener of its
+    /// `PMI_PORT` if it has one. The server answers on the PMI socket with a frame: its PMIx port,
+    /// or why it cannot serve. A singleton gets no answer.
     Task(TaskCall),
     /// From slurmstepd after a task has ended, with a socket that it waits on. The server closes
-    /// that if tasks remain. Otherwise it sends a byte there, and exits.
+    /// that if tasks remain. Otherwise it sends a byte there, and exits. A keeper sends no socket.
     Reaped { pid: i32, wait_status: i32 },
     /// From a [spare task](RANKS_VARIABLE), whose end means nothing.
     Spare { pid: i32 },
@@ -69,6 +87,8 @@ pub struct TaskCall {
     pub rank: u32,
     pub local_size: u32,
     pub pid: i32,
+    /// Its process group.
+    pub group: i32,
     /// Whether [`Call::Reaped`] will follow.
     pub orderly: bool,
 }
@@ -113,7 +133,7 @@ pub struct Orders {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     /// The step joins the family whose hub listens here.
-    Join { job: u32, port: u16, key: Key },
+    Join { job: u32, port: u16, key: Key, pmi: Pmi },
     /// No hub launched it, so it begins a family of its own.
     Lead(Programs),
 }

@@ -4,6 +4,7 @@
 pub mod control;
 pub mod fence;
 pub mod frame;
+pub mod keeper;
 pub mod link;
 pub mod local;
 pub mod modex;

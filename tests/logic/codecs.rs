@@ -126,7 +126,7 @@ fn replies_take_the_forms_that_each_client_needs() {
     assert!(
         answer(&spawn, &Reply::Failed(Failure::NotSpawned)).contains("cmd=spawn-failure;rc=1;")
     );
-    let shrunk = Reply::Spawned { world: WorldId { job: 1, number: 1 }, started: vec![(2, 3)] };
+    let shrunk = Reply::Spawned { world: WorldId::of_step(1, 1), started: vec![(2, 3)] };
     assert!(answer(&spawn, &shrunk).ends_with("errcodes=0,0,1;"));
     assert_eq!(
         answer(b"cmd=barrier_in group=0,2:77\n", &Reply::Done),

@@ -71,8 +71,7 @@ fn another_key_a_replay_and_a_flood_all_get_nowhere() {
 #[test]
 fn a_steps_port_sequence_visits_each_port_of_the_range_once() {
     for range in [5000..=5000, 5000..=5015, 60001..=63000] {
-        let mut ports: Vec<_> =
-            ports::sequence(WorldId { job: 12, number: 3 }, range.clone()).collect();
+        let mut ports: Vec<_> = ports::sequence(WorldId::of_step(12, 3), range.clone()).collect();
         ports.sort_unstable();
         assert!(ports.into_iter().eq(range));
     }

@@ -19,8 +19,9 @@ proptest! {
     #![proptest_config(seeded(256))]
 
     #[test]
-    fn a_namespace_names_its_step_and_suits_open_mpi(job: u32, step: u32) {
-        let (id, name) = (WorldId { job, number: step }, WorldId { job, number: step }.namespace());
+    fn a_namespace_names_its_step_and_suits_open_mpi(job: u32, number: u32, fork in prop_oneof![Just(0), any::<u32>()]) {
+        let id = WorldId { job, number, fork };
+        let name = id.namespace();
         prop_assert_eq!(WorldId::from_namespace(name.as_bytes()), Some(id));
         prop_assert!((1..32768).contains(&name.split_once('@').unwrap().1.parse::<u32>().unwrap()));
     }
@@ -59,16 +60,18 @@ fn soft_sizes_follow_the_standard() {
 
 #[test]
 fn host_files_are_read_as_people_save_them() {
-    let expand = |range: &str| (range == "n[3,4]").then(|| vec!["n3".into(), "n4".into()]);
     let read = |text: &str| {
         let show = |host: HostSlots| format!("{}:{}", host.name, host.count.unwrap_or(0));
-        parse_hosts(text.as_bytes(), &expand)
+        parse_hosts(text.as_bytes(), &slurm_brood::model::expand_range)
             .map(|hosts| hosts.into_iter().map(show).collect::<Vec<_>>().join(" "))
     };
     let saved = "\u{feff}# mine\r\n\r\nn1:2 # two\r\n n2 Slots = 3 max_slots=8\r\nn[3,4]:1, n5\r\n";
     assert_eq!(read(saved).unwrap(), "n1:2 n2:3 n3:1 n4:1 n5:0");
     assert!(read("n1\nn2:many\n").unwrap_err().starts_with("line 2: `n2:many`"));
-    assert!(read("n[1-").unwrap_err().contains("not a host range"));
+    assert_eq!(read("r_[2,1]n[09-10]x").unwrap(), "r_2n09x:0 r_2n10x:0 r_1n09x:0 r_1n10x:0");
+    for bad in ["n[1-", "n[2-1]", "n1]", "n[]", "n[a]", "n]1[2]"] {
+        assert!(read(bad).unwrap_err().contains("not a host range"), "{bad}");
+    }
     assert!(read("n\u{0}1\u{0}").unwrap_err().contains("UTF-8"));
     assert!(read("# nothing\n").unwrap_err().contains("no host"));
 }

@@ -4,10 +4,9 @@ mod json;
 mod table;
 
 use crate::client::{self, Target};
-use crate::model::WorldId;
+use crate::model::{WorldId, node_names};
 use crate::os::{self, fd};
-use crate::slurm;
-use crate::slurm::controller::StepRecord;
+use crate::slurm::StepRecord;
 use crate::wire::control::{Answer, Query, State, Status, StepStatus};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -41,18 +40,24 @@ type Row<'a> = (usize, &'a StepStatus);
 
 pub fn run(options: &Options) -> Result<(), String> {
     let target = options.target.clone().map_or_else(Target::from_environment, Ok)?;
-    let (cluster, job) = target.open(1)?;
+    let (site, job) = target.open(1)?;
     let mut listing = Listing::default();
     for family in client::families(&job.steps().map_err(|why| why.to_string())?) {
-        let visit = client::Visit::open(&family, &cluster).map_err(|why| why.to_string());
+        let visit = client::Visit::open(&family, &site.cluster).map_err(|why| why.to_string());
         let ask = |mut visit: client::Visit| visit.ask(Query::Status, Some(ANSWER_TIME));
-        let listed = family.steps.iter().map(foreign);
+        // Slurm's commands do not say which family a step is of, so a child may come again.
+        let is_new =
+            |step: &&StepRecord| listing.status.steps.iter().all(|seen| seen.id != step.id.world());
+        let listed: Vec<_> = family.steps.iter().filter(is_new).map(foreign).collect();
+        if listed.is_empty() {
+            continue;
+        }
         match visit.and_then(|visit| visit.map_or(Ok(None), ask)) {
             Ok(Some(Answer::Status(status))) => listing.add(status, &family.steps),
             // Slurm has stopped the hub too, if its srun runs within the job.
             Err(_) if job.record.suspended => {
                 let frozen = |step| StepStatus { state: State::Frozen, ..step };
-                listing.status.steps.extend(listed.map(frozen));
+                listing.status.steps.extend(listed.into_iter().map(frozen));
             }
             Err(why) => {
                 os::say(&why);
@@ -67,7 +72,7 @@ pub fn run(options: &Options) -> Result<(), String> {
         let live = live.filter(|step| !matches!(step.state, State::Ended | State::Unmanaged));
         live.for_each(|step| step.state = State::Frozen);
     }
-    let rows = listing.tree(target.step.map(|step| WorldId { job: job.leader(), number: step }));
+    let rows = listing.tree(target.world(&job));
     let text = if options.json {
         format!("{:#}\n", json::render(&listing, job.leader(), &rows))
     } else {
@@ -84,7 +89,7 @@ fn foreign(step: &StepRecord) -> StepStatus {
         parent: None,
         program: step.name.clone(),
         ranks: step.tasks,
-        nodes: slurm::expand_hosts(&step.nodes).unwrap_or_default(),
+        nodes: node_names(&step.nodes).unwrap_or_default(),
         protocol: None,
         state: State::Unmanaged,
         age: Duration::from_secs(step.seconds),
@@ -110,7 +115,9 @@ impl Listing {
     fn add(&mut self, mut status: Status, listed: &[StepRecord]) {
         // Only Slurm knows the name of a first step that was not given one.
         for step in status.steps.iter_mut().filter(|step| step.parent.is_none()) {
-            if let Some(listed) = listed.iter().find(|listed| listed.id.world() == step.id) {
+            let is_its =
+                |listed: &&StepRecord| listed.id.world() == step.id && !listed.name.is_empty();
+            if let Some(listed) = listed.iter().find(is_its) {
                 step.program.clone_from(&listed.name);
             }
         }

@@ -38,6 +38,8 @@ pub struct Account {
     overruled: bool,
     /// Whether a rank of the first world may have failed before `status`, unseen.
     unsure: bool,
+    /// The first world's status, where the launcher has told it and not Slurm.
+    own: u8,
 }
 
 impl Account {
@@ -96,6 +98,10 @@ impl Account {
         }
     }
 
+    pub fn note_own_status(&mut self, status: u8) {
+        self.own = status;
+    }
+
     /// What was taken for the first failure has turned out to be a reaction to this one.
     pub fn correct_status(&mut self, status: u8) {
         self.status = Some(status);
@@ -117,6 +123,7 @@ impl Account {
 
     pub fn summary(&self) -> Summary {
         let status = match self.status.filter(|_| self.overruled) {
+            None if self.own != 0 => FinalStatus::Override(self.own),
             None => FinalStatus::Own,
             Some(status) if self.unsure => FinalStatus::Fallback(status),
             Some(status) => FinalStatus::Override(status),

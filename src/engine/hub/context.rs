@@ -39,6 +39,8 @@ pub enum Timer {
     JobCheck,
     /// The end of `srun --wait`.
     Wait,
+    /// Until this, another SIGINT kills the family.
+    Interrupt,
 }
 
 impl timers::Key for Timer {

@@ -38,6 +38,9 @@ pub fn describe(symptom: &Symptom, world: &World, outlived: bool) -> String {
             }
         }
         Symptom::Failed(reason) => reason.clone(),
+        Symptom::LaunchEnded(end) if world.is_forked() && !end.complaints.is_empty() => {
+            end.complaints.trim_end().replace('\n', "; ")
+        }
         Symptom::LaunchEnded(end) if world.is_unstarted() => end.reason(),
         Symptom::LaunchEnded(end) => format!("the srun of step {id} {}", end.exit),
         // `scancel` kills the servers with the ranks, and then the step soon ends.
@@ -76,6 +79,7 @@ pub fn describe_loss(world: &World, node: u32, loss: Loss) -> String {
             "node {host} of step {id} has not answered for a minute: it is down, or cut off from \
              srun's host"
         ),
+        Loss::Stepd if world.is_forked() => format!("the keeper on {host} was killed"),
         Loss::Stepd => format!("slurmstepd of step {id} on {host} died"),
     }
 }
@@ -119,6 +123,7 @@ pub fn status(symptom: &Symptom, world: &World) -> u8 {
             Some(_) => KILLED,
             None => 1,
         },
+        Symptom::NodeLost { loss: Loss::Stepd, .. } if world.is_forked() => KILLED,
         Symptom::Failed(_) | Symptom::NodeLost { .. } => 1,
         Symptom::Killed { exit, .. }
         | Symptom::Crashed { exit, .. }

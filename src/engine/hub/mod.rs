@@ -78,6 +78,8 @@ pub enum Event {
     },
     /// The family must end, for this reason and with this status.
     Interrupted(String, u8),
+    /// `brood run` has had this signal.
+    Signalled(i32),
     /// A node, of a world that cannot be told, was turned away for this reason.
     Refused(String),
 }

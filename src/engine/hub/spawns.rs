@@ -19,6 +19,7 @@ use crate::engine::placement::{Demand, Held, Placement, Slots};
 use crate::model::{Layout, Proc, Programs, SpawnRequest, Time, WorldId, limits};
 use crate::wire::control::SpawnStatus;
 use crate::wire::link::{Edge, Note};
+use crate::wire::local::Origin;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -54,10 +55,12 @@ pub struct Rules {
 pub struct Descriptors {
     pub limit: u64,
     pub spare: u64,
+    /// What a world takes, beside one for each of its nodes.
+    pub per_world: u64,
 }
 
 impl Descriptors {
-    pub const UNLIMITED: Self = Self { limit: u64::MAX, spare: u64::MAX };
+    pub const UNLIMITED: Self = Self { limit: u64::MAX, spare: u64::MAX, per_world: 0 };
 }
 
 struct Spawn<R> {
@@ -268,13 +271,14 @@ impl<R> Spawns<R> {
     /// The descriptors that a world on these hosts takes, if that many are left.
     fn descriptors_for(&self, placed: &Placement) -> Result<u64, String> {
         let nodes: BTreeSet<_> = placed.hosts.iter().collect();
-        let needed = limits::DESCRIPTORS_PER_WORLD + nodes.len() as u64;
+        let Descriptors { limit, spare, per_world } = self.rules.descriptors;
+        let needed = per_world + nodes.len() as u64;
         let used: u64 = self.spawns.values().map(|spawn| spawn.descriptors).sum();
-        let Descriptors { limit, spare } = self.rules.descriptors;
+
         if used + needed > spare {
             return Err(format!(
-                "srun's limit of {limit} open files leaves no room for another world: raise \
-                 `ulimit -Hn` where srun runs, or let some children end first"
+                "the limit of {limit} open files leaves no room for another world: raise `ulimit \
+                 -Hn` where srun or `brood run` runs, or let some children end first"
             ));
         }
         Ok(needed)
@@ -344,6 +348,7 @@ impl<R> Spawns<R> {
             program: request.name(),
             apps: programs.apps().into(),
             spawned: Some(Arc::new(programs)),
+            origin: if world.fork > 0 { Origin::Keeper } else { Origin::Stepd },
             spawn: Some(id),
             awaited: request.parent_waits(),
             width: spawn.width,

@@ -20,6 +20,7 @@ use crate::model::{
 };
 use crate::wire::control::State;
 use crate::wire::link::{Down, LinkId, NodeId, Phase, Welcome};
+use crate::wire::local::Origin;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,15 +35,16 @@ const LINGER: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Description {
     pub program: String,
+    pub origin: Origin,
     /// As in [`Welcome::apps`].
     pub apps: Arc<[(u32, u32)]>,
-    /// Absent unless it is spawned, by a rank or by a C program.
+    /// Absent unless it is spawned: by a rank, by a C program or by `brood run`.
     pub spawned: Option<Arc<Programs>>,
     /// Absent for the first world of a family.
     pub spawn: Option<SpawnId>,
     /// Whether its parent waits for every rank to connect.
     pub awaited: bool,
-    /// How its parent is bound, and the GPUs that were chosen for each rank.
+    /// How its ranks are to be bound, and the GPUs that were chosen for each rank.
     pub width: Option<Width>,
     pub gpus: Vec<Vec<u32>>,
 }
@@ -173,7 +175,9 @@ impl World {
 
     /// Chooses the cores of a node's ranks, and gives all that was chosen for each.
     fn bind(&mut self, slots: &mut Slots, node: u32, pool: &[Cpu]) -> Vec<Binding> {
-        let Some(host) = self.roster.host(node).filter(|_| self.parent.is_some()) else {
+        let Some(host) =
+            self.roster.host(node).filter(|_| self.parent.is_some() || self.is_forked())
+        else {
             return Vec::new();
         };
         let bind = |rank| {
@@ -196,7 +200,8 @@ impl World {
         let Some(host) = self.roster.host(node) else { return };
         let local: Vec<_> = self.info.layout.ranks_on(node).collect();
         for (rank, binding) in tasks {
-            let mut binding = if self.parent.is_none() { binding } else { Binding::default() };
+            let is_slurms = self.parent.is_none() && self.description.width.is_none();
+            let mut binding = if is_slurms { binding } else { Binding::default() };
             if self.bindings.of(rank).gpus.is_empty() {
                 let task = local.partition_point(|&other| other < rank);
                 let needs = &slots.host(host).needs;
@@ -289,7 +294,7 @@ impl World {
         }
     }
 
-    fn broadcast(&self, cx: &mut Context, message: &Down) {
+    pub fn broadcast(&self, cx: &mut Context, message: &Down) {
         for link in self.roster.links() {
             cx.tell_node(link, message.clone());
         }
@@ -436,6 +441,10 @@ impl World {
     /// Whether its ranks may be running, and are meant to.
     pub fn is_live(&self) -> bool {
         matches!(self.life, Life::Starting(_) | Life::Running | Life::Suspended)
+    }
+
+    pub fn is_forked(&self) -> bool {
+        self.description.origin == Origin::Keeper
     }
 
     pub fn is_paused(&self) -> bool {

@@ -4,6 +4,7 @@ use super::context::Timer;
 use super::service::Service;
 use super::{Action, Asker, Event, Examination, Node, State, control, uplink};
 use crate::wire::link::{self, Down, LinkEnd, LinkId, Message, Order, Up, Welcome};
+use crate::wire::local::Origin;
 
 impl<T: Asker> Node<T> {
     pub(super) fn message(&mut self, link: LinkId, message: Message) {
@@ -74,6 +75,10 @@ impl<T: Asker> Node<T> {
                 self.cx.act(Action::Signal(signal));
                 control::confirm(&mut self.cx, sequence);
             }
+            Order::Forward(signal) => {
+                self.cx.act(Action::SignalAll(signal));
+                control::confirm(&mut self.cx, sequence);
+            }
             Order::Suspend => {
                 self.control.suspend(&mut self.cx, sequence, grace.unwrap_or_default());
             }
@@ -87,7 +92,9 @@ impl<T: Asker> Node<T> {
         findings.tasks.clone_from(&examination.tasks);
         let host = service.welcome().world.layout.name(service.welcome().node);
         if examination.stepd_is_stopped {
-            findings.problems.push(format!("slurmstepd on {host} is stopped"));
+            let is_stepd = self.setup.contact.origin == Origin::Stepd;
+            let parent = if is_stepd { "slurmstepd" } else { "the keeper" };
+            findings.problems.push(format!("{parent} on {host} is stopped"));
         }
         for (link, address, silence) in &examination.stalled {
             let peer = service.peer_name(*link).unwrap_or_else(|| address.to_string());

@@ -39,8 +39,11 @@ impl<T: Asker> Node<T> {
         self.refuse_if_alone();
         // A container may have cut a rank off from saying that it runs.
         self.execed(asker.rank(), Ok(()));
-        if let Request::Spawn(_) = request {
-            self.report_bindings();
+        match request {
+            Request::Spawn(_) => self.report_bindings(),
+            // It was the task's last program that hung up.
+            Request::Init(_) => self.cx.timers.cancel(Timer::HangUp(asker.rank())),
+            _ => {}
         }
         self.trace(asker.rank(), Edge::Request, &request);
         self.serve(|service| service.request(asker.rank(), request, asker));

@@ -4,6 +4,7 @@ use super::context::Context;
 use super::{Action, Setup};
 use crate::model::Proc;
 use crate::wire::link::{LinkEnd, LinkId, Up};
+use crate::wire::local::Origin;
 use std::net::SocketAddr;
 
 /// A hub that is stopped leaves connections unanswered once its kernel's queue is full.
@@ -46,7 +47,8 @@ impl Dialler {
 /// Only a connection that could not be made at all hints at a firewall.
 pub fn describe_loss(setup: &Setup, end: &LinkEnd) -> String {
     let (host, step) = (&setup.hostname, setup.contact.world);
-    let srun = format!("the srun of step {step} at {} port {}", setup.hub, setup.contact.port);
+    let hub = if setup.contact.origin == Origin::Stepd { "srun" } else { "hub" };
+    let srun = format!("the {hub} of step {step} at {} port {}", setup.hub, setup.contact.port);
     match end {
         LinkEnd::Unreachable(_) | LinkEnd::Unanswered => format!(
             "{host} cannot reach {srun} ({end}): let the nodes connect to srun's host, within \

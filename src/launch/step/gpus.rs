@@ -5,6 +5,7 @@
 //! tasks to their devices, `--gpu-bind` has it confine each to just those.
 
 use crate::engine::launch::Launch;
+use crate::launch::SrunOptions;
 use crate::model::gpu_variables::OPEN_GPUS;
 use crate::model::{GpuRule, Share, parse_ranges, split_pair, variable};
 use crate::os::procfs;
@@ -12,7 +13,6 @@ use crate::slurm::options::Options;
 use crate::slurm::{self, controller};
 use bytes::Bytes;
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsString;
 
 /// Slurm reads a mask into an `int`.
 const MASK_BITS: u32 = 31;
@@ -24,7 +24,7 @@ pub const BINDS_LONE_TASKS: bool = slurm::is_at_least(25, 11);
 #[derive(Clone)]
 pub struct Request {
     /// The type of GPU with its colon, or nothing.
-    kind: String,
+    pub kind: String,
     pub rule: GpuRule,
     /// Whether only the controller can say if the job has asked for a total. Slurm gives that to
     /// every step that names no GPUs, and then refuses a step on fewer nodes.
@@ -153,16 +153,15 @@ pub struct Pools {
 /// How one child step gets its GPUs.
 #[derive(Default)]
 pub struct Grant {
-    pub arguments: Vec<String>,
-    /// A variable for its `srun`, and one for its tasks.
-    pub option: Option<(OsString, OsString)>,
+    pub srun: SrunOptions,
+    /// A variable for its tasks.
     pub variable: Option<String>,
     /// The hosts that need a [spare task](crate::wire::local::RANKS_VARIABLE).
     pub spares: Vec<String>,
 }
 
 impl Pools {
-    pub fn new(of_host: HashMap<String, Vec<u32>>) -> Result<Self, controller::Error> {
+    pub fn new(of_host: HashMap<String, Vec<u32>>) -> Result<Self, slurm::Error> {
         let any = of_host.values().any(|pool| !pool.is_empty());
         Ok(Self { confined: any && controller::confines_devices()?, of_host })
     }
@@ -179,23 +178,18 @@ impl Pools {
         let mut grant = Grant::default();
         // A step cannot have GPUs on only some of its nodes.
         if hosts.iter().any(|host| host.pool.is_empty()) {
-            grant.arguments.push("--gres=none".into());
+            grant.srun.arguments.push("--gres=none".into());
             return Some(grant);
         }
-        // A step that asks by the socket gets all that the job has on each node. No other request
-        // does so where the nodes have different numbers. srun warns of it unless it is a variable,
-        // as it would be in a job that has asked so.
-        grant.option = Some(("SLURM_GPUS_PER_SOCKET".into(), format!("{}1", request.kind).into()));
-        grant.arguments.push("--sockets-per-node=1".into());
+        grant.srun.take_all_gpus(&request.kind);
 
         if self.confined
             && let Some(masks) = masks(&hosts, slurm::is_at_least(24, 11))
         {
             let list =
                 |show: fn(&u32) -> String| masks.iter().map(show).collect::<Vec<_>>().join(",");
-            grant
-                .arguments
-                .push(format!("--gpu-bind=mask_gpu:{}", list(|mask| format!("{mask:#x}"))));
+            let bind = format!("--gpu-bind=mask_gpu:{}", list(|mask| format!("{mask:#x}")));
+            grant.srun.arguments.push(bind.into());
             grant.variable = Some(format!("{OPEN_GPUS}={}", list(u32::to_string)));
             let lone = names.into_iter().zip(&hosts).filter(|(_, host)| host.chosen.len() == 1);
             let unbound = lone.filter(|(_, host)| !BINDS_LONE_TASKS && host.pool.len() > 1);

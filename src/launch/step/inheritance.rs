@@ -1,10 +1,12 @@
-//! What a child step takes over from its parent's `srun`: resources, limits, its container, and
+//! What a child takes over from its parent's `srun`: resources, limits, its container, and
 //! where output goes.
 
 use super::gpus::{self, Pools};
 use crate::engine::launch::Launch;
 use crate::engine::placement::Slots;
-use crate::model::{TaskNeeds, join_pair};
+use crate::launch::{SrunOptions, fork::Inherited};
+use crate::model::output::{Buffering, Label, OutputRules};
+use crate::model::{Program, TaskNeeds, join_pair, variable};
 use crate::slurm::options::{self, Options};
 use crate::slurm::step::NewStep;
 use crate::slurm::{self, controller};
@@ -36,6 +38,9 @@ const SURROUNDINGS: [&str; 10] = [
     "network",
     "container",
 ];
+
+/// Those that concern a step as a whole, and so go to the step of a family's keepers.
+const OF_KEEPERS: [&str; 4] = ["chdir", "propagate", "network", "gpu-freq"];
 
 /// The variables in which `srun` tells slurmstepd of the user's limits. A child `srun` would tell
 /// of its own, which the parent's has raised.
@@ -157,8 +162,58 @@ impl Inheritance {
             tell(pools.of_host.clone().into_iter().collect());
             Ok(pools)
         };
-        let failed = |why: controller::Error| format!("cannot look up the job's GPUs: {why}");
+        let failed = |why: slurm::Error| format!("cannot look up the job's GPUs: {why}");
         self.pools.get_or_try_init(ask).map(drop).map_err(failed)
+    }
+
+    /// What a forked world takes over.
+    pub fn for_fork(&self, launch: &Launch) -> Inherited {
+        let own = launch.hosts.first().and_then(|host| self.component_on(host));
+        let Some(Component { options, .. }) = own.or(self.components.first()) else {
+            return Inherited::default();
+        };
+        let pattern = |name| Some(Bytes::copy_from_slice(options.get(name)?.as_bytes()));
+        let is_set = |name| options.get(name).is_some();
+        let is_stranded =
+            |(_, program): &(u32, Program)| program.contained && program.wrapper.is_empty();
+        Inherited {
+            output: OutputRules {
+                label: if is_set("label") { Label::Srun } else { Label::None },
+                buffering: if is_set("unbuffered") { Buffering::None } else { Buffering::Held },
+                stdout: pattern("output"),
+                stderr: pattern("error"),
+            },
+            variables: own.and_then(|own| cpus_variable(&own.options)).into_iter().collect(),
+            needs_step: is_set("container") || launch.programs.programs.iter().any(is_stranded),
+        }
+    }
+
+    /// What the keepers' step takes over, after [`Inheritance::learn`]. `hosts` are all its nodes.
+    pub fn for_keepers(&self, hosts: &[String]) -> SrunOptions {
+        let mut srun = SrunOptions::default();
+        srun.arguments.extend(self.cluster.iter().map(|name| format!("--clusters={name}").into()));
+        let own = hosts.first().and_then(|host| self.component_on(host));
+        let Some(Component { options, gpus }) = own.or(self.components.first()) else {
+            return srun;
+        };
+        srun.arguments.extend(arguments(options, &OF_KEEPERS, true));
+        let has_gpus = |host| {
+            self.pools
+                .get()
+                .and_then(|pools| pools.of_host.get(host))
+                .is_some_and(|pool| !pool.is_empty())
+        };
+        if let Some(request) = gpus.as_ref().filter(|_| hosts.iter().all(has_gpus)) {
+            srun.arguments.extend(arguments(options, &["gres"], false));
+            srun.take_all_gpus(&request.kind);
+        }
+        srun
+    }
+
+    /// The soft limit on open files that the user has set, before `srun` raised its own.
+    pub fn descriptor_limit(&self) -> Option<u64> {
+        let text = str::from_utf8(variable(&self.limits, "SLURM_RLIMIT_NOFILE")?).ok()?;
+        text.trim_start_matches('U').parse().ok()
     }
 
     /// After [`Inheritance::learn`].
@@ -183,25 +238,26 @@ impl Inheritance {
             legacy.contained = options.get("container").is_some();
         }
         let Some(Component { options, gpus }) = own else { return legacy };
-        if options.get("cpus-per-task").is_some() || options.cpus_per_task() > 1 {
-            legacy
-                .variables
-                .push(format!("SLURM_CPUS_PER_TASK={}", options.cpus_per_task()).into());
-        }
+        legacy.variables.extend(cpus_variable(options));
         let grant = self.pools.get().zip(gpus.as_ref());
         let grant = grant.and_then(|(pools, request)| pools.grant(request, launch));
         legacy.arguments.extend(arguments(options, &RESOURCES, grant.is_none()));
         match grant {
             Some(grant) => {
-                legacy.arguments.extend(grant.arguments.into_iter().map(OsString::from));
+                legacy.arguments.extend(grant.srun.arguments);
                 legacy.variables.extend(grant.variable.map(Bytes::from));
-                legacy.environment.extend(grant.option);
+                legacy.environment.extend(grant.srun.environment);
                 legacy.spares = grant.spares;
             }
             None => legacy.arguments.extend(arguments(options, &GPUS, true)),
         }
         legacy
     }
+}
+
+fn cpus_variable(options: &Options) -> Option<Bytes> {
+    let is_given = options.get("cpus-per-task").is_some() || options.cpus_per_task() > 1;
+    is_given.then(|| format!("SLURM_CPUS_PER_TASK={}", options.cpus_per_task()).into())
 }
 
 fn arguments(parent: &Options, names: &[&str], with_gpus: bool) -> impl Iterator<Item = OsString> {

@@ -2,19 +2,18 @@
 //!
 //! Whatever could block, such as the controller, a file or a fork, gets a thread of its own.
 
-pub mod allocation;
 mod gpus;
 pub mod inheritance;
-pub mod job;
+
 pub mod plan;
 mod srun;
 
-use super::{Launcher, Policy, Reporter, prepare};
+use super::{Family, Launcher, Reporter, allocation, delegate, job, prepare};
 use crate::engine::launch::{JobState, Launch, LaunchEnd, Report, SpawnId, Stop};
-use crate::model::{Exit, Key, Proc, SpawnRequest, WorldId};
-use crate::net::rendezvous::Cluster;
+use crate::model::{Exit, Proc, SpawnRequest, WorldId};
+
+use crate::os::signal;
 use crate::os::worker::Worker;
-use crate::os::{self, signal};
 use crate::slurm::{self, controller};
 use crate::wire::local::Role;
 use plan::Template;
@@ -25,21 +24,11 @@ use std::thread::JoinHandle;
 pub struct StepLauncher {
     /// How to launch children, or why that is impossible.
     template: Result<Arc<Template>, String>,
+    /// Without one, each child begins its own.
     family: Option<Family>,
     report: Reporter,
     resolver: Worker,
     children: HashMap<SpawnId, (Arc<srun::Child>, JoinHandle<()>)>,
-}
-
-/// The family that children join. Without one, each child begins its own.
-pub struct Family {
-    pub root: WorldId,
-    pub port: u16,
-    pub key: Key,
-    pub cluster: Cluster,
-    pub policy: Option<Policy>,
-    pub wrapper: Vec<String>,
-    pub trace: bool,
 }
 
 impl StepLauncher {
@@ -63,24 +52,6 @@ impl StepLauncher {
         self.children.drain().for_each(|(_, (_, thread))| _ = thread.join());
     }
 
-    /// Reports what `work` gives. If it has no thread or panics, reports what `failed` makes of that.
-    fn delegate(
-        &self,
-        failed: impl Fn(String) -> Report + Copy + Send + 'static,
-        work: impl FnOnce() -> Report + Send + 'static,
-    ) -> Option<JoinHandle<()>> {
-        let report = self.report.clone();
-        let run = move || {
-            let outcome = os::guard(None, || Some(work()));
-            report(outcome.unwrap_or_else(|| failed("internal error".into())));
-        };
-        let refused = |error: &std::io::Error| {
-            let why = os::describe(error);
-            (self.report)(failed(format!("cannot start a thread: {why}; see `ulimit -u`")));
-        };
-        signal::spawn_thread("brood worker", run).inspect_err(refused).ok()
-    }
-
     fn inheritance(&self) -> Option<Arc<inheritance::Inheritance>> {
         self.template.as_ref().ok()?.inheritance.clone()
     }
@@ -100,7 +71,7 @@ impl Launcher for StepLauncher {
             Ok((request, demands))
         };
         let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
-        self.delegate(failed, move || Report::Prepared { spawn, outcome: prepare() });
+        delegate(&self.report, failed, move || Report::Prepared { spawn, outcome: prepare() });
     }
 
     fn start(&mut self, spawn: SpawnId, launch: Launch) {
@@ -113,7 +84,9 @@ impl Launcher for StepLauncher {
             Err(reason) => return (self.report)(failed(reason)),
         };
         let role = match &self.family {
-            Some(family) => Role::Join { job: family.root.job, port: family.port, key: family.key },
+            Some(Family { root, port, key, pmi, .. }) => {
+                Role::Join { job: root.job, port: *port, key: *key, pmi: *pmi }
+            }
             None => Role::Lead(launch.programs.clone()),
         };
         let errand = srun::Errand {
@@ -132,7 +105,7 @@ impl Launcher for StepLauncher {
         let run =
             move || watched.run(errand).map_or_else(failed, |end| Report::Ended { spawn, end });
         self.children.retain(|_, (_, thread)| !thread.is_finished());
-        if let Some(thread) = self.delegate(failed, run) {
+        if let Some(thread) = delegate(&self.report, failed, run) {
             self.children.insert(spawn, (child, thread));
         }
     }
@@ -160,20 +133,20 @@ impl Launcher for StepLauncher {
             return (self.report)(Report::Job(Err("the controller was not asked".into())));
         };
         let inheritance = self.inheritance();
-        let check = move || -> Result<_, controller::Error> {
+        let check = move || -> Result<_, slurm::Error> {
             let records = controller::jobs(id, 0)?;
             let record = records.iter().find(|job| job.id == id);
-            let record = record.ok_or(controller::Error::UnknownJob)?;
+            let record = record.ok_or(slurm::Error::UnknownJob)?;
             let needs =
                 |host: &str| inheritance.as_ref().map(|from| from.needs(host)).unwrap_or_default();
             Ok(match record.ending {
                 Some(why) => JobState::Ending(why.into()),
                 None if record.suspended => JobState::Suspended,
-                None => JobState::Running(allocation::current_hosts(id, needs)?),
+                None => JobState::Running(allocation::current_hosts(nodes_of(id), needs)?),
             })
         };
         let answer = move || Report::Job(check().map_err(|error| error.to_string()));
-        self.delegate(|why| Report::Job(Err(why)), answer);
+        delegate(&self.report, |why| Report::Job(Err(why)), answer);
     }
 
     fn resolve(&mut self, host: String) {
@@ -185,19 +158,14 @@ impl Launcher for StepLauncher {
     }
 
     fn find_hubs(&mut self, known: Vec<WorldId>) {
-        let Some(Family { cluster, root, .. }) = &self.family else {
-            return (self.report)(Report::Hubs(None));
-        };
-        let (cluster, id) = (cluster.clone(), root.job);
-        let search = move || {
-            let steps = job::Job::by_id(id).and_then(|job| job.steps()).ok()?;
-            let mut others = job::families(&steps);
-            others.retain(|family| !known.contains(&family.root.world()));
-            let find = |family: &job::Family| {
-                family.find(&cluster).inspect_err(|why| log::info!("{why}")).ok().flatten()
-            };
-            Some(others.iter().filter_map(find).collect())
-        };
-        self.delegate(|_| Report::Hubs(None), move || Report::Hubs(search()));
+        match &self.family {
+            Some(family) => job::find_hubs(family, known, &self.report),
+            None => (self.report)(Report::Hubs(None)),
+        }
     }
+}
+
+/// Asks the controller for the nodes of a job, whose components have consecutive ids.
+pub fn nodes_of(job: u32) -> impl Fn(Option<u32>) -> Result<Vec<(String, u32)>, slurm::Error> {
+    move |component| controller::nodes(job + component.unwrap_or(0))
 }

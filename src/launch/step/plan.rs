@@ -6,10 +6,11 @@
 
 use super::inheritance::{Inheritance, Legacy};
 use crate::engine::launch::Launch;
-use crate::model::Program;
+use crate::launch::environment::{is_heritable, suits_srun};
+use crate::launch::job::FAMILY_MARK;
 use crate::os::fd;
-use crate::slurm::StepId;
-use crate::wire::local::{CHILD_VARIABLE, RANKS_VARIABLE, SCRIPT_VARIABLE};
+
+use crate::wire::local::{RANKS_VARIABLE, SCRIPT_VARIABLE};
 use bytes::Bytes;
 use std::ffi::OsString;
 use std::fs::File;
@@ -21,9 +22,6 @@ use std::sync::Arc;
 
 /// Slurm refuses a longer multi-prog file.
 const MULTI_PROG_BYTES: usize = 60_000;
-
-/// Marks a child step's command line, which Slurm records, with the step whose hub it belongs to.
-const FAMILY_MARK: &str = "--comment=brood-family:";
 
 /// What a shell runs if its container has the step's variables, but not the task's.
 const NO_SCRIPT: &str = "echo 'a spawn under --container needs Slurm 23.02 or later' >&2; exit 127";
@@ -93,9 +91,7 @@ impl Plan {
         let heritable = launch.environment.iter().filter(|entry| is_heritable(entry)).cloned();
         let mut variables: Vec<_> = heritable.chain(variables).collect();
 
-        let needs_shell =
-            |(_, program): &(u32, Program)| program.contained || !program.wrapper.is_empty();
-        let by_shell = contained || launch.programs.programs.iter().any(needs_shell);
+        let by_shell = contained || launch.programs.need_shell();
         let multi_prog =
             (launch.counts.len() > 1 && !by_shell).then(|| multi_prog(template, &counts));
         let multi_prog = multi_prog.transpose()?;
@@ -138,45 +134,4 @@ fn multi_prog(template: &Template, counts: &[u32]) -> io::Result<Vec<u8>> {
         next += count;
     }
     Ok(if text.len() > MULTI_PROG_BYTES { line(0, next) } else { text })
-}
-
-fn starts_with_any(name: &[u8], prefixes: &[&str]) -> bool {
-    prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
-}
-
-/// Most of Slurm's variables are options of `srun`, and the parent's would break the child. These
-/// only find the cluster, or fill in output file names.
-fn suits_srun(name: &[u8]) -> bool {
-    let kept = [
-        "SLURM_CONF",
-        "SLURM_JWT",
-        "SLURM_SACK_",
-        "SLURM_WORKING_CLUSTER",
-        "SLURM_STEPMGR",
-        "SLURM_ARRAY_",
-    ];
-    starts_with_any(name, &kept) || !starts_with_any(name, &["SLURM", "SRUN", CHILD_VARIABLE])
-}
-
-/// Whether a child gets this `NAME=value` of its parent: all but what is true of one step only.
-pub fn is_heritable(entry: &[u8]) -> bool {
-    let of_job = [
-        "SLURM_JOB_",
-        "SLURM_ARRAY_",
-        "SLURM_SUBMIT_",
-        "SLURM_CLUSTER_NAME=",
-        "SLURM_CONF",
-        "SLURM_STEPMGR=",
-    ];
-    let of_step = ["SLURM", "SRUN", "_SLURM_SPANK_OPTION_", CHILD_VARIABLE];
-    let of_slingshot =
-        ["SLINGSHOT_VNIS=", "SLINGSHOT_SVC_IDS=", "SLINGSHOT_DEVICES=", "SLINGSHOT_TCS="];
-    starts_with_any(entry, &of_job)
-        || !starts_with_any(entry, &of_step) && !starts_with_any(entry, &of_slingshot)
-}
-
-/// The first step of the family that a step belongs to, if it is one of brood's.
-pub fn family_of(step: StepId, command_line: &str) -> StepId {
-    let mark = command_line.split(' ').find_map(|word| word.strip_prefix(FAMILY_MARK));
-    StepId { step: mark.and_then(|number| number.parse().ok()).unwrap_or(step.step), ..step }
 }

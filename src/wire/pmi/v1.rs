@@ -10,14 +10,21 @@ use std::io::Write;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verb {
-    Init { version: u8, subversion: u8 },
+    /// What a client at `PMI_PORT` opens with.
+    InitAck,
+    Init {
+        version: u8,
+        subversion: u8,
+    },
     Maxes,
     Appnum,
     Name,
     Universe,
     Put,
     Get,
-    Barrier { tag: u32 },
+    Barrier {
+        tag: u32,
+    },
     Publish,
     Unpublish,
     Lookup,
@@ -67,6 +74,7 @@ pub fn decode(line: &Bytes) -> Result<Incoming, Malformed> {
                 return refuse(offer, format!("init pmi_version={other}"));
             }
         },
+        b"initack" => (Verb::InitAck, Request::Identify),
         b"get_maxes" => (Verb::Maxes, Request::Identify),
         b"get_appnum" => (Verb::Appnum, Request::Identify),
         b"get_my_kvsname" => (Verb::Name, Request::Identify),
@@ -213,6 +221,7 @@ pub fn encode(verb: &Verb, reply: &Reply, out: &mut Vec<u8>) {
         Verb::Finalize => "finalize_ack",
         Verb::Unknown => "error",
         Verb::Abort => return,
+        Verb::InitAck => return encode_initack(reply, out),
     };
     let text = match reply {
         Reply::Value(value) => Some((" value=", value)),
@@ -252,4 +261,15 @@ pub fn encode(verb: &Verb, reply: &Reply, out: &mut Vec<u8>) {
         out.extend_from_slice(value);
     }
     out.push(b'\n');
+}
+
+/// Clients take the first word after `cmd=set` for the value that they expect next.
+fn encode_initack(reply: &Reply, out: &mut Vec<u8>) {
+    let _ = match reply {
+        Reply::Identity { proc, size, .. } => {
+            let rank = proc.rank;
+            write!(out, "cmd=initack\ncmd=set size={size}\ncmd=set rank={rank}\ncmd=set debug=0\n")
+        }
+        _ => writeln!(out, "cmd=initack rc=1"),
+    };
 }

@@ -3,9 +3,10 @@
 use super::net::{Delivery, FIRST_HUB_PORT, LOCAL};
 use super::{Actor, Asker, KEY, Sim};
 use slurm_brood::engine::node::{Action, Event, Examination, Node, Setup, Survey};
+use slurm_brood::model::Pmi;
 use slurm_brood::model::*;
 use slurm_brood::wire::link::{Message, NodeId, Up};
-use slurm_brood::wire::local::HubContact;
+use slurm_brood::wire::local::{HubContact, Origin};
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
@@ -54,7 +55,14 @@ impl Sim {
         for node in 0..layout.nodes() {
             let (index, ranks) = (self.servers.len(), layout.ranks_on(node).collect::<Vec<_>>());
             let engine = Node::new(Setup {
-                contact: HubContact { world, port: FIRST_HUB_PORT + hub as u16, key: KEY, spawned },
+                contact: HubContact {
+                    world,
+                    port: FIRST_HUB_PORT + hub as u16,
+                    key: KEY,
+                    spawned,
+                    pmi: Pmi::Descriptor,
+                    origin: Origin::Stepd,
+                },
                 hub: Ipv4Addr::LOCALHOST.into(),
                 hostname: layout.name(node),
                 port: index as u16,

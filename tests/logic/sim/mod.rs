@@ -73,7 +73,7 @@ pub struct Sim {
 }
 
 pub fn step(step: u32) -> WorldId {
-    WorldId { job: JOB, number: step }
+    WorldId::of_step(JOB, step)
 }
 
 pub fn proc(world: u32, rank: u32) -> Proc {
@@ -114,7 +114,7 @@ impl Sim {
         let host = |name| Host { name, slots: 4, ..Host::default() };
         self.slurm.hosts = hosts(layout.nodes().max(2)).into_iter().map(host).collect();
         let id = self.create_step(self.hubs.len(), None, layout.clone());
-        let limited = |spare| Descriptors { limit: spare, spare };
+        let limited = |spare| Descriptors { limit: spare, spare, per_world: 2 };
         let hub = Hub::new(hub::Setup {
             id,
             layout,

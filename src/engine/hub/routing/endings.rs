@@ -68,6 +68,11 @@ impl Hub {
                 Some(spawn) => {
                     self.spawns.fail(&mut self.cx, &mut self.slots, spawn, Why::Refused(reason));
                 }
+                None if world.is_forked() => {
+                    let program = &world.description().program;
+                    self.account.explain(format!("cannot start {program}: {reason}"), false);
+                    self.account.note_status(NOT_STARTED, true);
+                }
                 None => {
                     self.cx.act(Action::Started(Err(reason)));
                     self.account.note_status(NOT_STARTED, true);
@@ -126,13 +131,20 @@ impl Hub {
     }
 
     pub(super) fn kill_family(&mut self, reason: String, status: u8) {
+        if self.kill_everything(&reason, status) {
+            self.account.say(&mut self.cx, reason);
+        }
+    }
+
+    /// False if nothing was left to kill.
+    pub(super) fn kill_everything(&mut self, reason: &str, status: u8) -> bool {
         let live = self.worlds.select(|world| world.is_live());
         let connected = live.into_iter().flat_map(|id| self.worlds.connected_to(id));
         let victims: BTreeSet<_> = connected.chain(self.spawns.parents()).collect();
         if !victims.is_empty() {
-            self.kill_all(&victims, None, &reason, status);
-            self.account.say(&mut self.cx, reason);
+            self.kill_all(&victims, None, reason, status);
         }
+        !victims.is_empty()
     }
 
     /// Kills a world of this hub, with the spawn that is making it and those that it has asked for.
@@ -149,14 +161,18 @@ impl Hub {
     fn conclude(&mut self, id: WorldId) {
         let Some(world) = self.worlds.get_mut(id) else { return };
         let (cx, slots) = (&mut self.cx, &mut self.slots);
-        if let Some((spawn, end)) = world.description().spawn.zip(world.outcome()) {
-            if !world.is_killed() && !world.is_unstarted() {
-                self.account.note_status(end.exit.status(), true);
-                let expected = world.signalled().is_some() || self.job.ending().is_some();
-                if !expected && !end.complaints.is_empty() {
-                    cx.act(Action::Print { text: end.complaints.clone().into(), stdout: false });
-                }
+        let spawn = world.description().spawn;
+        if let Some(end) = world.outcome().filter(|_| !world.is_killed() && !world.is_unstarted()) {
+            match spawn {
+                Some(_) => self.account.note_status(end.exit.status(), true),
+                None => self.account.note_own_status(end.exit.status()),
             }
+            let expected = world.signalled().is_some() || self.job.ending().is_some();
+            if !expected && !end.complaints.is_empty() {
+                cx.act(Action::Print { text: end.complaints.clone().into(), stdout: false });
+            }
+        }
+        if let Some(spawn) = spawn {
             self.spawns.fail(cx, slots, spawn, Why::Cancelled);
             self.spawns.remove(slots, spawn);
         }

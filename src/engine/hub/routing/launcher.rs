@@ -5,7 +5,7 @@ use crate::engine::hub::Action;
 use crate::engine::hub::context::{Requester, Timer};
 use crate::engine::hub::spawns::{Outcome, Why};
 use crate::engine::hub::symptom::Symptom;
-use crate::engine::launch::{Command, LaunchEnd, Report};
+use crate::engine::launch::{Command, FIRST_WORLD, LaunchEnd, Report};
 use crate::model::{Exit, Failure, Proc, Reply, WorldId};
 use std::time::Duration;
 
@@ -32,6 +32,7 @@ impl Hub {
             // A world that has joined this hub says so through its nodes.
             Report::Started { .. } => {}
             Report::Stopped { spawn, stopped } => self.spawns.set_stopped(spawn, stopped),
+            Report::Ended { spawn: FIRST_WORLD, end } => self.launch_ended(self.worlds.root(), end),
             Report::Ended { spawn, end } => {
                 self.spawns.launch_ended(cx, (&mut self.job, slots), spawn, end);
             }

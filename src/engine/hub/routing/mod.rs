@@ -6,6 +6,7 @@ mod hubs;
 mod launcher;
 mod nodes;
 mod requests;
+mod signals;
 
 use super::account::Account;
 use super::addresses::Addresses;
@@ -135,6 +136,7 @@ impl Hub {
                 }
             }
             Event::Interrupted(reason, status) => self.kill_family(reason, status),
+            Event::Signalled(signal) => self.signalled(signal),
             Event::Refused(reason) => {
                 for id in self.worlds.select(|world| !world.roster().all_have_joined()) {
                     self.note(id, Symptom::Failed(reason.clone()));
@@ -200,6 +202,7 @@ impl Hub {
             | Timer::Patience(_)
             | Timer::Inquest(_)
             | Timer::Reaction(_)
+            | Timer::Interrupt
             | Timer::JobAnswer => {}
         }
     }

@@ -1,15 +1,14 @@
-//! What brood reads of slurm.conf, and its own files beside that.
+//! What brood reads of slurm.conf.
 
 use super::ffi;
 use super::library::{function, take};
-use crate::model::Settings;
-use crate::net::munge::Munge;
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
-use crate::os::{self, c};
+use crate::os::c;
+use crate::slurm::site::{self, Site};
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// slurm.conf, as this process read it.
 pub fn conf() -> Option<&'static ffi::slurm_conf_t> {
@@ -32,63 +31,32 @@ pub fn conf_path(file: &str) -> PathBuf {
     let main = conf().map(|conf| PathBuf::from(unsafe { c::string(conf.slurm_conf) }));
     let path = extra.map(|path| PathBuf::from(path.to_string_lossy().as_ref()));
     let path = path.or_else(|| Some(main.as_ref()?.with_file_name(file)));
-    // The controller hands out Slurm's own files, such as plugstack.conf, and none of brood's.
-    let configless = path.iter().chain(&main).any(|path| is_fetched(path));
-    path.filter(|path| !configless || path.exists())
-        .unwrap_or_else(|| Path::new("/etc/slurm").join(file))
+    site::own_file(file, path, main.as_deref())
 }
 
-/// Whether this lies where a configless host keeps what the controller has sent: in a command's
-/// memory, in slurmd's spool directory, or in that of sackd or behind slurmd's link under /run.
-fn is_fetched(file: &Path) -> bool {
-    let place = file.parent().unwrap_or(file);
-    place.starts_with("/proc")
-        || place.ends_with("conf-cache")
-        || place.starts_with("/run") && place.ends_with("conf")
-}
-
-/// The site's `brood.conf`, overridden by this process's `BROOD_*` variables.
-pub fn settings() -> Result<Settings, String> {
-    let (mut settings, path) = (Settings::default(), conf_path("brood.conf"));
-    match os::read_text_file(&path) {
-        Ok(text) => settings.read_file(&text).map_err(|why| format!("{}:{why}", path.display()))?,
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-        Err(error) => {
-            return Err(format!("cannot read {}: {}", path.display(), os::describe(&error)));
-        }
-    }
-    settings.read_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))?;
-    Ok(settings)
-}
-
-/// What the rendezvous needs of slurm.conf.
-pub fn cluster() -> Result<Cluster, String> {
-    let conf = conf().ok_or("Slurm's configuration is not loaded")?;
+/// Absent unless this process has read slurm.conf.
+pub fn loaded_site() -> Option<Site> {
+    let conf = conf()?;
     // SAFETY: the strings are NULL or valid, and the range is NULL or two numbers.
-    let (cluster, auth, range) = unsafe {
+    let (cluster, auth, tracker, range) = unsafe {
         (
             c::string(conf.cluster_name),
             c::string(conf.authinfo),
+            c::string(conf.proctrack_type),
             conf.srun_port_range.cast::<[u16; 2]>().as_ref(),
         )
     };
-    let socket = auth
-        .split(',')
-        .find_map(|item| item.strip_prefix("socket=").or(item.starts_with('/').then_some(item)));
-    Ok(Cluster {
-        cluster,
-        slurm_user: conf.slurm_user_id,
-        ports: range
-            .filter(|range| range[0] > 0)
-            .map_or(ports::DEFAULT_RANGE, |&[low, high]| low..=high),
-        munge: Munge { socket: socket.and_then(|socket| CString::new(socket).ok()) },
+    let ports = range.filter(|range| range[0] > 0).map(|&[low, high]| low..=high);
+    Some(Site {
+        cluster: Cluster {
+            cluster,
+            slurm_user: conf.slurm_user_id,
+            ports: ports.unwrap_or(ports::DEFAULT_RANGE),
+            munge: site::munge(&auth),
+        },
+        freezes_suspended_jobs: tracker.contains("cgroup"),
+        settings_file: Some(conf_path(site::SETTINGS_FILE)),
     })
-}
-
-/// Whether a suspended job is in a frozen cgroup, where no part of it can act or be made to end.
-pub fn freezes_suspended_jobs() -> bool {
-    // SAFETY: the field is NULL or a string.
-    conf().is_some_and(|conf| unsafe { c::string(conf.proctrack_type) }.contains("cgroup"))
 }
 
 pub fn has_task_plugin(name: &str) -> bool {
@@ -123,12 +91,4 @@ pub fn node_address(name: &str) -> Option<IpAddr> {
 pub fn name_and_admin() -> Option<(String, u32)> {
     // SAFETY: the name is NULL or a string.
     conf().map(|conf| (unsafe { c::string(conf.cluster_name) }, conf.slurm_user_id))
-}
-
-#[test]
-fn the_copies_of_a_configless_host_are_told_from_a_sites_files() {
-    let fetched = |file| is_fetched(Path::new(file));
-    assert!(fetched("/proc/71/fd/3") && fetched("/var/spool/slurmd/conf-cache/slurm.conf"));
-    assert!(fetched("/run/slurm/conf/slurm.conf") && fetched("/run/slurm-one/conf/slurm.conf"));
-    assert!(!fetched("/etc/slurm/slurm.conf") && !fetched("/opt/slurm/conf/slurm.conf"));
 }

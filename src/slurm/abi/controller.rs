@@ -3,56 +3,9 @@
 use super::library::{function, required};
 use super::{expand_hosts, ffi};
 use crate::os::c::{array, string};
-use crate::slurm::StepId;
+use crate::slurm::{Error, JobRecord, StepId, StepRecord};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("no such job")]
-    UnknownJob,
-    #[error("{0}")]
-    Other(String),
-}
-
-impl From<String> for Error {
-    fn from(why: String) -> Self {
-        Self::Other(why)
-    }
-}
-
-/// A regular step: not the batch, extern or interactive one, nor one that is still pending.
-#[derive(Clone, Debug)]
-pub struct StepRecord {
-    /// In a heterogeneous job, the job of the component.
-    pub id: StepId,
-    pub name: String,
-    pub owner: u32,
-    pub tasks: u32,
-    pub nodes: String,
-    pub seconds: u64,
-    pub srun_host: String,
-    pub command_line: String,
-}
-
-#[derive(Clone, Debug)]
-pub struct JobRecord {
-    pub id: u32,
-    /// The first component of a heterogeneous job; else `id`.
-    pub leader: u32,
-    pub owner: u32,
-    /// The id of its array, if it is in one.
-    pub array: Option<u32>,
-    /// Its index in that array; absent for the record of all tasks that are still pending.
-    pub task: Option<u32>,
-    /// Those pending tasks, as `3-9:2%4`.
-    pub pending_tasks: String,
-    pub pending: bool,
-    pub suspended: bool,
-    /// Why it is ending or has ended, to follow the words "job 12".
-    pub ending: Option<&'static str>,
-    pub finished: bool,
-}
 
 pub struct Gres {
     /// What was asked for the job as a whole, as `gres/gpu:4`.

@@ -1,35 +1,10 @@
-//! The id of a step, and the step that `srun` is about to launch.
+//! The step that `srun` is about to launch.
 
 use super::{expand_hosts, ffi};
-use crate::model::{Layout, WorldId};
+use crate::model::Layout;
 use crate::os::c::{array, string};
+use crate::slurm::StepId;
 use std::ffi::c_void;
-use std::fmt;
-
-/// A step of a job. The steps of a heterogeneous job go by its first component's id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct StepId {
-    pub job: u32,
-    pub step: u32,
-}
-
-impl StepId {
-    /// The world that a step's tasks make up has the step's number.
-    pub fn world(self) -> WorldId {
-        WorldId { job: self.job, number: self.step }
-    }
-
-    /// The reverse of [`StepId::world`].
-    pub fn of(world: WorldId) -> Self {
-        Self { job: world.job, step: world.number }
-    }
-}
-
-impl fmt::Display for StepId {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}.{}", self.job, self.step)
-    }
-}
 
 pub struct NewStep {
     pub id: StepId,

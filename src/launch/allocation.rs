@@ -1,10 +1,12 @@
-//! The job's nodes and task slots, from `srun`'s environment where that can be trusted, so that a
+//! The job's nodes and task slots, from this process's environment where that can be trusted, so that a
 //! launch asks the controller nothing.
 
-use crate::engine::placement::Slots;
-use crate::model::{Allocation, Host, Layout, TaskNeeds, variable};
-use crate::os::{self, procfs};
-use crate::slurm::{conf, controller, expand_hosts};
+use crate::model::{Host, TaskNeeds, node_names, variable};
+use crate::os::procfs;
+use crate::slurm::Error;
+
+/// The name and the number of CPUs of each node of a component.
+type Nodes = Result<Vec<(String, u32)>, Error>;
 
 /// Expands Slurm's `4(x2),1`.
 fn counts(text: &str) -> Option<Vec<u32>> {
@@ -17,32 +19,14 @@ fn counts(text: &str) -> Option<Vec<u32>> {
     Some(counts)
 }
 
-/// `srun --no-alloc` makes up a job id from here up.
-const FIRST_UNALLOCATED_JOB: u32 = 0xffff_0000;
-
-/// The job's slots. If they cannot be read, the step's own stand for them until they can.
-pub fn discover(job: u32, layout: &Layout, needs: impl Fn(&str) -> TaskNeeds) -> Slots {
-    let most_per_host = conf().map_or(512, |conf| conf.max_tasks_per_node.into());
-    match first_hosts(job, needs) {
-        Ok(hosts) => return Slots::new(Allocation { hosts, most_per_host }),
-        Err(_) if job >= FIRST_UNALLOCATED_JOB => {}
-        Err(why) => os::say(&format!(
-            "cannot read the nodes of job {job} ({why}), so MPI_UNIVERSE_SIZE counts only this step"
-        )),
-    }
-    let slots = |node| layout.ranks_on(node).count() as u32;
-    let host = |node| Host { name: layout.name(node), slots: slots(node), ..Host::default() };
-    Slots::guessed(Allocation { hosts: (0..layout.nodes()).map(host).collect(), most_per_host })
-}
-
 /// The hosts that the job has now, by the controller's word.
 pub fn current_hosts(
-    job: u32,
+    nodes_of: impl Fn(Option<u32>) -> Nodes,
     needs: impl Fn(&str) -> TaskNeeds,
-) -> Result<Vec<Host>, controller::Error> {
+) -> Result<Vec<Host>, Error> {
     let mut hosts = Vec::new();
     for component in components() {
-        for (name, cpus) in nodes_of(job, component)? {
+        for (name, cpus) in nodes_of(component)? {
             let needs = needs(&name);
             hosts.push(Host { slots: cpus / needs.cpus, name, component, cpus, needs });
         }
@@ -50,22 +34,18 @@ pub fn current_hosts(
     Ok(hosts)
 }
 
-fn components() -> Vec<Option<u32>> {
+pub fn components() -> Vec<Option<u32>> {
     let count = std::env::var("SLURM_HET_SIZE").ok().and_then(|size| size.parse::<u32>().ok());
     count.map_or(vec![None], |count| (0..count).map(Some).collect())
 }
 
-/// The components of a heterogeneous job have consecutive ids.
-fn nodes_of(job: u32, component: Option<u32>) -> Result<Vec<(String, u32)>, controller::Error> {
-    controller::nodes(job + component.unwrap_or(0))
-}
-
 /// A slot is room for one task of a host's `cpus_per_task`. A job that asked for fewer tasks than
 /// that, as one on whole nodes may, has as many slots as it asked for.
-fn first_hosts(
+pub fn first_hosts(
     job: u32,
+    nodes_of: impl Fn(Option<u32>) -> Nodes,
     needs: impl Fn(&str) -> TaskNeeds,
-) -> Result<Vec<Host>, controller::Error> {
+) -> Result<Vec<Host>, Error> {
     // srun overwrites the job's variables with its step's, so the job's are read as they were.
     let original = procfs::entries("self", "environ").unwrap_or_default();
     let inherited = |name: &str| Some(String::from_utf8_lossy(variable(&original, name)?));
@@ -78,11 +58,11 @@ fn first_hosts(
         let suffix = component.map(|index| format!("_HET_GROUP_{index}")).unwrap_or_default();
         let of_job = |name: &str| inherited(&format!("{name}{suffix}")).filter(|_| in_job);
         let listed = || {
-            let names = expand_hosts(&of_job("SLURM_JOB_NODELIST")?)?;
+            let names = node_names(&of_job("SLURM_JOB_NODELIST")?)?;
             let cpus = counts(&of_job("SLURM_JOB_CPUS_PER_NODE")?)?;
             (names.len() == cpus.len()).then(|| names.into_iter().zip(cpus).collect())
         };
-        let nodes: Vec<_> = listed().map_or_else(|| nodes_of(job, component), Ok)?;
+        let nodes: Vec<_> = listed().map_or_else(|| nodes_of(component), Ok)?;
         let tasks = of_job("SLURM_TASKS_PER_NODE").and_then(|text| counts(&text));
         let tasks =
             tasks.filter(|tasks| !in_step && tasks.len() == nodes.len()).unwrap_or_default();

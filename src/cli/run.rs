@@ -1,0 +1,160 @@
+//! `brood run`.
+
+use crate::engine::binding::Width;
+use crate::model::output::Label;
+use crate::model::{Command, join_pair};
+use crate::{os, run};
+use bytes::Bytes;
+use clap::{Parser, value_parser};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::process::ExitCode;
+
+/// Run an MPI program, with no need for the plugin
+///
+/// In a job it uses the job's nodes, as one step however often the program spawns. Outside a job it
+/// runs on this host. Several programs, apart by ` : `, make up one world. Each after the first may
+/// have its own -n, --hosts, --hostfile, --wdir and --env.
+#[derive(clap::Args)]
+pub struct Options {
+    /// Put this many ranks on each node in turn
+    #[arg(long, value_name = "N", visible_alias = "ntasks-per-node", value_parser = value_parser!(u32).range(1..))]
+    ppn: Option<u32>,
+
+    /// The CPUs that each rank counts for, and is bound to by --bind-to [default: the job's]
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    cpus_per_task: Option<u32>,
+
+    /// Give each rank this many of the job's GPUs [default: the job's, or else all to each]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    gpus_per_task: Option<u32>,
+
+    /// Bind each rank to its own part of its node
+    #[arg(long, value_name = "PART", default_value = "none")]
+    bind_to: Part,
+
+    /// Start each line of output with its rank
+    #[arg(short, long)]
+    label: bool,
+
+    /// Pass output on at once, not in whole lines
+    #[arg(short, long)]
+    unbuffered: bool,
+
+    /// Kill all ranks after this long
+    #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
+    timeout: Option<u32>,
+
+    #[command(flatten)]
+    first: Program,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    None,
+    Hwthread,
+    Core,
+    Socket,
+}
+
+#[derive(Parser)]
+#[command(name = "brood run ... :", no_binary_name = true, about = None, long_about = None)]
+struct Program {
+    /// The number of ranks [default: the job's tasks; outside a job, or among several programs, 1]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    ntasks: Option<u32>,
+
+    /// Nodes of the job, as n1,n2 or n[1-4]. Counts, as in n1:2,n2, are followed in turn
+    #[arg(
+        short = 'H',
+        long,
+        value_name = "LIST",
+        visible_short_alias = 'w',
+        conflicts_with = "hostfile"
+    )]
+    hosts: Option<OsString>,
+
+    /// The same from a file
+    #[arg(long, value_name = "FILE")]
+    hostfile: Option<OsString>,
+
+    /// The working directory
+    #[arg(long, value_name = "DIR", visible_alias = "chdir")]
+    wdir: Option<OsString>,
+
+    /// Set a variable. Ranks have all of this shell's besides
+    #[arg(short = 'x', long, value_name = "NAME=VALUE")]
+    env: Vec<OsString>,
+
+    /// The program and its arguments, and after each ` : ` another
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    words: Vec<OsString>,
+}
+
+pub fn bytes(word: OsString) -> Bytes {
+    word.into_vec().into()
+}
+
+/// `NAME=value` as it is, or else this process's variable of that name, if it has one.
+pub fn assignment(word: OsString) -> Option<Bytes> {
+    if word.as_encoded_bytes().contains(&b'=') {
+        return Some(bytes(word));
+    }
+    Some(join_pair(word.as_encoded_bytes(), std::env::var_os(&word)?.as_encoded_bytes()))
+}
+
+pub fn run(options: Options) -> ExitCode {
+    let Options { first, .. } = options;
+    let variables = first.env.iter().cloned().filter_map(assignment).collect();
+    let (mut commands, mut next) =
+        (Vec::<Command>::new(), Some(Program { env: Vec::new(), ..first }));
+    while let Some(program) = next {
+        let (command, rest) = read(program, commands.first());
+        commands.push(command);
+        next = rest.map(Program::parse_from);
+    }
+    let binding = match options.bind_to {
+        Part::None => None,
+        Part::Hwthread => Some(Width::Threads),
+        Part::Core => Some(Width::Cores),
+        Part::Socket => Some(Width::Socket),
+    };
+    exit_code(run::run(&run::Options {
+        commands,
+        variables,
+        per_node: options.ppn,
+        cpus_per_task: options.cpus_per_task,
+        gpus_per_task: options.gpus_per_task,
+        binding,
+        label: if options.label { Label::Srun } else { Label::None },
+        unbuffered: options.unbuffered,
+        timeout: options.timeout,
+        ..run::Options::default()
+    }))
+}
+
+/// Gives a program's command, and the words after its `:`. It has the hosts and the directory of
+/// the `first`, unless it names its own.
+fn read(mut program: Program, first: Option<&Command>) -> (Command, Option<Vec<OsString>>) {
+    let colon = program.words.iter().position(|word| word == ":");
+    let rest = colon.map(|colon| program.words.split_off(colon).split_off(1));
+    let mut info = first.map(|first| first.info.clone()).unwrap_or_default();
+    if program.hosts.is_some() || program.hostfile.is_some() {
+        info.retain(|(key, _)| key == "wdir");
+    }
+    let keys = [("hosts", program.hosts), ("hostfile", program.hostfile), ("wdir", program.wdir)];
+    info.extend(keys.into_iter().filter_map(|(key, value)| Some((key.into(), bytes(value?)))));
+    let mut words = program.words.into_iter().map(bytes);
+    let command = Command {
+        program: words.next().unwrap_or_default(),
+        arguments: words.collect(),
+        processes: program.ntasks.unwrap_or(0).into(),
+        info,
+        environment: program.env.into_iter().filter_map(assignment).collect(),
+    };
+    (command, rest)
+}
+
+pub fn exit_code(outcome: Result<u8, String>) -> ExitCode {
+    outcome.inspect_err(|why| os::say(why)).unwrap_or(1).into()
+}

@@ -1,0 +1,338 @@
+//! What the fork launcher decides: when keepers must be started, and when a forked world is over.
+//!
+//! A **start** is one `srun` of keepers, or one keeper on this host. The first covers every node of
+//! the job, or of one of its components. Another is made only for nodes that have lost theirs.
+
+use super::launch::{FIRST_WORLD, LaunchEnd, Report, SpawnId, Stop};
+use super::timers::{self, Timers};
+use crate::model::{Exit, Time, WorldId, node_names, ranges};
+use crate::wire::keeper::{FromKeeper, Hello, Part, ToKeeper};
+use crate::wire::link::{LinkEnd, LinkId};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+/// How long keepers have to kill a world. After that it counts as ended.
+const KILL_TIME: Duration = Duration::from_secs(5);
+
+/// The most kinds of failure that the end of one world lists.
+const LISTED_FAILURES: usize = 4;
+
+const KILLED: Exit = Exit::Signal(libc::SIGKILL as u8);
+
+/// A world that is to be forked.
+#[derive(Debug)]
+pub struct Wanted {
+    pub spawn: SpawnId,
+    pub component: Option<u32>,
+    /// That of its first node.
+    pub part: Part,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Start(Box<Wanted>),
+    Stop(SpawnId, Stop),
+    Cancel(WorldId),
+    /// Start the keepers of a component now, for [`Action::Gathered`].
+    Gather(Option<u32>),
+    Message(LinkId, FromKeeper),
+    Closed(LinkId, LinkEnd),
+    /// Some of a start's keepers have exited, or all if there is no list. With what it has said.
+    Exited {
+        start: u32,
+        hosts: Option<Vec<String>>,
+        end: LaunchEnd,
+    },
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Send(LinkId, ToKeeper),
+    /// Without `hosts`, on all the nodes of the component.
+    Launch {
+        start: u32,
+        component: Option<u32>,
+        hosts: Option<Vec<String>>,
+    },
+    /// No one waits for a start any more, and none of its keepers has come.
+    Withdraw(u32),
+    Report(Report),
+    Gathered(Result<Vec<Hello>, String>),
+    /// The keeper that takes the standard input has been sent its rank.
+    FeedInput(LinkId),
+}
+
+/// The worlds whose keepers were lost, so that their files may be left.
+#[derive(Clone, Default)]
+pub struct Unswept {
+    pub worlds: BTreeSet<WorldId>,
+    /// The hosts of those keepers, by component.
+    pub hosts: BTreeMap<Option<u32>, BTreeSet<String>>,
+}
+
+#[derive(Default)]
+pub struct Keepers {
+    by_host: HashMap<String, LinkId>,
+    by_link: HashMap<LinkId, Hello>,
+    starts: BTreeMap<u32, Start>,
+    last_start: u32,
+    waiting: Vec<Wanted>,
+    gathering: Option<u32>,
+    worlds: BTreeMap<WorldId, World>,
+    unswept: Unswept,
+    timers: Timers<GiveUp>,
+    actions: VecDeque<Action>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct GiveUp(WorldId);
+
+impl timers::Key for GiveUp {
+    fn pauses(&self) -> bool {
+        false
+    }
+}
+
+struct Start {
+    component: Option<u32>,
+    /// The hosts whose keepers are still to come; absent until the first has told them.
+    expected: Option<BTreeSet<String>>,
+    has_joined: bool,
+}
+
+struct World {
+    /// Absent once its end has been reported.
+    spawn: Option<SpawnId>,
+    component: Option<u32>,
+    /// The keepers that have a part of it still.
+    keepers: BTreeSet<LinkId>,
+    failed: Vec<(u32, Exit)>,
+}
+
+impl Keepers {
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.timers.next_deadline()
+    }
+
+    pub fn unswept(&self) -> &Unswept {
+        &self.unswept
+    }
+
+    pub fn advance(&mut self, now: Time, events: impl IntoIterator<Item = Event>) {
+        self.timers.set_now(now);
+        events.into_iter().for_each(|event| self.handle(event));
+        while let Some(GiveUp(world)) = self.timers.expire() {
+            self.fail(world, KILLED, format!("the keepers of step {world} did not end it in time"));
+        }
+        for wanted in std::mem::take(&mut self.waiting) {
+            self.try_to_fork(wanted);
+        }
+        self.check_gathering();
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Start(wanted) => self.waiting.push(*wanted),
+            Event::Stop(spawn, how) => self.stop(spawn, how),
+            Event::Cancel(world) => self.kill(world),
+            Event::Gather(component) => self.gathering = Some(self.launch(component, None)),
+            Event::Message(link, FromKeeper::Hello(hello)) => self.join(link, hello),
+            Event::Message(_, FromKeeper::Refused(world, why)) => {
+                self.fail(world, Exit::Unknown, why);
+            }
+            Event::Message(link, FromKeeper::Ended(world, failed)) => {
+                self.part_ended(world, link, failed);
+            }
+            Event::Message(_, FromKeeper::Output(..) | FromKeeper::InputTaken) => {}
+            Event::Closed(link, end) => self.lose(link, &end),
+            Event::Exited { start, hosts, end } => self.exited(start, hosts, &end),
+        }
+    }
+
+    fn launch(&mut self, component: Option<u32>, hosts: Option<Vec<String>>) -> u32 {
+        self.last_start += 1;
+        let expected = hosts.clone().map(BTreeSet::from_iter);
+        self.starts.insert(self.last_start, Start { component, expected, has_joined: false });
+        self.actions.push_back(Action::Launch { start: self.last_start, component, hosts });
+        self.last_start
+    }
+
+    fn join(&mut self, link: LinkId, hello: Hello) {
+        let Some(start) = self.starts.get_mut(&hello.start) else { return };
+        let listed =
+            || hello.step.iter().flat_map(|(_, list)| node_names(list)).flatten().collect();
+        start.expected.get_or_insert_with(listed).remove(&hello.host);
+        start.has_joined = true;
+        self.by_host.entry(hello.host.clone()).or_insert(link);
+        self.by_link.insert(link, hello);
+    }
+
+    fn check_gathering(&mut self) {
+        let is_whole = |start: &Start| start.expected.as_ref().is_some_and(BTreeSet::is_empty);
+        if self.gathering.take_if(|start| self.starts.get(start).is_some_and(is_whole)).is_some() {
+            self.actions.push_back(Action::Gathered(Ok(self.by_link.values().cloned().collect())));
+        }
+    }
+
+    fn hosts_without_keeper(&self, wanted: &Wanted) -> Vec<String> {
+        wanted.part.layout.names().filter(|host| !self.by_host.contains_key(host)).collect()
+    }
+
+    fn try_to_fork(&mut self, wanted: Wanted) {
+        let mut missing = self.hosts_without_keeper(&wanted);
+        if missing.is_empty() {
+            return self.fork(wanted);
+        }
+        let starts = || self.starts.values().filter(|start| start.component == wanted.component);
+        missing.retain(|host| !starts().any(|start| start.expects(host)));
+        if !missing.is_empty() {
+            let is_first = starts().next().is_none();
+            self.launch(wanted.component, (!is_first).then_some(missing));
+        }
+        self.waiting.push(wanted);
+    }
+
+    fn fork(&mut self, Wanted { spawn, component, part }: Wanted) {
+        let (world, layout) = (part.contact.world, part.layout.clone());
+        let links: Vec<_> = layout.names().map(|host| self.by_host[&host]).collect();
+        if spawn != FIRST_WORLD {
+            self.actions.push_back(Action::Report(Report::Created { spawn, world, layout }));
+        }
+        for (node, &link) in (0..).zip(&links) {
+            let part = Box::new(Part { node, ..part.clone() });
+            self.actions.push_back(Action::Send(link, ToKeeper::Start(part)));
+        }
+        if !part.has_parent {
+            self.actions.push_back(Action::FeedInput(links[0]));
+        }
+        let keepers = links.into_iter().collect();
+        self.worlds
+            .insert(world, World { spawn: Some(spawn), component, keepers, failed: Vec::new() });
+    }
+
+    fn stop(&mut self, spawn: SpawnId, how: Stop) {
+        if let Some(place) = self.waiting.iter().position(|wanted| wanted.spawn == spawn) {
+            self.waiting.remove(place);
+            self.report_end(spawn, LaunchEnd::quiet(Exit::Unknown));
+            // In a suspended job, `srun` sleeps for a minute or more before it tries again.
+            for (number, start) in std::mem::take(&mut self.starts) {
+                if start.has_joined || !self.waiting.is_empty() {
+                    self.starts.insert(number, start);
+                } else {
+                    self.actions.push_back(Action::Withdraw(number));
+                }
+            }
+        }
+        let Some((&id, _)) = self.worlds.iter().find(|(_, w)| w.spawn == Some(spawn)) else {
+            return;
+        };
+        self.kill(id);
+        if how == Stop::Kill {
+            self.timers.set(GiveUp(id), Duration::ZERO);
+        }
+    }
+
+    fn kill(&mut self, id: WorldId) {
+        let Some(world) = self.worlds.get(&id) else { return };
+        let orders = world.keepers.iter().map(|&link| Action::Send(link, ToKeeper::Kill(id)));
+        self.actions.extend(orders);
+        if world.spawn.is_some() {
+            self.timers.set_once(GiveUp(id), KILL_TIME);
+        }
+    }
+
+    /// Reports a world's end now, and has the rest of it killed.
+    fn fail(&mut self, id: WorldId, exit: Exit, complaints: String) {
+        if let Some(spawn) = self.worlds.get_mut(&id).and_then(|world| world.spawn.take()) {
+            self.timers.cancel(GiveUp(id));
+            self.kill(id);
+            self.report_end(spawn, LaunchEnd { exit, complaints });
+        }
+    }
+
+    fn part_ended(&mut self, id: WorldId, link: LinkId, failed: Vec<(u32, Exit)>) {
+        let Some(world) = self.worlds.get_mut(&id) else { return };
+        world.keepers.remove(&link);
+        world.failed.extend(failed);
+        if world.keepers.is_empty()
+            && let Some(World { spawn: Some(spawn), failed, .. }) = self.worlds.remove(&id)
+        {
+            self.timers.cancel(GiveUp(id));
+            self.report_end(spawn, summarise(id, failed));
+        }
+    }
+
+    fn lose(&mut self, link: LinkId, end: &LinkEnd) {
+        let Some(Hello { host, step, .. }) = self.by_link.remove(&link) else { return };
+        if self.by_host.get(&host) == Some(&link) {
+            self.by_host.remove(&host);
+        }
+        let why = match (end, step) {
+            (LinkEnd::Silent, _) => format!("node {host} has not answered for a minute"),
+            (_, Some(_)) => format!("the keeper on {host} was killed, or its step was cancelled"),
+            (_, None) => format!("the keeper on {host} was killed"),
+        };
+        let kept = self.worlds.iter().filter(|(_, world)| world.keepers.contains(&link));
+        for (id, component) in kept.map(|(&id, world)| (id, world.component)).collect::<Vec<_>>() {
+            self.fail(id, KILLED, why.clone());
+            self.part_ended(id, link, Vec::new());
+            if *end != LinkEnd::Silent {
+                self.unswept.hosts.entry(component).or_default().insert(host.clone());
+                self.unswept.worlds.insert(id);
+            }
+        }
+    }
+
+    /// Fails whatever waits for keepers that will never come.
+    fn exited(&mut self, number: u32, hosts: Option<Vec<String>>, end: &LaunchEnd) {
+        let Some(mut start) = self.starts.remove(&number) else { return };
+        let is_gone = |host: &String| {
+            start.expects(host) && hosts.as_ref().is_none_or(|hosts| hosts.contains(host))
+        };
+        let reason = format!("cannot start the keepers: {}", end.reason());
+        for wanted in std::mem::take(&mut self.waiting) {
+            let is_its = wanted.component == start.component;
+            if is_its && self.hosts_without_keeper(&wanted).iter().any(is_gone) {
+                let end = LaunchEnd { exit: Exit::Unknown, complaints: reason.clone() };
+                self.report_end(wanted.spawn, end);
+            } else {
+                self.waiting.push(wanted);
+            }
+        }
+        if self.gathering.take_if(|start| *start == number).is_some() {
+            self.actions.push_back(Action::Gathered(Err(reason)));
+        }
+        if let Some(hosts) = hosts {
+            start.expected.get_or_insert_default().retain(|host| !hosts.contains(host));
+            self.starts.insert(number, start);
+        }
+    }
+
+    fn report_end(&mut self, spawn: SpawnId, end: LaunchEnd) {
+        self.actions.push_back(Action::Report(Report::Ended { spawn, end }));
+    }
+}
+
+impl Start {
+    fn expects(&self, host: &str) -> bool {
+        self.expected.as_ref().is_none_or(|hosts| hosts.contains(host))
+    }
+}
+
+/// As `srun` would end: with the highest status, and a line for each kind of failure.
+fn summarise(id: WorldId, mut failed: Vec<(u32, Exit)>) -> LaunchEnd {
+    failed.sort_by_key(|&(rank, exit)| (std::cmp::Reverse(exit.status()), rank));
+    let line = |alike: &[(u32, Exit)]| {
+        let ranks: Vec<_> = alike.iter().map(|&(rank, _)| rank).collect();
+        let who = if ranks.len() == 1 { "rank" } else { "each of ranks" };
+        format!("step {id}: {who} {} {}\n", ranges(&ranks), alike[0].1)
+    };
+    LaunchEnd {
+        exit: Exit::Code(failed.first().map_or(0, |(_, exit)| exit.status())),
+        complaints: failed.chunk_by(|a, b| a.1 == b.1).take(LISTED_FAILURES).map(line).collect(),
+    }
+}

@@ -1,0 +1,74 @@
+//! The variables of forked ranks. Those of Slurm describe their own world, as if it were a step.
+#![forbid(unsafe_code)]
+
+use super::rank::Surroundings;
+use crate::launch::environment::is_heritable;
+use crate::model::gpu_variables::VENDORS;
+use crate::model::{Variables, split_pair, variable};
+use crate::wire::keeper::Part;
+use bytes::Bytes;
+
+/// What is true of the keeper's task, and of no rank.
+const OF_KEEPER: [&str; 4] =
+    ["SLURM_CPUS_PER_TASK", "SLURM_NTASKS_PER_NODE", "SLURM_GPUS_PER_SOCKET", "SLURM_MPI_TYPE"];
+
+/// What all the ranks of a part have.
+pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {
+    let mut variables: Variables = part.environment.iter().filter_map(split_pair).collect();
+    if !surroundings.in_step {
+        return variables;
+    }
+    let has_gpus = variable(&surroundings.environment, "SLURM_STEP_GPUS").is_some();
+    for entry in &surroundings.environment {
+        let Some((name, value)) = split_pair(entry) else { continue };
+        let is_among = |names: &[&str]| names.iter().any(|other| name == other);
+        let of_step = !is_heritable(entry) || has_gpus && is_among(&VENDORS);
+        let taken = match name.starts_with(b"SLURM") {
+            true => (of_step || !variables.contains_key(&name)) && !is_among(&OF_KEEPER),
+            // The first world also has what the site's prolog and plugins have set for the step.
+            false => of_step || !part.has_parent,
+        };
+        if taken {
+            variables.insert(name, value);
+        }
+    }
+
+    let layout = &part.layout;
+    let ranks: Vec<_> = layout.ranks_on(part.node).map(|rank| rank.to_string()).collect();
+    let of_world = [
+        (&["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"][..], layout.size().to_string()),
+        (&["SLURM_NNODES", "SLURM_STEP_NUM_NODES"], layout.nodes().to_string()),
+        (&["SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"], runs(&layout.ranks_per_node())),
+        (&["SLURM_STEP_NODELIST"], layout.node_list()),
+        (&["SLURM_NODEID"], part.node.to_string()),
+        (&["SLURM_GTIDS"], ranks.join(",")),
+    ];
+    for (names, value) in of_world {
+        variables.extend(names.iter().map(|&name| (name.into(), value.clone().into())));
+    }
+    variables
+}
+
+/// What one rank has besides, in its own process. It is the `index`th of `count` on its node.
+pub fn of_rank(
+    rank: u32,
+    (index, count): (u32, u32),
+    surroundings: &Surroundings,
+) -> impl Iterator<Item = (Bytes, Bytes)> {
+    // Scripts that were written for MPICH's launcher choose a GPU by these.
+    let mut numbers = vec![("MPI_LOCALRANKID", index), ("MPI_LOCALNRANKS", count)];
+    if surroundings.in_step {
+        let pid = std::process::id();
+        numbers.extend([("SLURM_PROCID", rank), ("SLURM_LOCALID", index), ("SLURM_TASK_PID", pid)]);
+    }
+    numbers.into_iter().map(|(name, number)| (name.into(), number.to_string().into()))
+}
+
+/// As Slurm writes counts: `4(x2),1`.
+fn runs(counts: &[u32]) -> String {
+    let runs = counts.chunk_by(|a, b| a == b).map(|run| match run.len() {
+        1 => run[0].to_string(),
+        times => format!("{}(x{times})", run[0]),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}

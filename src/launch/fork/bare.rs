@@ -1,0 +1,71 @@
+//! What the fork launcher leaves to another, where there is no plugin: it needs only Slurm's
+//! commands, and outside a job not even those.
+
+use crate::engine::launch::{JobState, Launch, LaunchEnd, Report, SpawnId, Stop};
+use crate::launch::{Family, Launcher, Reporter, delegate, job, prepare};
+use crate::model::{Exit, Host, LOCAL_JOB, Proc, SpawnRequest, WorldId, expand_range, node_names};
+use crate::slurm::{Error, commands};
+use std::collections::HashSet;
+use std::sync::Arc;
+
+pub struct Bare {
+    pub family: Family,
+    /// The job's hosts as they were at the start. A job may lose some, and gains none.
+    pub hosts: Arc<[Host]>,
+    pub report: Reporter,
+}
+
+impl Launcher for Bare {
+    fn prepare(&mut self, spawn: SpawnId, _: Option<Proc>, mut request: SpawnRequest) {
+        let wrapper = self.family.wrapper.clone();
+        let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
+        delegate(&self.report, failed, move || {
+            prepare::wrap(&mut request, &wrapper);
+            let demands = prepare::demands(&request, &expand_range);
+            Report::Prepared { spawn, outcome: demands.map(|demands| (request, demands)) }
+        });
+    }
+
+    fn start(&mut self, spawn: SpawnId, _: Launch) {
+        let complaints = "a step of its own needs `srun --mpi=brood`".into();
+        (self.report)(Report::Ended { spawn, end: LaunchEnd { exit: Exit::Unknown, complaints } });
+    }
+
+    // It has started nothing that these could act on.
+    fn stop(&mut self, _: SpawnId, _: Stop) {}
+    fn wake(&mut self, _: SpawnId) {}
+    fn cancel(&mut self, _: WorldId) {}
+
+    fn check_job(&mut self) {
+        let (id, hosts) = (self.family.root.job, self.hosts.clone());
+        if id == LOCAL_JOB {
+            return (self.report)(Report::Job(Ok(JobState::Running(hosts.to_vec()))));
+        }
+        let answer = move || Report::Job(state_of(id, &hosts).map_err(|error| error.to_string()));
+        delegate(&self.report, |why| Report::Job(Err(why)), answer);
+    }
+
+    fn find_hubs(&mut self, known: Vec<WorldId>) {
+        job::find_hubs(&self.family, known, &self.report);
+    }
+
+    /// A command for each node would hold up the first fence, so nodes reach each other at the
+    /// addresses that the hub sees.
+    fn resolve(&mut self, host: String) {
+        (self.report)(Report::Resolved(host, None));
+    }
+}
+
+fn state_of(id: u32, hosts: &[Host]) -> Result<JobState, Error> {
+    let mut records = commands::jobs_with_nodes(id)?;
+    records.retain(|(job, _)| job.leader == id);
+    let (record, _) = records.iter().find(|(job, _)| job.id == id).ok_or(Error::UnknownJob)?;
+    let names = records.iter().filter_map(|(_, nodes)| node_names(nodes));
+    let names: HashSet<_> = names.flatten().collect();
+    let left = hosts.iter().filter(|host| names.contains(&host.name));
+    Ok(match record.ending {
+        Some(why) => JobState::Ending(why.into()),
+        None if record.suspended => JobState::Suspended,
+        None => JobState::Running(left.cloned().collect()),
+    })
+}

@@ -1,0 +1,145 @@
+//! The fork launcher: a keeper on each node forks the ranks of every world, so that a family is one
+//! step however often it spawns.
+//!
+//! It makes worlds, and leaves the questions about the job to another launcher.
+
+mod bare;
+mod driver;
+mod relay;
+mod start;
+
+pub use bare::Bare;
+pub use driver::{Handle, Setup};
+pub use start::Srun;
+
+use super::environment::is_heritable;
+use super::{Family, Launcher, Reporter};
+use crate::engine::keepers::{Event, Wanted};
+use crate::engine::launch::{FIRST_WORLD, Launch, LaunchEnd, Report, SpawnId, Stop};
+use crate::model::output::OutputRules;
+use crate::model::{Exit, Layout, Proc, SpawnRequest, WorldId};
+use crate::os::{self, worker::Worker};
+use crate::wire::keeper::Part;
+use crate::wire::local::{HubContact, Origin};
+use bytes::Bytes;
+
+/// What a forked world takes over from the command that began its family.
+#[derive(Clone, Default)]
+pub struct Inherited {
+    pub output: OutputRules,
+    /// As `NAME=value`.
+    pub variables: Vec<Bytes>,
+    /// Whether only a step of its own can put it where its parent runs, as in a container.
+    pub needs_step: bool,
+}
+
+/// Keepers are started at the first spawn, unless they run already.
+pub enum Keepers {
+    Later(Result<Setup, String>),
+    Running(Handle),
+}
+
+pub struct ForkLauncher {
+    /// Answers the questions, and starts the worlds that need a step.
+    other: Box<dyn Launcher + Send>,
+    family: Family,
+    inherit: Box<dyn Fn(&Launch) -> Inherited + Send>,
+    keepers: Keepers,
+    forks: u32,
+    report: Reporter,
+}
+
+impl ForkLauncher {
+    pub fn new(
+        other: impl Launcher + Send + 'static,
+        (family, keepers): (Family, Keepers),
+        inherit: impl Fn(&Launch) -> Inherited + Send + 'static,
+        report: Reporter,
+    ) -> Self {
+        if let Keepers::Running(handle) = &keepers {
+            handle.report_to(report.clone());
+        }
+        let (other, inherit) = (Box::new(other), Box::new(inherit));
+        Self { other, family, inherit, keepers, forks: 0, report }
+    }
+
+    fn start_keepers(&mut self) -> Result<&Handle, String> {
+        if let Keepers::Later(setup) = &self.keepers {
+            let handle = Handle::start(setup.clone()?)
+                .map_err(|error| format!("cannot start the keepers: {}", os::describe(&error)))?;
+            handle.report_to(self.report.clone());
+            self.keepers = Keepers::Running(handle);
+        }
+        self.running().ok_or_else(|| "the keepers have ended".into())
+    }
+
+    fn running(&self) -> Option<&Handle> {
+        if let Keepers::Running(handle) = &self.keepers { Some(handle) } else { None }
+    }
+}
+
+impl Launcher for ForkLauncher {
+    fn start(&mut self, spawn: SpawnId, launch: Launch) {
+        let Inherited { output, variables, needs_step } = (self.inherit)(&launch);
+        if needs_step {
+            return self.other.start(spawn, launch);
+        }
+        let Family { root, port, key, pmi, .. } = self.family;
+        self.forks += u32::from(spawn != FIRST_WORLD);
+        let world = WorldId { fork: self.forks, ..root };
+        let heritable = launch.environment.into_iter().filter(|entry| is_heritable(entry));
+        let part = Part {
+            contact: HubContact { world, port, key, spawned: true, pmi, origin: Origin::Keeper },
+            layout: Layout::of_hosts(&launch.hosts),
+            node: 0,
+            has_parent: launch.programs.parent.is_some(),
+            by_shell: launch.programs.need_shell(),
+            environment: heritable.chain(variables).collect(),
+            output,
+        };
+        let wanted = Box::new(Wanted { spawn, component: launch.component, part });
+        match self.start_keepers() {
+            Ok(keepers) => keepers.post(Event::Start(wanted)),
+            Err(complaints) => {
+                let end = LaunchEnd { exit: Exit::Unknown, complaints };
+                (self.report)(Report::Ended { spawn, end });
+            }
+        }
+    }
+
+    fn stop(&mut self, spawn: SpawnId, how: Stop) {
+        self.running().inspect(|keepers| keepers.post(Event::Stop(spawn, how)));
+        self.other.stop(spawn, how);
+    }
+
+    fn cancel(&mut self, world: WorldId) {
+        self.running().inspect(|keepers| keepers.post(Event::Cancel(world)));
+        if world.fork == 0 {
+            self.other.cancel(world);
+        }
+    }
+
+    fn finish(self: Box<Self>) -> Option<Worker> {
+        if let Keepers::Running(handle) = self.keepers { handle.finish() } else { None }
+    }
+
+    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, request: SpawnRequest) {
+        self.other.prepare(spawn, parent, request);
+    }
+
+    fn wake(&mut self, spawn: SpawnId) {
+        self.other.wake(spawn);
+    }
+
+    fn check_job(&mut self) {
+        self.other.check_job();
+    }
+
+    fn find_hubs(&mut self, known: Vec<WorldId>) {
+        self.other.find_hubs(known);
+    }
+
+    fn resolve(&mut self, host: String) {
+        self.other.resolve(host);
+    }
+}

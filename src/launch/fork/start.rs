@@ -1,0 +1,167 @@
+//! The process that starts keepers: an `srun`, or outside a job the keeper itself.
+
+use crate::engine::keepers::Event;
+use crate::engine::launch::LaunchEnd;
+use crate::launch::SrunOptions;
+use crate::launch::environment::suits_srun;
+use crate::model::{Exit, limits, node_names};
+use crate::os::process::{self, Change};
+use crate::os::{self, fd, start};
+use crate::wire::keeper::Invitation;
+use crate::wire::{frame, link::VERSION};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// How much of what `srun` says is kept.
+const COMPLAINTS: usize = 16384;
+
+/// A task that has all the job's CPUs and memory on each node, starts however full the job is, and
+/// outlasts the others.
+const OPTIONS: [&str; 10] = [
+    "--mpi=none",
+    "--overlap",
+    "--whole",
+    "--mem=0",
+    "--ntasks-per-node=1",
+    "--cpu-bind=none",
+    "--export=ALL",
+    "--no-kill",
+    "--kill-on-bad-exit=0",
+    "--wait=0",
+];
+
+#[derive(Clone)]
+pub struct Srun {
+    pub path: PathBuf,
+    pub job: u32,
+    pub environment: Vec<(OsString, OsString)>,
+    /// For a component of the job. They are asked for only when keepers are started.
+    pub options: Arc<dyn Fn(Option<u32>) -> SrunOptions + Send + Sync>,
+}
+
+/// `brood`, to be run once on each of some nodes.
+pub struct Everywhere {
+    pub command: Command,
+    _hosts: Option<File>,
+}
+
+impl Everywhere {
+    /// Without `hosts`, on all the nodes of the component. Without `srun`, on this host.
+    pub fn new(
+        (srun, executable): (Option<&Srun>, &Path),
+        (component, hosts): (Option<u32>, Option<Vec<String>>),
+        descriptor_limit: Option<u64>,
+    ) -> io::Result<Self> {
+        let mut command = Command::new(srun.map_or(executable, |srun| &srun.path));
+        let mut list = None;
+        if let Some(srun) = srun {
+            let SrunOptions { arguments, environment } = (srun.options)(component);
+            // The keepers must not be put into the parent's container.
+            let own = srun.environment.iter().filter(|(name, _)| {
+                let name = name.as_encoded_bytes();
+                suits_srun(name) && !name.starts_with(b"_SLURM_SPANK_OPTION_")
+            });
+            command.env_clear().envs(own.cloned()).envs(environment);
+            command.args(arguments).args(OPTIONS).arg(format!("--jobid={}", srun.job));
+            command.args(component.map(|index| format!("--het-group={index}")));
+            if let Some(hosts) = hosts {
+                let file = fd::private_file("brood-hosts", (hosts.join("\n") + "\n").as_bytes())?;
+                command.arg(format!("--nodelist=/proc/self/fd/{}", file.as_raw_fd()));
+                command.arg(format!("--nodes={}", hosts.len()));
+                list = Some(file);
+            }
+            command.arg(executable);
+        }
+        start::isolate(&mut command, list.iter().map(AsRawFd::as_raw_fd).collect());
+        start::limit_descriptors(&mut command, descriptor_limit).stdout(Stdio::null());
+        Ok(Self { command, _hosts: list })
+    }
+}
+
+/// Shared by the launcher and the thread that follows the process.
+#[derive(Default)]
+pub struct Running(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// It is sure, as the process is not reaped while it is here.
+    pid: Option<i32>,
+    /// The last signal that was meant for it before it ran.
+    early: Option<i32>,
+}
+
+impl Running {
+    /// Sends a signal, and continues the process so that it can act on that.
+    pub fn signal(&self, signal: i32) {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        state.early = Some(signal);
+        if let Some(pid) = state.pid {
+            process::signal(pid, signal);
+            process::signal(pid, libc::SIGCONT);
+        }
+    }
+
+    fn set(&self, pid: Option<i32>) -> Option<i32> {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        state.pid = pid;
+        state.early
+    }
+
+    /// Runs the process to its end. Keepers get the invitation, and their exits are posted.
+    pub fn follow(
+        &self,
+        mut everywhere: Everywhere,
+        invitation: Invitation,
+        post: impl Fn(Event),
+    ) -> LaunchEnd {
+        let command = everywhere.command.stdin(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = match command.spawn() {
+            Ok(child) => child,
+            Err(error) => {
+                let (program, why) = (command.get_program().display(), os::describe(&error));
+                let complaints = format!("cannot run {program}: {why}");
+                return LaunchEnd { exit: Exit::Unknown, complaints };
+            }
+        };
+        let pid = child.id() as i32;
+        self.set(Some(pid)).inspect(|&signal| self.signal(signal));
+        let mut message = Vec::new();
+        frame::put_value(&mut message, &(VERSION, invitation), limits::GREETING);
+        child.stdin.take().map(|mut stdin| stdin.write_all(&message));
+
+        let mut end = LaunchEnd::quiet(Exit::Unknown);
+        let lines =
+            child.stderr.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n'));
+        for line in lines.map_while(Result::ok) {
+            let line = String::from_utf8_lossy(&line);
+            // Without the affinity plugin, srun remarks on the option that unbinds.
+            if end.complaints.len() < COMPLAINTS && !line.contains("cpu-bind") {
+                end.complaints += &format!("{}\n", line.trim_start_matches("brood: "));
+            }
+            if let Some(hosts) = hosts_of_failed_tasks(&line) {
+                post(Event::Exited {
+                    start: invitation.start,
+                    hosts: Some(hosts),
+                    end: end.clone(),
+                });
+            }
+        }
+        while process::next_change(pid) != Change::Ended {}
+        self.set(None);
+        let status = child.wait().map(|status| Exit::from_wait_status(status.into_raw()));
+        LaunchEnd { exit: status.unwrap_or(Exit::Unknown), ..end }
+    }
+}
+
+/// Reads `srun: error: n[2-3]: tasks 1-2: Exited with exit code 2`. There is no other word of a
+/// keeper that has ended before it could connect.
+fn hosts_of_failed_tasks(line: &str) -> Option<Vec<String>> {
+    let (hosts, rest) = line.split_once("srun: error: ")?.1.split_once(": ")?;
+    (rest.starts_with("task ") || rest.starts_with("tasks ")).then(|| node_names(hosts))?
+}

@@ -1,0 +1,140 @@
+//! In the `srun` of a family's first step: setting up the hub and its launcher.
+#![forbid(unsafe_code)]
+
+use super::multi_prog;
+use crate::engine::hub::{self as engine, Description};
+use crate::engine::launch::Launch;
+use crate::engine::placement::Slots;
+use crate::hub;
+use crate::launch::fork::{self, ForkLauncher, Keepers, Srun};
+use crate::launch::job::FAMILY_MARK;
+use crate::launch::step::inheritance::Inheritance;
+use crate::launch::step::plan::Template;
+use crate::launch::step::{StepLauncher, nodes_of};
+use crate::launch::{Family, Policy, allocation};
+use crate::model::{Allocation, Host, LauncherKind, Layout, Pmi, Programs, TaskNeeds, Trace};
+use crate::model::{shown, variable};
+use crate::net::ports;
+use crate::net::rendezvous::KeyServer;
+use crate::os::{self, procfs};
+use crate::slurm::options::{self, Options};
+use crate::slurm::step::NewStep;
+use crate::slurm::{self, installation};
+use crate::wire::local::{HubContact, Origin};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+/// Starts the hub of a new family. `firsts` has the first rank of each of the step's components,
+/// ascending. `spawn` is given if a C program has launched the step.
+pub fn lead(
+    (step, firsts): (&NewStep, &[u32]),
+    options: &Options,
+    spawn: Option<(Programs, UnixStream)>,
+    policy: Option<Policy>,
+) -> Result<(hub::Handle, HubContact), String> {
+    let failed = |error: std::io::Error| format!("cannot start: {}", os::describe(&error));
+    let site = slurm::site()?;
+    let (settings, cluster, root) = (site.settings()?, site.cluster, step.id.world());
+    let key = os::random_key().map_err(failed)?;
+    let listener = ports::listen_for(root, cluster.ports.clone()).map_err(failed)?;
+    let port = listener.local_addr().map_err(failed)?.port();
+    let ((spawned, caller), pmi) = (spawn.unzip(), settings.pmi.unwrap_or(Pmi::Descriptor));
+    let origin = Origin::Stepd;
+    let contact = HubContact { world: root, port, key, spawned: spawned.is_some(), pmi, origin };
+
+    let apps = match &spawned {
+        Some(spawned) => spawned.apps(),
+        None if options.get("multi-prog").is_some() => multi_prog::apps(step.layout.size()),
+        None => firsts.iter().copied().zip(0..).collect(),
+    };
+    let program = shown(options.get("job-name").unwrap_or_default().as_bytes());
+    let mut inheritance = Inheritance::new(options, step, firsts);
+    let mut slots = discover_slots(root.job, &step.layout, |host| inheritance.needs(host));
+    inheritance.extend_to(&slots);
+    slots.set_needs(|host| inheritance.needs(host));
+    let inheritance = Arc::new(inheritance);
+
+    let (wrapper, trace) = (settings.spawn_wrapper.clone(), settings.trace != Trace::Off);
+    let family = Family { root, port, key, cluster: cluster.clone(), policy, wrapper, pmi, trace };
+    let template = installation::executable().map(|trampoline| Template {
+        srun: std::env::current_exe().ok().filter(|_| options::in_srun()).unwrap_or("srun".into()),
+        trampoline,
+        job: root.job,
+        family: Some(step.id.step),
+        options: Vec::new(),
+        inheritance: Some(inheritance.clone()),
+        environment: environment_for_children(),
+    });
+    let keepers = (settings.launcher == LauncherKind::Fork).then(|| {
+        template.clone().map(|template| for_keepers(template, &family, &inheritance, &slots))
+    });
+
+    let spawned = spawned.map(Arc::new);
+    let engine = engine::Setup {
+        id: root,
+        layout: step.layout.clone(),
+        description: Description { program, apps: apps.into(), spawned, ..Description::default() },
+        descriptors: hub::spare_descriptors(step.layout.nodes(), settings.launcher, &slots),
+        slots,
+        settings,
+        key,
+    };
+    let key_server = KeyServer { cluster, root, key, port };
+    let hub = hub::start(hub::Setup { engine, listener, key_server, caller }, |report| {
+        let steps = StepLauncher::new(template, Some(family.clone()), report.clone());
+        let Some(keepers) = keepers else { return Box::new(steps) };
+        let inherit = move |launch: &Launch| inheritance.for_fork(launch);
+        Box::new(ForkLauncher::new(steps, (family, Keepers::Later(keepers)), inherit, report))
+    });
+    Ok((hub.map_err(failed)?, contact))
+}
+
+fn for_keepers(
+    Template { srun: path, trampoline: executable, job, environment, .. }: Template,
+    family: &Family,
+    inheritance: &Arc<Inheritance>,
+    slots: &Slots,
+) -> fork::Setup {
+    let hosts: Vec<_> = slots.iter().map(|(host, _)| (host.component, host.name.clone())).collect();
+    let (parent, step) = (inheritance.clone(), family.root.number);
+    let options = Arc::new(move |component| {
+        let own = hosts.iter().filter(|(of, _)| *of == component).map(|(_, name)| name.clone());
+        let mut options = parent.for_keepers(&own.collect::<Vec<_>>());
+        let names = [format!("{FAMILY_MARK}{step}").into(), "--job-name=brood-keeper".into()];
+        options.arguments.splice(..0, names);
+        options
+    });
+    fork::Setup {
+        srun: Some(Srun { path, job, environment, options }),
+        executable,
+        ports: family.cluster.ports.clone(),
+        descriptor_limit: inheritance.descriptor_limit(),
+    }
+}
+
+/// `srun --no-alloc` makes up a job id from here up.
+const FIRST_UNALLOCATED_JOB: u32 = 0xffff_0000;
+
+/// The job's slots. If they cannot be read, the step's own stand for them until they can.
+fn discover_slots(job: u32, layout: &Layout, needs: impl Fn(&str) -> TaskNeeds) -> Slots {
+    let most_per_host = slurm::conf().map_or(512, |conf| conf.max_tasks_per_node.into());
+    match allocation::first_hosts(job, nodes_of(job), needs) {
+        Ok(hosts) => return Slots::new(Allocation { hosts, most_per_host }),
+        Err(_) if job >= FIRST_UNALLOCATED_JOB => {}
+        Err(why) => os::say(&format!(
+            "cannot read the nodes of job {job} ({why}), so MPI_UNIVERSE_SIZE counts only this step"
+        )),
+    }
+    let slots = |node| layout.ranks_on(node).count() as u32;
+    let host = |node| Host { name: layout.name(node), slots: slots(node), ..Host::default() };
+    Slots::guessed(Allocation { hosts: (0..layout.nodes()).map(host).collect(), most_per_host })
+}
+
+/// On a configless host, `srun` sets `SLURM_CONF` to what only it can open, or to `(null)`.
+fn environment_for_children() -> Vec<(OsString, OsString)> {
+    let original = procfs::entries("self", "environ").unwrap_or_default();
+    let was_given = variable(&original, "SLURM_CONF").is_some();
+    std::env::vars_os().filter(|(name, _)| was_given || name != "SLURM_CONF").collect()
+}

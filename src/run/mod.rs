@@ -1,0 +1,118 @@
+//! `brood run`: a family that needs no plugin. This process is its hub, and the first world is
+//! forked like any other, as a spawn without a parent.
+#![forbid(unsafe_code)]
+
+mod first_world;
+mod place;
+pub mod singleton;
+
+use crate::engine::binding::Width;
+use crate::engine::hub::{self as engine, Description, FinalStatus, Summary};
+use crate::engine::launch::{FIRST_WORLD, Launch};
+use crate::hub;
+use crate::launch::fork::{Bare, ForkLauncher, Inherited, Keepers};
+use crate::launch::{Family, Launcher};
+use crate::model::output::{Buffering, Label, OutputRules};
+use crate::model::{Command, LauncherKind, Layout, Pmi, Trace};
+use crate::net::ports;
+use crate::net::rendezvous::KeyServer;
+use crate::os::{self, signal};
+use crate::wire::local::{HubContact, Origin};
+use bytes::Bytes;
+use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use place::Place;
+use std::io::{self, IsTerminal};
+
+/// What the user has asked for, in the words of `brood run` or of `mpiexec`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Options {
+    /// Each with 0 processes if the user has not said how many.
+    pub commands: Vec<Command>,
+    /// `NAME=value` for all commands, before their own.
+    pub variables: Vec<Bytes>,
+    /// How many ranks each host takes in its turn.
+    pub per_node: Option<u32>,
+    /// Whether the hosts take one rank each in turn. Unlike `per_node`, this does not set a size.
+    pub cyclic: bool,
+    pub cpus_per_task: Option<u32>,
+    pub gpus_per_task: Option<u32>,
+    pub binding: Option<Width>,
+    pub label: Label,
+    pub unbuffered: bool,
+    /// These override the settings.
+    pub oversubscribe: Option<bool>,
+    pub universe_size: Option<u32>,
+    pub pmi: Option<Pmi>,
+    /// Seconds until the family is killed.
+    pub timeout: Option<u32>,
+}
+
+/// Gives the exit status.
+pub fn run(options: &Options) -> Result<u8, String> {
+    let (request, demands) = first_world::request(options)?;
+    let mut place = Place::enter(options, &request.name())?;
+    let (launch, description) = match first_world::place(options, (request, demands), &mut place) {
+        Ok(placed) => placed,
+        Err(reason) => {
+            place.keepers.finish();
+            return Err(reason);
+        }
+    };
+    let layout = Layout::of_hosts(&launch.hosts);
+    let (hub, _) = start_hub(options, place, (layout, description), Some(launch))?;
+
+    let mut signals = vec![SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM];
+    signals.extend((!signal::is_ignored(SIGHUP)).then_some(SIGHUP));
+    options.timeout.inspect(|&seconds| signal::alarm(seconds));
+    Ok(status(hub.wait(&signals)))
+}
+
+fn status(summary: Summary) -> u8 {
+    summary.unless_killed.inspect(|line| os::say(line));
+    match summary.status {
+        FinalStatus::Own => 0,
+        FinalStatus::Fallback(status) | FinalStatus::Override(status) => status,
+    }
+}
+
+/// `first` is absent if the first world runs already.
+fn start_hub(
+    options: &Options,
+    Place { root, cluster, settings, slots, keepers, variables, .. }: Place,
+    (layout, description): (Layout, Description),
+    first: Option<Launch>,
+) -> Result<(hub::Handle, HubContact), String> {
+    let failed = |error: io::Error| format!("cannot start: {}", os::describe(&error));
+    let key = os::random_key().map_err(failed)?;
+    let listener = ports::listen_for(root, cluster.ports.clone()).map_err(failed)?;
+    let port = listener.local_addr().map_err(failed)?.port();
+    let (wrapper, trace) = (settings.spawn_wrapper.clone(), settings.trace != Trace::Off);
+    let pmi = settings.pmi.unwrap_or(Pmi::ByCommand);
+    let key_server = KeyServer { cluster: cluster.clone(), root, key, port };
+    let family = Family { root, port, key, cluster, policy: None, wrapper, pmi, trace };
+
+    let hosts = slots.iter().map(|(host, _)| host.clone()).collect();
+    let inherited = Inherited { output: output_rules(options), variables, needs_step: false };
+    let descriptors = hub::spare_descriptors(layout.nodes(), LauncherKind::Fork, &slots);
+    let engine = engine::Setup { id: root, layout, description, slots, descriptors, settings, key };
+    let hub = hub::start(hub::Setup { engine, listener, key_server, caller: None }, |report| {
+        let bare = Bare { family: family.clone(), hosts, report: report.clone() };
+        let (keepers, inherit) = (Keepers::Running(keepers), move |_: &Launch| inherited.clone());
+        let mut launcher = ForkLauncher::new(bare, (family, keepers), inherit, report);
+        if let Some(launch) = first {
+            launcher.start(FIRST_WORLD, launch);
+        }
+        Box::new(launcher)
+    });
+    let (pmi, origin) = (Pmi::Descriptor, Origin::Singleton);
+    Ok((hub.map_err(failed)?, HubContact { world: root, port, key, spawned: false, pmi, origin }))
+}
+
+fn output_rules(options: &Options) -> OutputRules {
+    let buffering = match (options.unbuffered, io::stdout().is_terminal()) {
+        (true, _) => Buffering::None,
+        (false, true) => Buffering::Briefly,
+        (false, false) => Buffering::Held,
+    };
+    OutputRules { label: options.label, buffering, ..OutputRules::default() }
+}

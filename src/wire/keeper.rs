@@ -1,0 +1,79 @@
+//! What the fork launcher and its keepers say to each other.
+
+use super::local::HubContact;
+use crate::model::output::{OutputRules, Target};
+use crate::model::{Exit, Key, Layout, WorldId};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// What a keeper reads on its standard input, so that no other user can see the key.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Invitation {
+    /// Where the launcher listens.
+    pub port: u16,
+    pub key: Key,
+    /// Which of the launcher's starts this is.
+    pub start: u32,
+    /// False if the keeper is no task of Slurm's, but the launcher's own child.
+    pub in_step: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToKeeper {
+    Start(Box<Part>),
+    /// Kill a world without the help of its node server.
+    Kill(WorldId),
+    /// This much output has been written, or could not be, as its target is closed.
+    Written {
+        length: usize,
+        closed: Option<Target>,
+    },
+    /// For the rank that reads the standard input. Empty at its end.
+    Input(Bytes),
+}
+
+/// One node's share of a world.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub contact: HubContact,
+    pub layout: Layout,
+    pub node: u32,
+    /// Rank 0 of a world that has no parent gets the standard input.
+    pub has_parent: bool,
+    /// Whether its programs are started by a shell, as those in a container are.
+    pub by_shell: bool,
+    /// As `NAME=value`.
+    pub environment: Vec<Bytes>,
+    pub output: OutputRules,
+}
+
+// Environments hold users' secrets.
+impl std::fmt::Debug for Part {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "node {} of {}", self.node, self.contact.world)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FromKeeper {
+    Hello(Hello),
+    Output(Target, Bytes),
+    /// The last [`ToKeeper::Input`] has gone to its rank.
+    InputTaken,
+    /// A part cannot start, for this reason. [`FromKeeper::Ended`] follows.
+    Refused(WorldId, String),
+    /// A part's processes and files are gone, and its output is sent. With the ranks that failed.
+    Ended(WorldId, Vec<(u32, Exit)>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    /// As in its [`Invitation`].
+    pub start: u32,
+    pub host: String,
+    /// The number of its step, and all the nodes of that as Slurm lists them.
+    pub step: Option<(u32, String)>,
+    /// The step's CPUs and GPUs there.
+    pub cpus: u32,
+    pub gpus: Vec<u32>,
+}
