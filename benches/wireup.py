@@ -13,9 +13,9 @@ import sys
 import time
 from pathlib import Path
 
-PMI2, PMI1, PMIX = ("pmi2",), ("pmi2", "mpiexec"), ("pmix", "mpirun")
+PMI2, PMI1, PMIX = ("brood", "pmi2"), ("brood", "pmi2", "mpiexec"), ("brood", "pmix", "mpirun")
 
-# What a row is called, its program, the figure that the program prints, and the peers that can run it.
+# What a row is called, its program, the figure that the program prints, and the launchers: brood's first.
 FIGURES = [
     ("PMI-2 fence", "pmi2_wireup 6 ring", "fence", PMI2),
     ("PMI-2 fences back to back", "pmi2_wireup 6 ring", "barrier_loop", PMI2),
@@ -30,10 +30,22 @@ FIGURES = [
     ("Direct modex, later gets", "pmix_dmdx single", "dmdx_warm", PMIX),
     ("Direct modex, burst", "pmix_dmdx burst", "dmdx_burst", PMIX),
     ("Launch of a PMIx init and finalize", "pmix_init", "wall", PMIX),
+    ("Forked PMI-1 spawn until ready", "pmi1_spawn_ready 15", "spawn_ready", ("brood-fork", "mpiexec")),
+    ("Forked PMIx spawn until ready", "pmix_spawn_ready 15", "spawn_ready", ("brood-fork", "mpirun")),
+    ("brood run of a PMI-1 program", "pmi1_init", "wall", ("brood-run", "mpiexec")),
+    ("brood run of a PMIx program", "pmix_init", "wall", ("brood-run", "mpirun")),
 ]
 
 
-def command(launcher: str, ranks: int) -> list[str]:
+def command(launcher: str, program: str, ranks: int) -> list[str]:
+    if "spawn_ready" in program:  # One rank, under each launcher's fastest way to spawn.
+        return {
+            "brood-fork": ["env", "BROOD_LAUNCHER=fork", "srun", "--mpi=brood", "-N1", "-n1"],
+            "mpiexec": ["mpiexec.mpich", "-launcher", "fork", "-n", "1"],
+            "mpirun": ["mpirun.openmpi", "--bind-to", "none", "-n", "1"],
+        }[launcher]
+    if launcher == "brood-run":
+        return ["brood", "run", "-n", str(ranks), "--ppn", "8"]
     if launcher == "mpiexec":
         return ["mpiexec.mpich", "-n", str(ranks), "-ppn", "8"]
     if launcher == "mpirun":
@@ -47,7 +59,7 @@ def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
         time.sleep(0.05)
     # Without this, a spawn under Slurm's pmi2 plugin waits for ever.
     env = os.environ | ({"SLURM_OVERLAP": "1"} if launcher == "pmi2" and "spawn" in program else {})
-    argv = ["timeout", "--foreground", "-k", "3", "30", *command(launcher, ranks), *program.split()]
+    argv = ["timeout", "--foreground", "-k", "3", "30", *command(launcher, program, ranks), *program.split()]
     start = time.monotonic()
     done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
     wall = (time.monotonic() - start) * 1000
@@ -61,8 +73,9 @@ def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
 def main(programs: str, repeats: str, output: str, *only: str) -> int:
     ranks = int(os.environ["SLURM_NTASKS"])
     rows = [
-        (name, program, figure, [who for who in ("brood", *peers) if who in only or not only])
-        for name, program, figure, peers in FIGURES
+        (name, program, figure, [who for who in launchers if who in only or not only])
+        for name, program, figure, launchers in FIGURES
+        if launchers[0] in only or not only
     ]
     runs = sorted({(who, program) for _, program, _, launchers in rows for who in launchers})
     samples = collections.defaultdict(list)
@@ -75,8 +88,9 @@ def main(programs: str, repeats: str, output: str, *only: str) -> int:
     print(f"\n{nodes} x {ranks // nodes} ranks, medians of {repeats} runs in ms, and each peer's time over brood's")
     table = {}
     for name, program, figure, launchers in rows:
-        times = {who: statistics.median(values) for who in launchers if (values := samples[who, program, figure])}
-        if len(samples["brood", program, figure]) < int(repeats):
+        medians = {who: statistics.median(values) for who in launchers if (values := samples[who, program, figure])}
+        times = {"brood" if who == launchers[0] else who: ms for who, ms in medians.items()}
+        if len(samples[launchers[0], program, figure]) < int(repeats):
             print(f"{name:38}a run of brood failed")
             continue
         table[name] = times

@@ -1,9 +1,10 @@
 # make deb, rpm             a package for this Slurm release, in PACKAGE_DIR
+# make wheel                one for pip, without the plugin, for any Slurm release
 
 PACKAGE_DIR ?= $(TARGET_DIR)/packages
 SHARE = $(ROOT)/share
 
-.PHONY: deb rpm
+.PHONY: deb rpm wheel
 
 install:: build
 	umask 022 && '$(BUILT)/brood' manual '$(SHARE)'
@@ -21,6 +22,14 @@ deb rpm:
 	@stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && \
 	  $(MAKE) --no-print-directory install PREFIX=/usr DESTDIR="$$stage/root" PROFILE=$(PROFILE) && \
 	  packaging/build $@ "$$stage" '$(PACKAGE_DIR)'
+
+# Zig links it against an older C library than this machine's: that of Red Hat 8.
+wheel: setup-wheel
+	PATH='$(CACHE)/wheel/bin':$$PATH maturin build --quiet --locked --zig --compatibility manylinux_2_28 \
+	  --profile $(PROFILE) --strip --target-dir '$(TARGET_DIR)/wheel' --out '$(PACKAGE_DIR)'
+
+lint::
+	$(CARGO) clippy $(CARGO_FLAGS) --no-default-features -- -D warnings
 
 # The tests of installing build with the dependencies that are compiled already.
 e2e: export BROOD_TEST_TARGET_DIR = $(abspath $(TARGET_DIR))

@@ -102,8 +102,10 @@ pub fn start(
     signal_writer.set_nonblocking(true)?;
     watch(poll.registry(), &signals, SIGNALS)?;
     let reports = mailbox.clone();
+    let mut net = Links::new(poll.registry(), engine.key, Role::Visitor)?;
+    net.listen(listener)?;
     let mut driver = Driver {
-        net: Links::new(poll.registry(), Some(listener), engine.key, Role::Visitor)?,
+        net,
 
         visitors: Visitors::new(key_server, (poll.registry(), VISITORS), &mailbox)?,
         output: Output::new(&engine.settings.trace)?,

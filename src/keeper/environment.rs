@@ -9,8 +9,7 @@ use crate::wire::keeper::Part;
 use bytes::Bytes;
 
 /// What is true of the keeper's task, and of no rank.
-const OF_KEEPER: [&str; 4] =
-    ["SLURM_CPUS_PER_TASK", "SLURM_NTASKS_PER_NODE", "SLURM_GPUS_PER_SOCKET", "SLURM_MPI_TYPE"];
+const OF_KEEPER: [&str; 3] = ["SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET", "SLURM_MPI_TYPE"];
 
 /// What all the ranks of a part have.
 pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {

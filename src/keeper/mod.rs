@@ -112,7 +112,7 @@ impl Keeper {
         let poll = Poll::new()?;
         let signals = SignalFd::new(&[libc::SIGCHLD])?;
         watch(poll.registry(), &signals, SIGNALS)?;
-        let mut net = Links::new(poll.registry(), None, invitation.key, Role::Node)?;
+        let mut net = Links::new(poll.registry(), invitation.key, Role::Node)?;
         net.dial(LAUNCHER, launcher, &invitation.key);
         net.send(LAUNCHER, &Message::FromKeeper(FromKeeper::Hello(hello)));
         net.flush();

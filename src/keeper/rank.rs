@@ -19,9 +19,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
+
 use std::path::PathBuf;
-use std::process::Command;
 
 /// The status of a shell that cannot run a program.
 const NOT_STARTED: u8 = 127;
@@ -170,9 +169,8 @@ impl Rank<'_> {
             let (program, script) = connection.ask_for_script()?;
             variables.extend(program.environment.iter().filter_map(split_pair));
             own::limit_descriptors(self.surroundings.descriptor_limit);
-            let variables = variables.iter().map(|(name, value)| (path(name), path(value)));
-            let mut shell = Command::new("/bin/sh");
-            return Err(shell.arg("-c").arg(path(&script)).env_clear().envs(variables).exec());
+            let argv: [Bytes; 3] = ["/bin/sh".into(), "-c".into(), script.into()];
+            return Err(start::exec(path(&argv[0]), &argv, &variables));
         }
         let (program, mut socket) = trampoline::ask(connection.socket.as_fd(), None)?;
         own::limit_descriptors(self.surroundings.descriptor_limit);

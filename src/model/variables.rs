@@ -1,19 +1,22 @@
 //! The variables that a rank and a node server are given.
 
-use super::Proc;
+use super::{LOCAL_JOB, Proc};
 
 /// What MPI libraries need in a job, unless the user has said otherwise.
-pub fn defaults(job: u32) -> [(&'static str, String); 3] {
+pub fn defaults(job: u32) -> Vec<(&'static str, String)> {
     // Any sixteen digits that no other job has. The second half keeps them apart from Slurm's own.
     let key = format!("{job:08x}62726f6f");
-    [
+    let mut defaults = vec![
         // MPICH 5 refuses to choose between PMI and PMIx when it sees the variables of both.
         ("MPIR_CVAR_PMI_VERSION", "1".into()),
         // Intel MPI would guess the layout from Slurm's variables, and guesses an uneven one wrongly.
         ("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping".into()),
         // On Omni-Path, only ranks of Open MPI that have the same key can talk.
         ("OMPI_MCA_orte_precondition_transports", format!("{key}-{key}")),
-    ]
+    ];
+    // Outside the batch systems that it knows, Open MPI 4 would take each rank for a singleton.
+    defaults.extend((job == LOCAL_JOB).then(|| ("OMPI_MCA_schizo", "^orte".into())));
+    defaults
 }
 
 pub const SLINGSHOT_VNIS: &str = "SLINGSHOT_VNIS";

@@ -94,20 +94,10 @@ impl Links {
     const LISTENER: Token = Token(Self::FREE_TOKENS - 1);
     pub const FREE_TOKENS: usize = 1 << (usize::BITS - 2);
 
-    /// Without a `listener` it only dials.
-    pub fn new(
-        registry: &Registry,
-        listener: Option<std::net::TcpListener>,
-        key: Key,
-        role: Role,
-    ) -> io::Result<Self> {
-        let mut listener = listener.map(TcpListener::from_std);
-        if let Some(listener) = &mut listener {
-            registry.register(listener, Self::LISTENER, Interest::READABLE)?;
-        }
+    pub fn new(registry: &Registry, key: Key, role: Role) -> io::Result<Self> {
         Ok(Self {
             registry: registry.try_clone()?,
-            listener,
+            listener: None,
             key,
             role,
             links: HashMap::new(),
@@ -122,6 +112,12 @@ impl Links {
             now: Time::ZERO,
             news: Vec::new(),
         })
+    }
+
+    /// Without this, it only dials.
+    pub fn listen(&mut self, listener: std::net::TcpListener) -> io::Result<()> {
+        let listener = self.listener.insert(TcpListener::from_std(listener));
+        self.registry.register(listener, Self::LISTENER, Interest::READABLE)
     }
 
     pub fn port(&self) -> u16 {

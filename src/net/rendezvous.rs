@@ -106,8 +106,9 @@ impl KeyServer {
     /// The answer to a knock, if it is a true one and meant for this hub.
     pub fn answer_knock(&self, credential: &[u8]) -> Option<Vec<u8>> {
         let (uid, payload) = self.cluster.munge.open(credential).ok()?;
-        let knock =
-            wire::unpack::<KeyRequest>(&payload).ok().filter(|knock| knock.root == self.root)?;
+        let knock = wire::unpack::<KeyRequest>(&payload)
+            .ok()
+            .filter(|knock| knock.root == (self.root.job, self.root.number))?;
         self.cluster.munge.seal(&wire::pack(&self.admit(uid, knock.nonce)), uid).ok()
     }
 }
@@ -204,7 +205,7 @@ impl Search<'_> {
     /// The outer error is this host's own.
     fn knock(&self, mut stream: TcpStream) -> Result<io::Result<KeyReply>, String> {
         let nonce = os::random_key().map_err(|error| error.to_string())?;
-        let knock = wire::pack(&KeyRequest { root: self.root, nonce });
+        let knock = wire::pack(&KeyRequest { root: (self.root.job, self.root.number), nonce });
         let mut message = Vec::new();
         frame::put(
             &mut message,

@@ -146,8 +146,8 @@ impl Server {
         let (mailbox, log) = Mailbox::new(poll.registry(), POSTED)?;
         let signals = SignalFd::new(&[libc::SIGTSTP, libc::SIGCONT, libc::SIGTERM])?;
         watch(poll.registry(), &signals, SIGNALS)?;
-        let listener = Some(ports::listen(0)?);
-        let net = Links::new(poll.registry(), listener, first.contact.key, Role::Node)?;
+        let mut net = Links::new(poll.registry(), first.contact.key, Role::Node)?;
+        net.listen(ports::listen(0)?)?;
         let pmix = pmix::Host::new(poll.registry(), &mailbox)?;
         logger::install(mailbox);
         let reserved = std::env::var("SLURM_STEP_RESV_PORTS").ok();

@@ -2,20 +2,19 @@
 //! becomes it. So the user's text never meets the quoting or the limits of `srun`.
 
 use crate::model::{Pmi, Program, Variables, limits, shown, split_pair};
-use crate::os::{self, fd, own, path};
+use crate::os::{self, fd, own, path, start};
 use crate::wire::local::TRAMPOLINE;
 use bytes::Bytes;
-use memchr::memmem;
+
 use rustix::fs::Access;
 use rustix::net::SendFlags;
-use std::ffi::OsStr;
+
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 /// Larger programs are not read to see how they speak PMI.
 const SMALL_PROGRAM: u64 = 1 << 20;
@@ -74,8 +73,8 @@ pub fn exec(program: &Program, mut variables: Variables, pmi: Pmi) -> String {
         variables.insert("PWD".into(), here.into_os_string().into_vec().into());
     }
     variables.extend(program.environment.iter().filter_map(split_pair));
-    let search = variables.get(&b"PATH"[..]).map_or(Path::new("/usr/bin:/bin"), |list| path(list));
-    let Some(file) = find(program, search.as_os_str()) else {
+    let search = variables.get(&b"PATH"[..]).map_or(&b"/usr/bin:/bin"[..], |list| list);
+    let Some(file) = find(program, search) else {
         return format!(
             "no such program on {host}: check its name, or set the `path` or `wdir` key"
         );
@@ -87,10 +86,8 @@ pub fn exec(program: &Program, mut variables: Variables, pmi: Pmi) -> String {
             variables.remove(&b"PMI_FD"[..]);
         }
     }
-    let mut command = Command::new(file);
-    command.arg0(path(&program.argv[0])).args(program.argv[1..].iter().map(|word| path(word)));
-    command.env_clear().envs(variables.iter().map(|(name, value)| (path(name), path(value))));
-    format!("cannot run it on {host}: {}", os::describe(&command.exec()))
+    let error = start::exec(&file, &program.argv, &variables);
+    format!("cannot run it on {host}: {}", os::describe(&error))
 }
 
 /// The MPI libraries and Slurm's client all take the port. A small program that speaks PMI by
@@ -99,20 +96,20 @@ fn knows_only_the_descriptor(file: &Path, argv: &[Bytes]) -> bool {
     let is_small = file.metadata().is_ok_and(|file| file.len() <= SMALL_PROGRAM);
     let text = is_small.then(|| std::fs::read(file).ok()).flatten().unwrap_or_default();
     let texts = || argv.iter().map(|word| &word[..]).chain([&text[..]]);
-    let names = |name: &str| texts().any(|text| memmem::find(text, name.as_bytes()).is_some());
+    let names = |name: &str| texts().any(|text| os::c::contains(text, name.as_bytes()));
     names("PMI_FD") && !names("PMI_PORT")
 }
 
 /// Looks in the directories of the `path` key; in `PATH`, for a name without a slash; in the
 /// working directory; and in the parent's. A file that cannot be run is better than none, as
 /// trying it explains why.
-fn find(program: &Program, search: &OsStr) -> Option<PathBuf> {
+fn find(program: &Program, search: &[u8]) -> Option<PathBuf> {
     let (name, base) = (&program.argv[0], path(&program.base));
-    let keyed = program.path.iter().flat_map(|list| std::env::split_paths(path(list)));
-    let usual = std::env::split_paths(search).filter(|_| !name.contains(&b'/'));
+    let keyed = program.path.iter().flat_map(|list| list.split(|&byte| byte == b':')).map(path);
+    let usual = search.split(|&byte| byte == b':').filter(|_| !name.contains(&b'/'));
+    let usual = usual.map(|place| path(place).to_owned());
     let places = keyed.map(|place| base.join(place)).chain(usual).chain([".".into(), base.into()]);
-    let files: Vec<_> = places.map(|place| Path::new(".").join(place).join(path(name))).collect();
-    let runs =
-        |file: &&PathBuf| file.is_file() && rustix::fs::access(*file, Access::EXEC_OK).is_ok();
-    files.iter().find(runs).or_else(|| files.iter().find(|file| file.exists())).cloned()
+    let mut files = places.map(|place| Path::new(".").join(place).join(path(name)));
+    let runs = |file: &PathBuf| file.is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok();
+    files.clone().find(runs).or_else(|| files.find(|file| file.exists()))
 }

@@ -66,3 +66,10 @@ pub fn symbol(name: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: the name is a C string, and a lookup has no other effect.
     NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) })
 }
+
+/// Whether `part` occurs in `text`.
+pub fn contains(text: &[u8], part: &[u8]) -> bool {
+    // SAFETY: it reads no further than the two lengths.
+    !unsafe { libc::memmem(text.as_ptr().cast(), text.len(), part.as_ptr().cast(), part.len()) }
+        .is_null()
+}

@@ -1,10 +1,13 @@
 //! Starting processes with a clean slate.
 
+use crate::model::Variables;
+use bytes::Bytes;
 use rustix::process::{Resource, Signal};
 use std::ffi::{CStr, c_char};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 /// Marks every descriptor from `first` up close-on-exec. Safe between fork and exec.
@@ -48,6 +51,32 @@ pub fn limit_descriptors(command: &mut Command, soft: Option<u64>) -> &mut Comma
             Ok(())
         })
     }
+}
+
+/// Becomes the program in `file`, or says why not. Every forked rank does this, so it touches little
+/// memory, where [`Command`] would copy the environment three times. No text may hold a NUL byte.
+pub fn exec(file: &Path, argv: &[Bytes], variables: &Variables) -> io::Error {
+    let size = |(name, value): (&Bytes, &Bytes)| name.len() + value.len() + 2;
+    let mut text = Vec::with_capacity(variables.iter().map(size).sum::<usize>() + 4096);
+    let mut add = |parts: &[&[u8]]| {
+        let start = text.len();
+        parts.iter().for_each(|part| text.extend_from_slice(part));
+        text.push(0);
+        start
+    };
+    add(&[file.as_os_str().as_encoded_bytes()]);
+    let words: Vec<_> = argv.iter().map(|word| add(&[word])).collect();
+    let entries: Vec<_> = variables.iter().map(|(name, value)| add(&[name, b"=", value])).collect();
+    let [words, entries] = [words, entries].map(|starts| -> Vec<*const c_char> {
+        starts.into_iter().map(|at| text[at..].as_ptr().cast()).chain([std::ptr::null()]).collect()
+    });
+    // SAFETY: every string ends in NUL and both arrays in NULL. Rust's runtime ignores SIGPIPE, which
+    // the program would inherit.
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        libc::execvpe(text.as_ptr().cast(), words.as_ptr(), entries.as_ptr());
+    }
+    io::Error::last_os_error()
 }
 
 /// Runs `body` in a new process, which exits with what that gives. It has no descriptor but the

@@ -109,7 +109,7 @@ fn for_keepers(
     fork::Setup {
         srun: Some(Srun { path, job, environment, options }),
         executable,
-        ports: family.cluster.ports.clone(),
+
         descriptor_limit: inheritance.descriptor_limit(),
     }
 }

@@ -1,6 +1,7 @@
 //! Where a family runs: on the nodes of this shell's job, or else on this host.
 
 use super::Options;
+use crate::engine::keepers::Event;
 use crate::engine::placement::Slots;
 use crate::launch::fork::{self, Srun};
 use crate::launch::{SrunOptions, allocation};
@@ -45,24 +46,31 @@ impl Place {
     pub fn enter(options: &Options, name: &str) -> Result<Self, String> {
         let read = |id: String| id.parse().or(Err(format!("SLURM_JOB_ID={id} is not a job's id")));
         let job: Option<u32> = variable("SLURM_JOB_ID").map(read).transpose()?;
-        let site = if job.is_some() { commands::site()? } else { Site::local() };
-        let mut settings = site.settings()?;
-        settings.oversubscribe = options.oversubscribe.unwrap_or(settings.oversubscribe);
-        settings.universe_size = options.universe_size.or(settings.universe_size);
-        settings.pmi = options.pmi.or(settings.pmi);
-
+        // A bad variable is found before a step is made.
+        Site::local().settings()?;
         let failed = |error| format!("cannot start the keepers: {}", os::describe(&error));
         let setup = fork::Setup {
             srun: job.map(|job| srun(job, name)),
             executable: std::env::current_exe().map_err(failed)?,
-            ports: site.cluster.ports.clone(),
+
             descriptor_limit: own::descriptor_limit(),
         };
         own::allow_all_descriptors();
         let keepers = fork::Handle::start(setup).map_err(failed)?;
         let component = job.and(allocation::components().first().copied().flatten());
-        let hellos = keepers.gather(component, settings.start_timeout);
-        let (root, slots) = match hellos.and_then(|hellos| survey(options, job, &hellos)) {
+        keepers.post(Event::Gather(component));
+        // Slurm's configuration is read while srun starts.
+        let meet = || {
+            let site = if job.is_some() { commands::site()? } else { Site::local() };
+            let mut settings = site.settings()?;
+            settings.oversubscribe = options.oversubscribe.unwrap_or(settings.oversubscribe);
+            settings.universe_size = options.universe_size.or(settings.universe_size);
+            settings.pmi = options.pmi.or(settings.pmi);
+            keepers.listen(site.cluster.ports.clone()).map_err(failed)?;
+            let (root, slots) = survey(options, job, &keepers.gathered(settings.start_timeout)?)?;
+            Ok((site.cluster, settings, root, slots))
+        };
+        let (cluster, settings, root, slots) = match meet() {
             Ok(found) => found,
             Err(reason) => {
                 keepers.finish();
@@ -82,7 +90,7 @@ impl Place {
             },
             variables: Vec::from_iter(cpus.map(|n| format!("SLURM_CPUS_PER_TASK={n}").into())),
             root,
-            cluster: site.cluster,
+            cluster,
             settings,
             slots,
             keepers,

@@ -18,7 +18,8 @@ use std::process::Command;
 
 /// Goes on in a process that is no descendant of the program's, and is in another process group.
 /// Otherwise the hub would be killed with the program, before it had said why.
-pub fn detach(port: u16, pid: i32) -> Result<(), String> {
+pub fn detach(port: u16) -> Result<(), String> {
+    let pid = std::os::unix::process::parent_id();
     let start = || {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["adopt".into(), port.to_string(), pid.to_string()]);

@@ -105,7 +105,8 @@ pub struct SpawnStatus {
 /// munge credential that only the job's owner can open.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KeyRequest {
-    pub root: WorldId,
+    /// A job and a step. This must stay the same in every version, so that two can tell that they differ.
+    pub root: (u32, u32),
     pub nonce: Key,
 }
 

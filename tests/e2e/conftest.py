@@ -95,6 +95,12 @@ def mpi() -> str:
 
 
 @pytest.fixture
+def launcher() -> str:
+    """What makes spawned worlds, unless `launchers` names others."""
+    return "step"
+
+
+@pytest.fixture
 def cluster(
     request: pytest.FixtureRequest, prefix: Path, workspace: Path, scratch: Path, idle_clusters: list[Cluster]
 ) -> Iterator[Cluster]:
@@ -126,9 +132,9 @@ def cluster(
 
 @pytest.fixture
 def sh(
-    request: pytest.FixtureRequest, cluster: Cluster, programs: Programs, mpi: str, scratch: Path
+    request: pytest.FixtureRequest, cluster: Cluster, programs: Programs, mpi: str, launcher: str, scratch: Path
 ) -> Iterator[Shell]:
-    env = {}
+    env = {"BROOD_LAUNCHER": launcher} if launcher != "step" else {}
     if request.config.getoption("--stock"):
         speaks_pmix = mpi.startswith(("ompi", "pmix")) or request.path.name.startswith("test_pmix")
         env = {"SLURM_MPI_TYPE": "pmix" if speaks_pmix else "pmi2", "SLURM_OVERLAP": "1"}

@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from harness import launchers
+
 CPUS = sorted(os.sched_getaffinity(0))
 bound = pytest.mark.cluster(cpus=len(CPUS), conf=["TaskPlugin=task/affinity"])
 with_gpus = pytest.mark.cluster(gpus=4)
@@ -51,6 +53,7 @@ def places(sh, launch, plan):
 
 @bound
 @pytest.mark.parametrize("option", ["--cpu-bind=cores", "-c1", "--exact", "--cpu-bind=map_cpu:0"])
+@launchers
 def test_children_of_separate_spawns_get_free_cores_and_give_them_back(sh, option):
     plan = "start('a', host='n1'); end('a'); start('b', host='n1'); start('c', host='n2'); start('d', host='n2')"
     seen = places(sh, f"salloc -Q -N2 --exclusive srun -N1 -n1 -w n1 {option}", plan)
@@ -59,6 +62,7 @@ def test_children_of_separate_spawns_get_free_cores_and_give_them_back(sh, optio
 
 
 @bound
+@launchers
 def test_cores_are_shared_evenly_once_none_is_free(sh):
     seen = places(sh, "salloc -Q -N1 --exclusive srun -n1 --cpu-bind=cores", f"start('a', {3 * len(CPUS) - 1})")
     assert sorted(map(int, seen["parent"] + seen["a"])) == sorted(CPUS * 3)
@@ -66,12 +70,14 @@ def test_cores_are_shared_evenly_once_none_is_free(sh):
 
 @bound
 @pytest.mark.parametrize("option", ["", "--cpu-bind=none", f"-c{len(CPUS)}"])
+@launchers
 def test_an_unbound_parent_has_unbound_children(sh, option):
     seen = places(sh, f"salloc -Q -N1 --exclusive srun -n1 {option}", f"start('a', {len(CPUS)})")
     assert set(seen["parent"] + seen["a"]) == {",".join(map(str, CPUS))}
 
 
 @bound
+@launchers
 def test_children_stay_on_the_cpus_of_their_job(sh):
     seen = places(sh, "salloc -Q -w n1 -n1 --no-shell; salloc -Q -w n1 -n1 srun", "start('a', 2)")
     assert seen["a"] == seen["parent"] * 2 != [str(CPUS[0])] * 2
@@ -86,12 +92,14 @@ def test_children_stay_on_the_cpus_of_their_job(sh):
         "salloc -Q -N1 -n4 --gpus=4 srun -n1 --gpus=1",
     ],
 )
+@launchers
 def test_children_of_separate_spawns_get_free_gpus_give_them_back_and_then_share(sh, launch):
     seen = places(sh, launch, "start('a'); start('b'); end('a'); [start(name) for name in 'cdef']")
     assert [gpus for (gpus,) in seen.values()] == ["0", "1", "2", "1", "3", "0", "1"]
 
 
 @with_gpus
+@launchers
 def test_the_ranks_of_a_child_share_gpus_if_those_of_its_parent_do(sh):
     seen = places(sh, "salloc -Q -N1 -n4 --gres=gpu:4 srun -n2 --gres=gpu:2", "start('a', 2)")
     assert seen == {"parent": ["0,1"], "a": ["2,3", "2,3"]}
@@ -99,12 +107,14 @@ def test_the_ranks_of_a_child_share_gpus_if_those_of_its_parent_do(sh):
 
 @with_gpus
 @pytest.mark.parametrize("binding, parent, free", [("map_gpu:2,0", "2", ["1", "3"]), ("per_task:1", "0", ["2", "3"])])
+@launchers
 def test_children_keep_clear_of_the_gpus_that_their_parent_is_bound_to(sh, binding, parent, free):
     seen = places(sh, f"salloc -Q -N1 -n4 --gres=gpu:4 srun -n2 --gpu-bind={binding}", "start('a', 2)")
     assert seen == {"parent": [parent], "a": free}
 
 
 @with_gpus
+@launchers
 def test_one_spawn_gets_the_free_gpus_of_nodes_that_differ(sh):
     other_job = "salloc -Q -w n2 --gres=gpu:2 --no-shell"
     launch = f"{other_job}; salloc -Q -N2 -n6 --gpus-per-task=1 srun -N1 -n1 -w n1"
@@ -113,6 +123,7 @@ def test_one_spawn_gets_the_free_gpus_of_nodes_that_differ(sh):
 
 
 @pytest.mark.cluster(cpus=len(CPUS), gpus=4, conf=["TaskPlugin=task/affinity"])
+@launchers
 def test_ps_shows_each_rank_s_pid_node_cores_and_gpus(sh):
     sh.client("""
         pmi = connect()

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from harness import launchers
 from release import RELEASE
 
 WHERE = "echo $PMI_RANK $(hostname)"
@@ -23,6 +24,7 @@ def hosts(lines):
     return [line.split()[1] for line in lines]
 
 
+@launchers
 def test_arguments_and_preput_values_arrive_byte_for_byte(sh, both_pmis):
     code = r"""
         texts = ["", " two  words ", "it's \"so\"", "%t%o", "#x", "a;b;;c", "k=v", "\\", "$HOME*", ":", "--ntasks"]
@@ -39,6 +41,7 @@ def test_arguments_and_preput_values_arrive_byte_for_byte(sh, both_pmis):
     assert spawn(sh, code) == ["ok", "ok"]
 
 
+@launchers
 def test_a_child_has_a_world_and_a_store_of_its_own(sh, both_pmis):
     code = """
         if CHILD:
@@ -54,6 +57,7 @@ def test_a_child_has_a_world_and_a_store_of_its_own(sh, both_pmis):
     assert spawn(sh, code) == ["0 3 0", "1 3 0", "2 3 1"]
 
 
+@launchers
 def test_each_command_has_its_own_host_directory_path_and_environment(sh):
     for name in ("a", "b"):
         sh.write(f"{name}/tool", f'#!/bin/sh\necho $PMI_RANK {name} $(hostname) $(pwd -P) "$X" "$Y"')
@@ -81,12 +85,14 @@ def test_unknown_keys_are_ignored_quietly(sh, both_pmis):
 FOUR_SLOTS = "salloc -Q -N2 --ntasks-per-node=2 srun -N1 -n2 -w n1"
 
 
+@launchers
 def test_free_slots_are_used_first_and_then_the_least_loaded_nodes(sh):
     placed = "assert RANK or pmi.spawn(shell(WHERE, n={})); pmi.fence()"
     assert hosts(spawn(sh, placed.format(2), FOUR_SLOTS)) == ["n2", "n2"]
     assert Counter(hosts(spawn(sh, placed.format(6), FOUR_SLOTS))) == {"n1": 2, "n2": 4}
 
 
+@launchers
 def test_without_oversubscription_a_spawn_needs_free_slots_which_return(sh):
     sh.client("""
         pmi = connect()
@@ -94,7 +100,7 @@ def test_without_oversubscription_a_spawn_needs_free_slots_which_return(sh):
             assert pmi.spawn(shell("until [ -e stop ]; do sleep 0.05; done", n=2))
             assert not pmi.spawn(shell("echo too many"))
             touch("stop")
-            until(lambda: os.popen("squeue -hs -o %j").read().split().count("sh") == 0)
+            until(lambda: " sh " not in os.popen("brood ps").read())
             until(lambda: pmi.spawn(shell("echo ok", n=2)))
         pmi.fence()
         pmi.finalize()
@@ -110,12 +116,14 @@ def test_soft_gives_the_largest_allowed_size_that_fits(sh, oversubscribe, soft, 
     assert spawn(sh, code, f"BROOD_OVERSUBSCRIBE={oversubscribe} {FOUR_SLOTS}") == [str(size)] * size
 
 
+@launchers
 def test_children_get_the_parent_s_environment_and_directory(sh):
     code = """assert pmi.spawn(shell('echo "$OF_SRUN" "$OF_RANK" $(pwd -P)', host="n2"))"""
     launch = "mkdir sub; ln -s ../client sub; OF_SRUN='a  b' job srun -N1 -n1 env -C sub OF_RANK=c"
     assert spawn(sh, code, launch) == [f"a  b c {sh.dir}/sub"]
 
 
+@launchers
 def test_children_get_a_true_slurm_environment_of_their_own(sh):
     code = """
         show = "echo $PMI_RANK $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS $SLURM_STEP_ID $SLURM_STEP_NODELIST"
@@ -131,6 +139,7 @@ if RELEASE >= (23, 11):
 
 
 @pytest.mark.parametrize("job, step", CPU_REQUESTS)
+@launchers
 def test_children_inherit_the_cpus_per_task_and_slots_are_counted_by_them(sh, job, step):
     code = "say(pmi.universe()); assert pmi.spawn(shell('echo $SLURM_CPUS_PER_TASK', n=2))"
     allocation = f"salloc -Q -N2 -n{4 if job else 16} {job}"
@@ -138,6 +147,7 @@ def test_children_inherit_the_cpus_per_task_and_slots_are_counted_by_them(sh, jo
 
 
 @pytest.mark.cluster(cpus=os.cpu_count(), conf=["TaskPlugin=task/affinity"])
+@launchers
 def test_children_are_bound_afresh(sh):
     code = """
         say("child" if CHILD else "parent", *sorted(os.sched_getaffinity(0)))
@@ -158,6 +168,7 @@ def test_squeue_shows_the_child_under_its_program_s_name(sh):
     [("job srun -N1 -n1", 16), ("srun -n1", 1), ("BROOD_UNIVERSE_SIZE=40 job srun -N1 -n1", 40)],
     ids=["allocation", "bare", "overridden"],
 )
+@launchers
 def test_parent_and_child_see_the_same_universe(sh, launch, size):
     code = """
         say(pmi.universe())

@@ -6,7 +6,7 @@ job hides nothing. The harness makes the check.
 
 import pytest
 
-from harness import mpis
+from harness import launchers, mpis
 
 # With job control srun has a process group of its own, as at a terminal, where Ctrl-C goes to all of it.
 ENDINGS = {
@@ -31,11 +31,13 @@ def stop(sh, ending, program, ready):
 
 @mpis("mpich5", "ompi5")
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigkill", "scancel"])
+@launchers
 def test_a_connected_mpi_family_leaves_nothing(sh, ending):
     stop(sh, ending, "$BIN/heartbeat .", "all_alive")
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@launchers
 def test_three_generations_that_are_not_connected_leave_nothing(sh, ending):
     sh.client("""
         pmi = connect()
@@ -46,6 +48,7 @@ def test_three_generations_that_are_not_connected_leave_nothing(sh, ending):
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigterm", "sigkill"])
+@launchers
 def test_children_that_have_outlived_their_parent_leave_nothing(sh, ending):
     sh.client("""
         pmi = connect()
@@ -57,6 +60,7 @@ def test_children_that_have_outlived_their_parent_leave_nothing(sh, ending):
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigkill", "scancel"])
+@launchers
 def test_spawns_in_flight_leave_nothing(sh, ending):
     sh.client("""
         pmi = connect()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import FAILURE, mpis
+from harness import FAILURE, launchers, mpis
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,7 @@ from harness import FAILURE, mpis
     ],
     ids=["path", "name", "not-executable", "second", "wdir", "host", "hostfile", "none", "negative", "too-many"],
 )
+@launchers
 def test_a_bad_spawn_is_an_error_and_the_next_spawn_works(sh, both_pmis, command, cause):
     sh.client(f"""
         pmi = connect()
@@ -36,6 +37,7 @@ def test_a_bad_spawn_is_an_error_and_the_next_spawn_works(sh, both_pmis, command
 
 
 @mpis("mpich5", "ompi5")
+@launchers
 def test_mpi_returns_an_error_for_a_missing_program(sh):
     done = sh("job srun -N1 -n1 $BIN/spawn_missing")
     done.printed("ok")
@@ -43,6 +45,7 @@ def test_mpi_returns_an_error_for_a_missing_program(sh):
 
 
 @mpis("mpich5", "ompi5")
+@launchers
 def test_mpi_returns_an_error_for_an_unknown_host(sh):
     done = sh("srun -w n1 $BIN/spawn_keys 1 host=elsewhere")
     done.printed("refused", f"0 n1 {sh.dir} -")
@@ -126,10 +129,11 @@ def test_mpi_abort_ends_the_step_with_its_code(sh):
 
 @mpis("mpich5", "ompi4", "ompi5")
 @pytest.mark.parametrize("how, status", [("abort", 42), ("crash", FAILURE)])
+@launchers
 def test_the_failure_of_a_connected_child_ends_its_parent_too(sh, how, status):
     done = sh(f"job srun -N1 -n1 $BIN/abort_child {how}", status)
     assert done.lines == ["connected"]
-    done.complained(r"rank 0 of step \d+\.1\b")
+    done.complained(rf"rank 0 of step \d+\.{sh.first_child} ")
 
 
 @pytest.mark.parametrize("signal, status, start", [(9, 137, "brood: "), (11, 14, "with code 14; also, ")])
@@ -155,6 +159,7 @@ def test_a_death_is_named_though_a_peers_abort_is_heard_of_first(sh, signal, sta
 
 
 @mpis("mpich5", "ompi5")
+@launchers
 def test_the_death_of_a_parent_ends_its_connected_children(sh):
     done = sh(
         """
@@ -168,6 +173,7 @@ def test_the_death_of_a_parent_ends_its_connected_children(sh):
 
 
 @mpis("mpich5", "ompi5")
+@launchers
 def test_a_child_that_never_connects_does_not_hang_its_parent(sh):
     done = sh("job srun -N1 -n1 $BIN/spawn_program true", FAILURE)
     # Open MPI answers the failed spawn with an abort, which gets a line of its own.

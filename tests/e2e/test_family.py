@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import FAILURE, mpis
+from harness import FAILURE, launchers, mpis
 
 STALL = "srun -N2 -n4 -m block --ntasks-per-node=2 $PLAIN/pmix_upcalls"
 
@@ -14,7 +14,7 @@ STALL = "srun -N2 -n4 -m block --ntasks-per-node=2 $PLAIN/pmix_upcalls"
 def job(sh):
     """An allocation that outlasts its steps. The test's snippets run as if inside it."""
     number = sh.allocate()
-    sh.env |= {"SLURM_JOB_ID": number, "STEP": f"{number}.0"}
+    sh.env |= {"SLURM_JOB_ID": number, "STEP": f"{number}.0", "CHILD": f"{number}.{sh.first_child}"}
     return number
 
 
@@ -23,6 +23,7 @@ def refused(sh, command, reason, **how):
 
 
 @mpis("mpich5", "ompi5")
+@launchers
 def test_a_family_goes_through_every_transition_as_one(sh, job):
     running = sh.start("srun -N1 -n1 $BIN/heartbeat .")
     sh("soon all_alive")
@@ -39,6 +40,7 @@ def test_a_family_goes_through_every_transition_as_one(sh, job):
 
 
 @pytest.mark.parametrize("verb", ["terminate", "signal KILL"])
+@launchers
 def test_a_suspended_family_can_be_killed(sh, job, verb):
     sh.client("pmi = connect(); assert pmi.spawn(shell('touch ready; sleep 300')); time.sleep(300)")
     running = sh.start("srun -N1 -n1 ./client")
@@ -46,6 +48,7 @@ def test_a_suspended_family_can_be_killed(sh, job, verb):
     assert running.wait(137).complaints == []
 
 
+@launchers
 def test_a_family_that_slurm_has_suspended_can_be_terminated(sh, job):
     sh.client("pmi = connect(); assert pmi.spawn(shell('touch ready; sleep 300')); time.sleep(300)")
     running = sh.start("srun -N1 -n1 ./client")
@@ -56,12 +59,14 @@ def test_a_family_that_slurm_has_suspended_can_be_terminated(sh, job):
 
 
 @mpis("mpich5")
+@launchers
 def test_terminating_a_child_ends_the_parent_that_is_connected_to_it(sh, job):
     running = sh.start("srun -N1 -n1 $BIN/heartbeat .")
-    sh("soon all_alive; brood terminate $JOB.1")
-    running.wait(137).complained(rf"step {job}\.1 was terminated on request")
+    sh(f"soon all_alive; brood terminate $JOB.{sh.first_child}")
+    running.wait(137).complained(rf"step {job}\.{sh.first_child} was terminated on request")
 
 
+@launchers
 def test_a_signal_reaches_each_rank_once_and_a_child_or_an_ended_parent_can_be_addressed(sh, job):
     sh.client("""
         import signal
@@ -81,7 +86,7 @@ def test_a_signal_reaches_each_rank_once_and_a_child_or_an_ended_parent_can_be_a
     sh("""
         soon test -e parent0 -a -e child0 -a -e child1
         brood signal 40 $STEP
-        brood signal 41 $JOB.1
+        brood signal 41 $CHILD
         soon test -e parent0.40 -a -e child0.41 -a -e child1.41
         touch leave
         ended() { brood ps | grep "^$STEP .* ended" >/dev/null; }
@@ -111,6 +116,7 @@ def test_suspend_gives_a_handler_its_grace_period_and_stops_subprocesses(sh, job
     running.wait(137)
 
 
+@launchers
 def test_spawns_in_flight_escape_neither_suspend_nor_terminate(sh, job):
     sh.client("""
         pmi = connect()
@@ -132,6 +138,7 @@ def test_a_step_of_another_plugin_is_listed_but_left_to_scancel(sh, job):
     running.wait()
 
 
+@launchers
 def test_ps_shows_the_tree_names_slots_and_who_is_missing_from_a_fence(sh, job):
     sh.client("""
         pmi = connect()
@@ -145,7 +152,8 @@ def test_ps_shows_the_tree_names_slots_and_who_is_missing_from_a_fence(sh, job):
     running = sh.start("srun -N2 -n4 ./client")
     stuck = "brood ps >table; grep -q 'fence for ranks 1-2,' table && grep -q 'n2 .* running' <(tail -n+3 table)"
     table = sh(f"stuck() {{ {stuck}; }}; soon stuck; cat table").out
-    assert re.search(rf"\n{job}\.0 +client +4 +n1,n2 +PMI-2 +running +0:\d\d\n  {job}\.1 +client +1 +n2 ", table)
+    child = rf"  {job}\.{sh.first_child} +client +1 +n2 "
+    assert re.search(rf"\n{job}\.0 +client +4 +n1,n2 +PMI-2 +running +0:\d\d\n{child}", table)
     assert f"{job}.0 has published ocean\nfree slots: 11 of 16\n" in table
     listing = json.loads(sh("brood ps --json $JOB").out)
     parent, child = listing["steps"]
@@ -235,10 +243,11 @@ def test_slurm_user_may_act_on_a_family_from_any_host(sh, job):
 
 
 @pytest.mark.cluster(separate_hosts=True)
+@launchers
 def test_a_hub_outside_the_allocation_is_controlled_from_other_hosts(sh, job):
     sh.client("pmi = connect(); assert pmi.spawn(shell('touch ready; sleep 300')); time.sleep(300)")
     running = sh.start("srun -N1 -n1 ./client", host="login")
-    assert f"  {job}.1 " in sh("soon test -e ready; brood ps").out
+    assert f"  {job}.{sh.first_child} " in sh("soon test -e ready; brood ps").out
     assert sh("brood suspend $STEP; ps -o state= -C client,sleep", host="n2").lines == ["T", "T"]
     refused(sh, "terminate $STEP", "permission denied", user="stranger")
     sh("brood resume $STEP; exits 1 brood wait --timeout 0.2", user="root")

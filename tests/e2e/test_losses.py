@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from harness import FAILURE, mpis
+from harness import FAILURE, launchers, mpis
 
 
+@launchers
 def test_a_spawn_uses_only_the_nodes_that_the_job_still_has(sh):
     sh.client("""
         pmi = connect()
@@ -98,29 +99,38 @@ BUSY_FAMILY = """
 # What is done to the rank, and what the line must then say.
 FAULTS = {
     "crash": ("kill -SEGV $rank", r"rank {rank} of .* signal 11"),
-    "server": ("pkill -KILL -P $stepd -f 'brood [n]ode'", "node server"),
-    "cancel": ("scancel $JOB.$step", "cancelled|signal 9|status 137"),
+    "server": ('kill -KILL "$(server_of $rank)"', "node server"),
+    "cancel": ("scancel $JOB.$step", "cancelled|signal 9|status 137|keeper .*killed"),
     "srun": ("pkill -KILL -of 'srun --comment=brood-[f]amily'", "srun .*killed by signal 9"),
+    "keeper": ("kill -KILL $stepd", "keeper on n. was killed"),
+}
+STARTS = {
+    "step": "srun --jobid=$JOB -N2 -n2",
+    "fork": "BROOD_LAUNCHER=fork srun --jobid=$JOB -N2 -n2",
+    "run": "SLURM_JOB_ID=$JOB brood run --ppn 1",
 }
 
 
-def chaos_case(seed):
+def chaos_case(start, seed):
     draw = random.Random(seed)
-    fault = list(FAULTS)[seed % len(FAULTS)]
-    world = "child" if fault == "srun" else draw.choice(["parent", "child"])
+    fault = ["crash", "server", "cancel", "srun" if start == "step" else "keeper"][seed % 4]
+    world = "child" if fault in ("srun", "keeper") else draw.choice(["parent", "child"])
     stage = draw.choice(["start", "fenced"]) if world == "child" else "fenced"
-    return fault, world, draw.randrange(2), stage, round(draw.expovariate(30), 3)
+    case = start, fault, world, draw.randrange(2), stage, round(draw.expovariate(30), 3)
+    return pytest.param(*case, marks=[pytest.mark.cluster(separate_hosts=True)] * (start != "step" and seed >= 8))
 
 
-@pytest.mark.parametrize("fault, world, rank, stage, delay", [chaos_case(seed) for seed in range(16)])
-def test_a_fault_at_a_random_moment_ends_the_job_with_its_one_line(sh, fault, world, rank, stage, delay):
+@pytest.mark.parametrize(
+    "start, fault, world, rank, stage, delay", [chaos_case(start, seed) for start in STARTS for seed in range(16)]
+)
+def test_a_fault_at_a_random_moment_ends_the_job_with_its_one_line(sh, start, fault, world, rank, stage, delay):
     """The simulator tries every moment. This shows that real daemons behave as it assumes."""
     action, cause = FAULTS[fault]
     sh.client(BUSY_FAMILY)
     sh.allocate()
     done = sh(
         f"""
-        ulimit -c 0; srun --jobid=$JOB -N2 -n2 ./client &
+        ulimit -c 0; {STARTS[start]} ./client &
         until [ -L {world}{rank}-{stage} ]; do sleep 0.005; done
         read -r rank stepd step <<<"$(readlink {world}{rank}-{stage})"
         sleep {delay}; {action}; wait $!

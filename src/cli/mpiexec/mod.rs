@@ -22,13 +22,13 @@ const USAGE: u8 = 2;
 enum Wish {
     Run(Box<run::Options>),
     Print(String),
-    Adopt { port: u16, pid: i32 },
+    Adopt { port: u16 },
 }
 
 pub fn run(words: impl Iterator<Item = OsString>) -> ExitCode {
     match Reader::new(words.collect()).read() {
         Ok(Wish::Run(options)) => exit_code(run::run(&options)),
-        Ok(Wish::Adopt { port, pid }) => exit_code(singleton::detach(port, pid).map(|()| 0)),
+        Ok(Wish::Adopt { port }) => exit_code(singleton::detach(port).map(|()| 0)),
         Ok(Wish::Print(text)) => {
             let _ = fd::write_all(std::io::stdout(), text.as_bytes());
             ExitCode::SUCCESS

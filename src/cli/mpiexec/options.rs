@@ -260,10 +260,10 @@ impl Reader {
         Ok(())
     }
 
-    /// Its words are a port, an interface, a key and a pid.
+    /// After the port come an interface, a key and a pid, none of which MPICH fills in truly.
     fn singleton(&mut self) -> Result<Wish, String> {
-        let (port, _, _, pid) = (self.text()?, self.value()?, self.value()?, self.count()?);
-        Ok(Wish::Adopt { port: port.parse().map_err(|_| self.refuse(&port))?, pid: pid as i32 })
+        let port = self.text()?;
+        Ok(Wish::Adopt { port: port.parse().map_err(|_| self.refuse(&port))? })
     }
 }
 

@@ -8,7 +8,7 @@ use crate::engine::keepers::{Action, Event, Keepers, Unswept};
 use crate::engine::launch::LaunchEnd;
 use crate::launch::Reporter;
 use crate::model::output::Target;
-use crate::model::{Exit, WorldId};
+use crate::model::{Exit, Key, WorldId};
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, ports};
 use crate::os::events::{Clock, Mailbox};
@@ -21,9 +21,10 @@ use crossbeam_channel::{Receiver, Sender};
 use mio::{Events, Poll, Token};
 use std::collections::HashMap;
 use std::io;
+use std::net::TcpListener;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -43,19 +44,23 @@ pub struct Setup {
     pub srun: Option<Srun>,
     /// The `brood` executable, as the nodes see it.
     pub executable: PathBuf,
-    pub ports: RangeInclusive<u16>,
+
     /// The soft limit on open files that the user has set.
     pub descriptor_limit: Option<u64>,
 }
 
 enum Post {
     Event(Event),
+    Listen(TcpListener),
     ReportTo(Reporter),
     Send(LinkId, ToKeeper),
     Finish,
 }
 
 pub struct Handle {
+    key: Key,
+    in_step: bool,
+    invitation: Arc<OnceLock<Option<Invitation>>>,
     mailbox: Mailbox<Post>,
     gathered: Receiver<Result<Vec<Hello>, String>>,
     thread: JoinHandle<Worker>,
@@ -66,7 +71,8 @@ struct Driver {
     keepers: Keepers,
     poll: Poll,
     net: Links,
-    invitation: Invitation,
+    /// Keepers are started before there is a port for them. It is empty if there never will be.
+    invitation: Arc<OnceLock<Option<Invitation>>>,
     mailbox: Mailbox<Post>,
     inbox: Receiver<Post>,
     report: Option<Reporter>,
@@ -81,18 +87,11 @@ impl Handle {
     pub fn start(setup: Setup) -> io::Result<Self> {
         let (poll, key) = (Poll::new()?, os::random_key()?);
         let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
-        // No one has to look for this port.
-        let anywhere = WorldId::of_step(std::process::id(), u32::MAX);
-        let listener = ports::listen_for(anywhere, setup.ports.clone())?;
-        let net = Links::new(poll.registry(), Some(listener), key, Role::Visitor)?;
+        let net = Links::new(poll.registry(), key, Role::Visitor)?;
+        let (invitation, in_step) = (Arc::new(OnceLock::new()), setup.srun.is_some());
         let (sender, gathered) = crossbeam_channel::unbounded();
         let mut driver = Driver {
-            invitation: Invitation {
-                port: net.port(),
-                key,
-                start: 0,
-                in_step: setup.srun.is_some(),
-            },
+            invitation: invitation.clone(),
             keepers: Keepers::default(),
             mailbox: mailbox.clone(),
             report: None,
@@ -114,7 +113,18 @@ impl Handle {
             }
             driver.finish()
         };
-        Ok(Self { mailbox, gathered, thread: signal::spawn_thread("brood keepers", serve)? })
+        let thread = signal::spawn_thread("brood keepers", serve)?;
+        Ok(Self { key, in_step, invitation, mailbox, gathered, thread })
+    }
+
+    /// Opens the port that keepers connect to.
+    pub fn listen(&self, range: RangeInclusive<u16>) -> io::Result<()> {
+        // No one has to look for it, so any will do.
+        let listener = ports::listen_for(WorldId::of_step(std::process::id(), u32::MAX), range)?;
+        let (port, key, in_step) = (listener.local_addr()?.port(), self.key, self.in_step);
+        self.mailbox.post(Post::Listen(listener));
+        let _ = self.invitation.set(Some(Invitation { port, key, start: 0, in_step }));
+        Ok(())
     }
 
     pub fn post(&self, event: Event) {
@@ -125,9 +135,8 @@ impl Handle {
         self.mailbox.post(Post::ReportTo(report));
     }
 
-    /// Starts the keepers of a component, and waits until all have come.
-    pub fn gather(&self, component: Option<u32>, time: Duration) -> Result<Vec<Hello>, String> {
-        self.post(Event::Gather(component));
+    /// After [`Event::Gather`], waits until all the keepers have come.
+    pub fn gathered(&self, time: Duration) -> Result<Vec<Hello>, String> {
         // In short waits, so that a suspension uses up only one of them.
         let wait = |_| self.gathered.recv_timeout(time.min(Duration::from_secs(1))).ok();
         (0..time.as_secs().max(1)).find_map(wait).unwrap_or_else(|| {
@@ -141,6 +150,7 @@ impl Handle {
 
     /// Ends the keepers and waits for their step. Gives what has yet to write their output.
     pub fn finish(self) -> Option<Worker> {
+        let _ = self.invitation.set(None);
         self.mailbox.post(Post::Finish);
         self.thread.join().ok()
     }
@@ -160,6 +170,7 @@ impl Driver {
             while let Ok(post) = self.inbox.try_recv() {
                 match post {
                     Post::Event(event) => events.extend([self.note_exit(event)]),
+                    Post::Listen(listener) => self.net.listen(listener)?,
                     Post::ReportTo(report) => self.report = Some(report),
                     Post::Send(link, order) => self.net.send(link, &Message::ToKeeper(order)),
                     Post::Finish => {
@@ -239,7 +250,7 @@ impl Driver {
         place: (Option<u32>, Option<Vec<String>>),
         words: Vec<String>,
     ) {
-        let (setup, invitation) = (self.setup.clone(), Invitation { start, ..self.invitation });
+        let (setup, invitation) = (self.setup.clone(), self.invitation.clone());
         let (running, mailbox) = (Arc::new(Running::default()), self.mailbox.clone());
         self.starts.insert(start, running.clone());
         let failed =
@@ -249,7 +260,7 @@ impl Driver {
             let how = (setup.srun.as_ref(), setup.executable.as_path());
             let end = Everywhere::new(how, place, setup.descriptor_limit).map(|mut everywhere| {
                 everywhere.command.args(words);
-                running.follow(everywhere, invitation, post)
+                running.follow(everywhere, (start, &invitation), post)
             });
             post(Event::Exited { start, hosts: None, end: end.unwrap_or_else(failed) });
         };

@@ -65,8 +65,12 @@ impl ForkLauncher {
 
     fn start_keepers(&mut self) -> Result<&Handle, String> {
         if let Keepers::Later(setup) = &self.keepers {
-            let handle = Handle::start(setup.clone()?)
-                .map_err(|error| format!("cannot start the keepers: {}", os::describe(&error)))?;
+            let failed = |error| format!("cannot start the keepers: {}", os::describe(&error));
+            let handle = Handle::start(setup.clone()?).map_err(failed)?;
+            if let Err(error) = handle.listen(self.family.cluster.ports.clone()) {
+                handle.finish();
+                return Err(failed(error));
+            }
             handle.report_to(self.report.clone());
             self.keepers = Keepers::Running(handle);
         }

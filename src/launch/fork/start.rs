@@ -16,19 +16,18 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// How much of what `srun` says is kept.
 const COMPLAINTS: usize = 16384;
 
 /// A task that has all the job's CPUs and memory on each node, starts however full the job is, and
-/// outlasts the others.
-const OPTIONS: [&str; 10] = [
+/// outlasts the others. Given no size, srun starts one on each node that the job has now.
+const OPTIONS: [&str; 9] = [
     "--mpi=none",
     "--overlap",
     "--whole",
     "--mem=0",
-    "--ntasks-per-node=1",
     "--cpu-bind=none",
     "--export=ALL",
     "--no-kill",
@@ -73,7 +72,7 @@ impl Everywhere {
             if let Some(hosts) = hosts {
                 let file = fd::private_file("brood-hosts", (hosts.join("\n") + "\n").as_bytes())?;
                 command.arg(format!("--nodelist=/proc/self/fd/{}", file.as_raw_fd()));
-                command.arg(format!("--nodes={}", hosts.len()));
+                command.args(["nodes", "ntasks"].map(|what| format!("--{what}={}", hosts.len())));
                 list = Some(file);
             }
             command.arg(executable);
@@ -117,7 +116,7 @@ impl Running {
     pub fn follow(
         &self,
         mut everywhere: Everywhere,
-        invitation: Invitation,
+        (start, invitation): (u32, &OnceLock<Option<Invitation>>),
         post: impl Fn(Event),
     ) -> LaunchEnd {
         let command = everywhere.command.stdin(Stdio::piped()).stderr(Stdio::piped());
@@ -132,7 +131,10 @@ impl Running {
         let pid = child.id() as i32;
         self.set(Some(pid)).inspect(|&signal| self.signal(signal));
         let mut message = Vec::new();
-        frame::put_value(&mut message, &(VERSION, invitation), limits::GREETING);
+        if let Some(invitation) = *invitation.wait() {
+            let invitation = Invitation { start, ..invitation };
+            frame::put_value(&mut message, &(VERSION, invitation), limits::GREETING);
+        }
         child.stdin.take().map(|mut stdin| stdin.write_all(&message));
 
         let mut end = LaunchEnd::quiet(Exit::Unknown);
@@ -141,15 +143,11 @@ impl Running {
         for line in lines.map_while(Result::ok) {
             let line = String::from_utf8_lossy(&line);
             // Without the affinity plugin, srun remarks on the option that unbinds.
-            if end.complaints.len() < COMPLAINTS && !line.contains("cpu-bind") {
+            if end.complaints.len() < COMPLAINTS && !line.contains("cpu binding") {
                 end.complaints += &format!("{}\n", line.trim_start_matches("brood: "));
             }
             if let Some(hosts) = hosts_of_failed_tasks(&line) {
-                post(Event::Exited {
-                    start: invitation.start,
-                    hosts: Some(hosts),
-                    end: end.clone(),
-                });
+                post(Event::Exited { start, hosts: Some(hosts), end: end.clone() });
             }
         }
         while process::next_change(pid) != Change::Ended {}

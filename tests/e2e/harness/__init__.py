@@ -19,6 +19,6 @@ file in a host's /tmp or /dev/shm, may be left. The cluster of a test that fails
 
 from .cluster import CONF, Cluster, Config
 from .mpi import CACHE, mpis
-from .shell import FAILURE, Result, Running, Shell
+from .shell import FAILURE, Result, Running, Shell, launchers
 
-__all__ = ["CACHE", "CONF", "FAILURE", "Cluster", "Config", "Result", "Running", "Shell", "mpis"]
+__all__ = ["CACHE", "CONF", "FAILURE", "Cluster", "Config", "Result", "Running", "Shell", "launchers", "mpis"]

@@ -26,6 +26,18 @@ soon() {
 # on HOST COMMAND...: runs it on head, login, n1, ... of a cluster with separate hosts.
 on() { brood cluster --on "$1" -- "${@:2}"; }
 
+# server_of PID: the node server of a rank, which is the one that listens at its PMIx port.
+server_of() {
+  local port server
+  port=$(printf %04X "$(grep -zoP '^PMIX_SERVER_URI4=.*:\K\d+' "/proc/$1/environ" | tr -d '\0')")
+  for server in $(pgrep -P "$(ps -o ppid= "$1" | tr -d ' ')" -f 'brood [n]ode'); do
+    # shellcheck disable=SC2010 # The names are numbers.
+    if ls -l "/proc/$server/fd" | grep -qF "[$(awk "\$2 ~ /:$port\$/ && \$4 == \"0A\" { print \$10 }" "/proc/$1/net/tcp")]"; then
+      echo "$server"
+    fi
+  done
+}
+
 # A batch job that outlasts its one family of heartbeats. Sets JOB and STEP; srun's status goes to ./status.
 start_family() {
   JOB=$(sbatch --parsable -N2 -n16 -o log --wrap "srun -N1 -n1 $BIN/heartbeat .; echo \$? >status; sleep 300")
@@ -45,4 +57,4 @@ none_beats() {
   [ "$(stat -c %s parent child0 child1)" = "$before" ]
 }
 
-export -f job exits soon on start_family all_alive longer_than all_beat none_beats
+export -f job exits soon on server_of start_family all_alive longer_than all_beat none_beats

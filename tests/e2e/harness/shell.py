@@ -29,6 +29,8 @@ QUEUED = re.compile(
 FAILURE: Final = "failure"
 Status = int | Literal["failure"] | None
 User = Literal["user", "stranger", "root"]
+# Runs a test once with each launcher.
+launchers = pytest.mark.parametrize("launcher", ["step", "fork"])
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,11 @@ class Shell:
         """Starts a job of two nodes with nothing in it, and gives its id, which later snippets have as $JOB."""
         self.env["JOB"] = re.findall(r"allocation (\d+)", self("salloc -N2 -n16 --no-shell").err)[0]
         return self.env["JOB"]
+
+    @property
+    def first_child(self) -> str:
+        """What follows the job's id and a dot in the id of the first world that step 0 spawns."""
+        return "0.1" if self.env.get("BROOD_LAUNCHER") == "fork" else "1"
 
     def abort_status(self, code: Status) -> Status:
         """What `srun` exits with after an abort. Slurm's pmi2 plugin only kills the step, and loses the code."""

@@ -1,4 +1,4 @@
-"""A raw PMI-1 and PMI-2 client on PMI_FD, for what no library would send or show.
+"""A raw PMI-1 and PMI-2 client on PMI_FD or PMI_PORT, for what no library would send or show.
 
 `connect(version)` returns a client whose methods are the same for both protocols. `call` sends any
 command and returns the reply's fields; `send` sends any bytes.
@@ -55,7 +55,11 @@ def numbered(key: str, value: str, pairs: Mapping[str, str]) -> Pairs:
 
 class Client:
     def __init__(self) -> None:
-        self.socket = socket.socket(fileno=int(os.environ["PMI_FD"]))
+        if "PMI_FD" in os.environ:
+            self.socket = socket.socket(fileno=int(os.environ["PMI_FD"]))
+        else:
+            host, port = os.environ["PMI_PORT"].split(":")
+            self.socket = socket.create_connection((host, int(port)))
         self.input = self.socket.makefile("rb")
 
     def send(self, text: str) -> None:

@@ -1,0 +1,94 @@
+"""A user's two ways to get `brood run`, which need neither an admin nor Slurm's headers."""
+
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import CACHE, mpis
+
+pytestmark = pytest.mark.cluster(plugin=False)
+
+SOURCE = Path(__file__).resolve().parents[2]
+TARGET = Path(os.environ.get("BROOD_TEST_TARGET_DIR", SOURCE / "target"))
+# What is built here is kept for the runs on other Slurm releases, which so use the very same files.
+KEPT = CACHE / "portable"
+DATE = "2000-01-01T00:00:00Z"
+
+
+def run(*command, **env):
+    env = os.environ | {"MAKEFLAGS": "", "SLURM_PREFIX": "/nonexistent"} | env
+    return subprocess.check_output(command, env=env, text=True, timeout=1500).strip()
+
+
+def build(home):
+    """Puts a wheel and what `cargo install` gives into `home`, from a repository that is then removed."""
+    origin, checkout = home / "brood-origin", home / "checkout"
+    run("git", "clone", "-q", origin, checkout)
+    run("make", "-sC", checkout, "wheel", "PROFILE=dev", f"TARGET_DIR={TARGET}", f"PACKAGE_DIR={home}")
+    options = ["--quiet", "--debug", "--locked", "--no-default-features", f"--target-dir={TARGET}/installed"]
+    run("cargo", "install", *options, f"--root={home}/cargo", f"--git=file://{origin}", "slurm-brood")
+    cargo_s = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo")).glob("git/*/brood-origin-*")
+    for place in (origin, checkout, *cargo_s):
+        shutil.rmtree(place)
+
+
+@pytest.fixture(scope="module")
+def built():
+    KEPT.mkdir(exist_ok=True)
+    with open(KEPT / "lock", "w") as lock, tempfile.TemporaryDirectory(dir=KEPT) as new:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        git = ["git", f"--git-dir={new}/brood-origin", f"--work-tree={SOURCE}"]
+        run("git", "init", "-q", "--bare", f"{new}/brood-origin")
+        run(*git, "add", "--all")
+        author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        run(*git, *author, "commit", "-qm", "All", GIT_AUTHOR_DATE=DATE, GIT_COMMITTER_DATE=DATE)
+        home = KEPT / f"of-{run(*git, 'rev-parse', 'HEAD')}"
+        if not home.exists():
+            for older in KEPT.glob("of-*"):
+                shutil.rmtree(older)
+            build(Path(new))
+            shutil.copytree(new, home)
+            home.chmod(0o755)
+    return home
+
+
+def check(sh, brood):
+    sh.env["SLURM_JOB_ID"] = sh.allocate()
+    sh(f"{brood} run -n 2 --ppn 1 $BIN/spawn 2 9").printed("ok")
+    running = sh.start(f"{brood} run -n 1 $BIN/heartbeat .")
+    steps = json.loads(sh(f"soon all_alive; {brood} ps --json").out)["steps"]
+    assert [(step["program"], step["state"]) for step in steps] == [("heartbeat", "running")] * 2
+    sh(f"exits 1 {brood} wait -Q --timeout 0.2; {brood} suspend $JOB.1; none_beats; {brood} terminate $JOB.1.1")
+    running.wait(137)
+    sh(f"{brood} wait; {brood} ps 99999", 1).complained("unknown job")
+
+
+@mpis("mpich5")
+def test_pip_installs_the_wheel_without_a_compiler(sh, built):
+    (wheel,) = built.glob("*-py3-none-manylinux_2_28_*.whl")
+    run("/usr/bin/python3", "-m", "venv", sh.dir / "venv")
+    run(sh.dir / "venv/bin/pip", "install", "-q", "--no-index", wheel, PATH="/nonexistent")
+    check(sh, "venv/bin/brood")
+    sh("PATH=$PWD/venv/libexec/brood:$PATH; mpirun -np 2 $BIN/hello 2; $BIN/spawn 1 9").printed("ok")
+
+
+@mpis("ompi5")
+def test_cargo_installs_it_without_slurm(sh, built):
+    check(sh, built / "cargo/bin/brood")
+
+
+def test_it_controls_a_task_of_an_array(sh, built):
+    brood = built / "cargo/bin/brood"
+    script = f"{brood} run -n 1 sh -c 'touch up$SLURM_ARRAY_TASK_ID; sleep 300'"
+    sh.write("script", f"#!/bin/sh\n{script}\necho $? >status$SLURM_ARRAY_TASK_ID\nsleep 300")
+    job = sh("sbatch --parsable --array=1-2 -n1 -o log script; soon test -e up1 -a -e up2").out.strip()
+    sh(f"{brood} ps {job}", 1).complained("is an array")
+    for task in (2, 1):
+        assert len(json.loads(sh(f"{brood} ps --json {job}_{task}").out)["steps"]) == 1
+        sh(f"{brood} terminate {job}_{task}.0; soon grep -qsx 137 status{task}")
