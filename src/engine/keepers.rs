@@ -33,8 +33,12 @@ pub enum Event {
     Start(Box<Wanted>),
     Stop(SpawnId, Stop),
     Cancel(WorldId),
-    /// Start the keepers of a component now, for [`Action::Gathered`].
-    Gather(Option<u32>),
+    /// Start the keepers of a component now. [`Action::Gathered`] follows once `all` have come, or
+    /// else the first.
+    Gather {
+        component: Option<u32>,
+        all: bool,
+    },
     Message(LinkId, FromKeeper),
     Closed(LinkId, LinkEnd),
     /// Some of a start's keepers have exited, or all if there is no list. With what it has said.
@@ -77,7 +81,7 @@ pub struct Keepers {
     starts: BTreeMap<u32, Start>,
     last_start: u32,
     waiting: Vec<Wanted>,
-    gathering: Option<u32>,
+    gathering: Option<(u32, bool)>,
     worlds: BTreeMap<WorldId, World>,
     unswept: Unswept,
     timers: Timers<GiveUp>,
@@ -106,6 +110,8 @@ struct World {
     component: Option<u32>,
     /// The keepers that have a part of it still.
     keepers: BTreeSet<LinkId>,
+    /// The parts of the first world whose keepers are still to come, by host.
+    unsent: BTreeMap<String, Box<Part>>,
     failed: Vec<(u32, Exit)>,
 }
 
@@ -139,7 +145,9 @@ impl Keepers {
             Event::Start(wanted) => self.waiting.push(*wanted),
             Event::Stop(spawn, how) => self.stop(spawn, how),
             Event::Cancel(world) => self.kill(world),
-            Event::Gather(component) => self.gathering = Some(self.launch(component, None)),
+            Event::Gather { component, all } => {
+                self.gathering = Some((self.launch(component, None), all));
+            }
             Event::Message(link, FromKeeper::Hello(hello)) => self.join(link, hello),
             Event::Message(_, FromKeeper::Refused(world, why)) => {
                 self.fail(world, Exit::Unknown, why);
@@ -168,12 +176,17 @@ impl Keepers {
         start.expected.get_or_insert_with(listed).remove(&hello.host);
         start.has_joined = true;
         self.by_host.entry(hello.host.clone()).or_insert(link);
+        let (host, worlds) = (hello.host.clone(), self.worlds.keys().copied().collect::<Vec<_>>());
         self.by_link.insert(link, hello);
+        worlds.into_iter().for_each(|world| self.send_part(world, &host));
     }
 
     fn check_gathering(&mut self) {
-        let is_whole = |start: &Start| start.expected.as_ref().is_some_and(BTreeSet::is_empty);
-        if self.gathering.take_if(|start| self.starts.get(start).is_some_and(is_whole)).is_some() {
+        let is_done = |&mut (start, all): &mut (u32, bool)| {
+            let expected = self.starts.get(&start).and_then(|start| start.expected.as_ref());
+            expected.is_some_and(|hosts| hosts.is_empty() || !all)
+        };
+        if self.gathering.take_if(is_done).is_some() {
             self.actions.push_back(Action::Gathered(Ok(self.by_link.values().cloned().collect())));
         }
     }
@@ -184,34 +197,42 @@ impl Keepers {
 
     fn try_to_fork(&mut self, wanted: Wanted) {
         let mut missing = self.hosts_without_keeper(&wanted);
-        if missing.is_empty() {
-            return self.fork(wanted);
-        }
+        let all_are_here = missing.is_empty();
         let starts = || self.starts.values().filter(|start| start.component == wanted.component);
         missing.retain(|host| !starts().any(|start| start.expects(host)));
         if !missing.is_empty() {
             let is_first = starts().next().is_none();
             self.launch(wanted.component, (!is_first).then_some(missing));
         }
-        self.waiting.push(wanted);
+        // A spawn that lacks a keeper can still be placed again. The first world need not wait.
+        if all_are_here || wanted.spawn == FIRST_WORLD {
+            self.fork(wanted);
+        } else {
+            self.waiting.push(wanted);
+        }
     }
 
     fn fork(&mut self, Wanted { spawn, component, part }: Wanted) {
         let (world, layout) = (part.contact.world, part.layout.clone());
-        let links: Vec<_> = layout.names().map(|host| self.by_host[&host]).collect();
+        let part_on = |(node, host)| (host, Box::new(Part { node, ..part.clone() }));
+        let unsent = (0..).zip(layout.names()).map(part_on).collect();
+        let (keepers, failed) = Default::default();
+        self.worlds.insert(world, World { spawn: Some(spawn), component, keepers, unsent, failed });
+        layout.names().for_each(|host| self.send_part(world, &host));
         if spawn != FIRST_WORLD {
             self.actions.push_back(Action::Report(Report::Created { spawn, world, layout }));
         }
-        for (node, &link) in (0..).zip(&links) {
-            let part = Box::new(Part { node, ..part.clone() });
+    }
+
+    fn send_part(&mut self, id: WorldId, host: &str) {
+        if let (Some(world), Some(&link)) = (self.worlds.get_mut(&id), self.by_host.get(host))
+            && let Some(part) = world.unsent.remove(host)
+        {
+            let takes_input = part.node == 0 && !part.has_parent;
+            world.keepers.insert(link);
             self.actions.push_back(Action::Send(link, ToKeeper::Start(part)));
+            self.actions.extend(takes_input.then_some(Action::FeedInput(link)));
         }
-        if !part.has_parent {
-            self.actions.push_back(Action::FeedInput(links[0]));
-        }
-        let keepers = links.into_iter().collect();
-        self.worlds
-            .insert(world, World { spawn: Some(spawn), component, keepers, failed: Vec::new() });
     }
 
     fn stop(&mut self, spawn: SpawnId, how: Stop) {
@@ -237,12 +258,14 @@ impl Keepers {
     }
 
     fn kill(&mut self, id: WorldId) {
-        let Some(world) = self.worlds.get(&id) else { return };
+        let Some(world) = self.worlds.get_mut(&id) else { return };
+        world.unsent.clear();
         let orders = world.keepers.iter().map(|&link| Action::Send(link, ToKeeper::Kill(id)));
         self.actions.extend(orders);
         if world.spawn.is_some() {
             self.timers.set_once(GiveUp(id), KILL_TIME);
         }
+        self.check_end(id);
     }
 
     /// Reports a world's end now, and has the rest of it killed.
@@ -258,7 +281,12 @@ impl Keepers {
         let Some(world) = self.worlds.get_mut(&id) else { return };
         world.keepers.remove(&link);
         world.failed.extend(failed);
-        if world.keepers.is_empty()
+        self.check_end(id);
+    }
+
+    fn check_end(&mut self, id: WorldId) {
+        let is_over = |world: &World| world.keepers.is_empty() && world.unsent.is_empty();
+        if self.worlds.get(&id).is_some_and(is_over)
             && let Some(World { spawn: Some(spawn), failed, .. }) = self.worlds.remove(&id)
         {
             self.timers.cancel(GiveUp(id));
@@ -303,7 +331,11 @@ impl Keepers {
                 self.waiting.push(wanted);
             }
         }
-        if self.gathering.take_if(|start| *start == number).is_some() {
+        let lacking = self.worlds.iter().filter(|(_, world)| world.unsent.keys().any(is_gone));
+        for id in lacking.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.fail(id, Exit::Unknown, reason.clone());
+        }
+        if self.gathering.take_if(|(start, _)| *start == number).is_some() {
             self.actions.push_back(Action::Gathered(Err(reason)));
         }
         if let Some(hosts) = hosts {

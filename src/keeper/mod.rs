@@ -11,14 +11,14 @@ mod rank;
 mod servers;
 mod streams;
 
+use crate::model::Time;
 use crate::model::gpu_variables::StepGpus;
-use crate::model::{Time, limits};
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links};
 use crate::os::events::{Clock, watch};
 use crate::os::signal::{self, SignalFd};
-use crate::os::{self, fd, own, process, procfs};
-use crate::wire::keeper::{FromKeeper, Hello, Invitation, ToKeeper};
+use crate::os::{self, own, process, procfs};
+use crate::wire::keeper::{FromKeeper, Hello, INVITATION_VARIABLE, Invitation, ToKeeper};
 use crate::wire::link::{LinkEnd, LinkId, Message, VERSION};
 use input::Input;
 use mio::{Events, Poll, Token};
@@ -51,19 +51,13 @@ struct Keeper {
     end: Option<LinkEnd>,
 }
 
-/// Serves the launcher that has invited it on standard input.
+/// Serves the launcher that has started it.
 pub fn run() -> Result<(), String> {
-    let (version, invitation): (String, Invitation) =
-        fd::receive_value(io::stdin(), limits::GREETING)
-            .map_err(|_| "`brood keeper` is started by a launcher, not by hand")?;
+    let invitation = std::env::var(INVITATION_VARIABLE).ok();
+    let invitation = invitation.and_then(|text| Invitation::from_text(&text));
+    let invitation = invitation.ok_or("`brood keeper` is started by a launcher, not by hand")?;
     let in_step = |name: &str| std::env::var(name).ok().filter(|_| invitation.in_step);
     let host = in_step("SLURMD_NODENAME").unwrap_or_else(os::hostname);
-    if version != VERSION {
-        return Err(format!(
-            "bin/brood on {host} is version {VERSION} and its launcher {version}: install one \
-             version on all hosts"
-        ));
-    }
     let hub = in_step("SLURM_LAUNCH_NODE_IPADDR").and_then(|text| text.parse::<IpAddr>().ok());
     let hub = hub.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.to_canonical());
     let number = |name: &str| in_step(name)?.parse().ok();
@@ -150,7 +144,7 @@ impl Keeper {
                     _ => self.net.ready(event),
                 }
             }
-            self.take_news(now);
+            self.take_news(now)?;
             self.report(now);
             if self.parts.is_empty()
                 && let Some(end) = self.end.take()
@@ -173,7 +167,7 @@ impl Keeper {
         }
     }
 
-    fn take_news(&mut self, now: Time) {
+    fn take_news(&mut self, now: Time) -> io::Result<()> {
         for news in self.net.take_news() {
             match news {
                 LinkEvent::Message(_, _, Message::ToKeeper(order)) => self.obey(order, now),
@@ -182,9 +176,16 @@ impl Keeper {
                     self.parts.kill_all(now);
                     self.streams.abandon();
                 }
+                LinkEvent::OtherVersion(_, theirs) => {
+                    return Err(io::Error::other(format!(
+                        "it is version {VERSION} and its launcher {theirs}: install one version of \
+                         brood on all hosts"
+                    )));
+                }
                 _ => {}
             }
         }
+        Ok(())
     }
 
     fn obey(&mut self, order: ToKeeper, now: Time) {

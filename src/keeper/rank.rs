@@ -8,7 +8,7 @@ use crate::model::{Proc, Time, Variables, join_pair, split_pair};
 use crate::node::task::{self, Connection};
 use crate::node::trampoline;
 use crate::os::{self, own, path, signal, start};
-use crate::wire::keeper::Part;
+use crate::wire::keeper::{INVITATION_VARIABLE, Part};
 use crate::wire::link::VERSION;
 use crate::wire::local::TaskCall;
 use bytes::Bytes;
@@ -37,9 +37,11 @@ pub struct Surroundings {
 
 impl Surroundings {
     pub fn read(hub: IpAddr, in_step: bool) -> io::Result<Self> {
+        let mut environment = own::environment();
+        environment.retain(|entry| !entry.starts_with(INVITATION_VARIABLE.as_bytes()));
         Ok(Self {
             executable: std::env::current_exe()?,
-            environment: own::environment(),
+            environment,
             in_step,
             hub,
             descriptor_limit: own::descriptor_limit(),

@@ -54,6 +54,20 @@ impl Programs {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Key(pub [u8; 32]);
 
+impl Key {
+    pub fn to_text(self) -> String {
+        self.0.map(|byte| format!("{byte:02x}")).concat()
+    }
+
+    pub fn from_text(digits: &str) -> Option<Self> {
+        let mut key = Self([0; 32]);
+        for (index, byte) in key.0.iter_mut().enumerate() {
+            *byte = u8::from_str_radix(digits.get(2 * index..2 * index + 2)?, 16).ok()?;
+        }
+        Some(key)
+    }
+}
+
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("(secret)")

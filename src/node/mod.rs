@@ -152,6 +152,9 @@ impl Server {
         logger::install(mailbox);
         let reserved = std::env::var("SLURM_STEP_RESV_PORTS").ok();
         let attributes = reserved.map(|ports| ("mpi_reserved_ports".into(), ports.into()));
+        if first.contact.origin == Origin::Singleton {
+            cleanup.cover_singleton(first.pid);
+        }
         let mut topology = Topology::default();
         let node = Node::new(Setup {
             contact: first.contact,

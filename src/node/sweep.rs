@@ -29,6 +29,8 @@ const MPICH_SEGMENTS: [&str; 2] = ["mpich_shm_", "mpich_vci_"];
 enum Entry {
     /// The shared memory of a step.
     Segments(WorldId),
+    /// That of an MPICH singleton, which goes by its pid.
+    OfProcess(i32),
     Directory(String),
 }
 
@@ -45,6 +47,10 @@ impl CleanupList {
     /// Provides for the step's shared memory.
     pub fn cover(&self, step: WorldId) {
         let _ = self.write(Path::new("/dev/shm"), &Entry::Segments(step));
+    }
+
+    pub fn cover_singleton(&self, pid: i32) {
+        let _ = self.write(Path::new("/dev/shm"), &Entry::OfProcess(pid));
     }
 
     fn write(&self, place: &Path, entry: &Entry) -> std::io::Result<()> {
@@ -106,6 +112,7 @@ pub fn execute(socket: impl AsFd) {
         let place = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
         match entry {
             Entry::Segments(step) => remove_segments(&place, step),
+            Entry::OfProcess(pid) => remove_own(&place, |name| is_mpichs(name, pid as u32)),
             Entry::Directory(name) => drop(std::fs::remove_dir_all(place.join(name))),
         }
         next(RecvFlags::empty());
@@ -114,13 +121,23 @@ pub fn execute(socket: impl AsFd) {
 
 fn remove_segments(place: &Path, step: WorldId) {
     let ids = open_mpi_job_ids(step).map(|id| format!("{id:x}"));
-    let mpich = MPICH_SEGMENTS.map(|prefix| format!("{prefix}{:x}_", fnv_1a(&step.namespace())));
-    for entry in std::fs::read_dir(place).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
+    let hash = fnv_1a(&step.namespace());
+    remove_own(place, |name| {
         let open_mpi = SEGMENTS.iter().any(|prefix| name.starts_with(prefix))
             && name.split('.').any(|part| ids.iter().any(|id| id == part));
-        let ours = open_mpi || mpich.iter().any(|prefix| name.starts_with(prefix));
-        if ours && entry.metadata().is_ok_and(|file| file.uid() == os::uid()) {
+        open_mpi || is_mpichs(name, hash)
+    });
+}
+
+fn is_mpichs(name: &str, id: u32) -> bool {
+    MPICH_SEGMENTS.iter().any(|prefix| name.starts_with(&format!("{prefix}{id:x}_")))
+}
+
+/// Removes those of this user's files in a directory whose names are `wanted`.
+fn remove_own(place: &Path, wanted: impl Fn(&str) -> bool) {
+    for entry in std::fs::read_dir(place).into_iter().flatten().flatten() {
+        let is_own = || entry.metadata().is_ok_and(|file| file.uid() == os::uid());
+        if wanted(&entry.file_name().to_string_lossy()) && is_own() {
             let _ = std::fs::remove_file(entry.path());
         }
     }

@@ -110,6 +110,7 @@ fn for_keepers(
         srun: Some(Srun { path, job, environment, options }),
         executable,
 
+        ports: family.cluster.ports.clone(),
         descriptor_limit: inheritance.descriptor_limit(),
     }
 }

@@ -36,20 +36,34 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// In a heterogeneous job, that of the first component.
+fn job_variable(name: &str) -> Option<String> {
+    let is_heterogeneous = variable("SLURM_HET_SIZE").is_some();
+    variable(&format!("{name}{}", if is_heterogeneous { "_HET_GROUP_0" } else { "" }))
+}
+
 /// A number that the job has been asked with. That of GPUs may follow their type.
 fn job_count(name: &str) -> Option<u32> {
-    variable(name)?.rsplit(':').next()?.parse().ok().filter(|&count| count > 0)
+    job_variable(name)?.rsplit(':').next()?.parse().ok().filter(|&count| count > 0)
 }
 
 impl Place {
-    /// Starts the keepers, in a step of this name, and waits for them.
+    /// Starts the keepers, in a step of this name, and waits to hear its number.
     pub fn enter(options: &Options, name: &str) -> Result<Self, String> {
         let read = |id: String| id.parse().or(Err(format!("SLURM_JOB_ID={id} is not a job's id")));
         let job: Option<u32> = variable("SLURM_JOB_ID").map(read).transpose()?;
-        // A bad variable is found before a step is made.
-        Site::local().settings()?;
+        let site = match job {
+            Some(_) => Site::from_file().map_or_else(commands::site, Ok)?,
+            None => Site::local(),
+        };
+        let mut settings = site.settings()?;
+        settings.oversubscribe = options.oversubscribe.unwrap_or(settings.oversubscribe);
+        settings.universe_size = options.universe_size.or(settings.universe_size);
+        settings.pmi = options.pmi.or(settings.pmi);
+
         let failed = |error| format!("cannot start the keepers: {}", os::describe(&error));
         let setup = fork::Setup {
+            ports: site.cluster.ports.clone(),
             srun: job.map(|job| srun(job, name)),
             executable: std::env::current_exe().map_err(failed)?,
 
@@ -58,19 +72,15 @@ impl Place {
         own::allow_all_descriptors();
         let keepers = fork::Handle::start(setup).map_err(failed)?;
         let component = job.and(allocation::components().first().copied().flatten());
-        keepers.post(Event::Gather(component));
-        // Slurm's configuration is read while srun starts.
-        let meet = || {
-            let site = if job.is_some() { commands::site()? } else { Site::local() };
-            let mut settings = site.settings()?;
-            settings.oversubscribe = options.oversubscribe.unwrap_or(settings.oversubscribe);
-            settings.universe_size = options.universe_size.or(settings.universe_size);
-            settings.pmi = options.pmi.or(settings.pmi);
-            keepers.listen(site.cluster.ports.clone()).map_err(failed)?;
-            let (root, slots) = survey(options, job, &keepers.gathered(settings.start_timeout)?)?;
-            Ok((site.cluster, settings, root, slots))
-        };
-        let (cluster, settings, root, slots) = match meet() {
+        // Only the keepers can tell what their nodes have, if the job's variables do not.
+        let lacks_variables = job.is_some()
+            && ["SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"].map(job_variable).contains(&None);
+        let all =
+            lacks_variables || options.gpus_per_task.or(job_count("SLURM_GPUS_PER_TASK")).is_some();
+        keepers.post(Event::Gather { component, all });
+
+        let hellos = keepers.gathered(settings.start_timeout);
+        let (root, slots) = match hellos.and_then(|hellos| survey(options, job, &hellos)) {
             Ok(found) => found,
             Err(reason) => {
                 keepers.finish();
@@ -90,7 +100,7 @@ impl Place {
             },
             variables: Vec::from_iter(cpus.map(|n| format!("SLURM_CPUS_PER_TASK={n}").into())),
             root,
-            cluster,
+            cluster: site.cluster,
             settings,
             slots,
             keepers,

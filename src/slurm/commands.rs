@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::records::{Error, JobRecord, StepId, StepRecord};
-use super::site::{self, SETTINGS_FILE, Site};
+use super::site::{self, Site};
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
 use crate::os::{self, start};
@@ -128,19 +128,17 @@ pub fn site() -> Result<Site, String> {
         let mut pairs = text.lines().filter_map(|line| line.split_once('='));
         pairs.find(|(name, _)| name.trim() == key).map_or("", |(_, value)| value.trim())
     };
-    let range = value("SrunPortRange").split_once('-');
-    let range = range.and_then(|(low, high)| Some(low.parse().ok()?..=high.parse().ok()?));
     let main = std::env::var_os("SLURM_CONF").map_or(value("SLURM_CONF").into(), PathBuf::from);
-    let beside = main.with_file_name(SETTINGS_FILE);
+
     Ok(Site {
         cluster: Cluster {
             cluster: value("ClusterName").into(),
             slurm_user: number_in(value("SlurmUser")).unwrap_or(0),
-            ports: range.filter(|range| *range.start() > 0).unwrap_or(ports::DEFAULT_RANGE),
+            ports: site::port_range(value("SrunPortRange")).unwrap_or(ports::DEFAULT_RANGE),
             munge: site::munge(value("AuthInfo")),
         },
         freezes_suspended_jobs: value("ProctrackType").contains("cgroup"),
-        settings_file: Some(site::own_file(SETTINGS_FILE, Some(beside), None)),
+        settings_file: Some(site::settings_beside(&main)),
     })
 }
 

@@ -6,10 +6,15 @@ use crate::net::munge::Munge;
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
 use crate::os;
+use std::collections::HashMap;
 use std::ffi::CString;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 pub const SETTINGS_FILE: &str = "brood.conf";
+
+/// What [`Site::from_file`] reads of slurm.conf.
+const READ_KEYS: [&str; 4] = ["slurmuser", "srunportrange", "authinfo", "proctracktype"];
 
 pub struct Site {
     pub cluster: Cluster,
@@ -31,6 +36,25 @@ impl Site {
         Self { cluster, freezes_suspended_jobs: false, settings_file: None }
     }
 
+    /// That of this process's job, if its slurm.conf is at hand and plain. Asking the controller
+    /// instead would add a twentieth to the time of a launch.
+    pub fn from_file() -> Option<Self> {
+        let path = PathBuf::from(std::env::var_os("SLURM_CONF")?);
+        let text = String::from_utf8_lossy(&os::read_text_file(&path).ok()?).into_owned();
+        let pairs = plain_pairs(&text)?;
+        let value = |key: &str, default| pairs.get(key).copied().unwrap_or(default);
+        Some(Self {
+            cluster: Cluster {
+                cluster: std::env::var("SLURM_CLUSTER_NAME").ok()?,
+                slurm_user: os::user_id(value("slurmuser", "root"))?,
+                ports: port_range(value("srunportrange", "")).unwrap_or(ports::DEFAULT_RANGE),
+                munge: munge(value("authinfo", "")),
+            },
+            freezes_suspended_jobs: value("proctracktype", "cgroup").contains("cgroup"),
+            settings_file: Some(settings_beside(&path)),
+        })
+    }
+
     /// The site's `brood.conf`, overridden by this process's `BROOD_*` variables.
     pub fn settings(&self) -> Result<Settings, String> {
         let mut settings = Settings::default();
@@ -48,12 +72,38 @@ impl Site {
     }
 }
 
+/// The `Key=Value` pairs of a slurm.conf, with the keys in lower case. Absent if it includes another
+/// file, or has a word that only Slurm is sure to read rightly.
+fn plain_pairs(text: &str) -> Option<HashMap<String, &str>> {
+    let lines = text.lines().filter_map(|line| line.split('#').next());
+    let mut pairs = HashMap::new();
+    for word in lines.flat_map(str::split_whitespace) {
+        let key = word.split('=').next()?.to_ascii_lowercase();
+        if key == "include" || READ_KEYS.contains(&key.as_str()) {
+            let (_, value) = word.split_once('=')?;
+            let is_plain = !value.is_empty() && !value.contains(['"', '\\']);
+            pairs.insert(key, is_plain.then_some(value)?);
+        }
+    }
+    Some(pairs)
+}
+
+/// Reads `60001-63000`. Slurm shows `0-0` for none.
+pub(super) fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
+    let (low, high) = text.split_once('-')?;
+    Some(low.parse().ok().filter(|&low| low > 0)?..=high.parse().ok()?)
+}
+
 /// The munged that `AuthInfo` names.
 pub(super) fn munge(auth_info: &str) -> Munge {
     let socket = auth_info
         .split(',')
         .find_map(|item| item.strip_prefix("socket=").or(item.starts_with('/').then_some(item)));
     Munge { socket: socket.and_then(|socket| CString::new(socket).ok()) }
+}
+
+pub(super) fn settings_beside(main: &Path) -> PathBuf {
+    own_file(SETTINGS_FILE, Some(main.with_file_name(SETTINGS_FILE)), None)
 }
 
 /// Where one of brood's files is, given where it would be `beside` the `main` file, slurm.conf.
@@ -80,4 +130,13 @@ fn the_copies_of_a_configless_host_are_told_from_a_sites_files() {
     assert!(fetched("/proc/71/fd/3") && fetched("/var/spool/slurmd/conf-cache/slurm.conf"));
     assert!(fetched("/run/slurm/conf/slurm.conf") && fetched("/run/slurm-one/conf/slurm.conf"));
     assert!(!fetched("/etc/slurm/slurm.conf") && !fetched("/opt/slurm/conf/slurm.conf"));
+}
+
+#[test]
+fn only_a_plain_file_is_read_without_slurm() {
+    let pairs = plain_pairs("A=b SrunPortRange=60-63 # SlurmUser=x\r\n  slurmuser=me\n").unwrap();
+    assert_eq!((pairs["srunportrange"], pairs["slurmuser"], pairs.len()), ("60-63", "me", 2));
+    for text in ["Include more.conf", "SlurmUser = me", "SlurmUser= me", "AuthInfo=\"a b\""] {
+        assert_eq!(plain_pairs(text), None, "{text}");
+    }
 }

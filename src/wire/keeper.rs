@@ -6,8 +6,12 @@ use crate::model::{Exit, Key, Layout, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-/// What a keeper reads on its standard input, so that no other user can see the key.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// Carries an [`Invitation`]. The standard input would not do: `srun` holds that back until the
+/// slowest node has started.
+pub const INVITATION_VARIABLE: &str = "SLURM_BROOD_KEEPER";
+
+/// What a keeper needs to reach its launcher.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Invitation {
     /// Where the launcher listens.
     pub port: u16,
@@ -16,6 +20,23 @@ pub struct Invitation {
     pub start: u32,
     /// False if the keeper is no task of Slurm's, but the launcher's own child.
     pub in_step: bool,
+}
+
+impl Invitation {
+    pub fn to_text(self) -> String {
+        let Self { port, key, start, in_step } = self;
+        format!("{port}:{start}:{in_step}:{}", key.to_text())
+    }
+
+    pub fn from_text(text: &str) -> Option<Self> {
+        let mut fields = text.split(':');
+        Some(Self {
+            port: fields.next()?.parse().ok()?,
+            start: fields.next()?.parse().ok()?,
+            in_step: fields.next()?.parse().ok()?,
+            key: Key::from_text(fields.next()?)?,
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

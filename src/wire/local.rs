@@ -3,7 +3,7 @@
 use crate::model::{Key, Layout, Pmi, Programs, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use std::fmt::Write;
+
 use std::net::IpAddr;
 
 /// The variable that carries a [`HubContact`] from `srun` to the task hook, which removes it.
@@ -39,10 +39,7 @@ impl HubContact {
     pub fn to_text(self) -> String {
         let (world, port, spawned) = (self.world, self.port, u8::from(self.spawned));
         let by_port = u8::from(self.pmi != Pmi::Descriptor);
-        self.key.0.iter().fold(format!("{world}:{port}:{spawned}:{by_port}:"), |mut text, byte| {
-            let _ = write!(text, "{byte:02x}");
-            text
-        })
+        format!("{world}:{port}:{spawned}:{by_port}:{}", self.key.to_text())
     }
 
     pub fn from_text(text: &str) -> Option<Self> {
@@ -52,11 +49,7 @@ impl HubContact {
         let port = fields.next()?.parse().ok()?;
         let spawned = fields.next()? == "1";
         let pmi = if fields.next()? == "1" { Pmi::Port } else { Pmi::Descriptor };
-        let digits = fields.next()?;
-        let mut key = Key([0; 32]);
-        for (index, byte) in key.0.iter_mut().enumerate() {
-            *byte = u8::from_str_radix(digits.get(2 * index..2 * index + 2)?, 16).ok()?;
-        }
+        let key = Key::from_text(fields.next()?)?;
         Some(Self { world, port, key, spawned, pmi, origin: Origin::Stepd })
     }
 }

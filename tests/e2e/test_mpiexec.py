@@ -63,14 +63,14 @@ def test_a_singleton_that_is_killed_leaves_nothing(sh):
 def test_a_script_that_starts_itself_again_under_mpiexec_uses_the_whole_job(sh):
     """The recipe of docs/run.md, for Open MPI, whose singleton never runs mpiexec."""
     sh.write(
-        "pool.py",
+        "start.py",
         """
         import os, sys
         if "PMIX_RANK" not in os.environ:
             os.execvp("mpiexec", ["mpiexec", "-n", "1", sys.executable, *sys.argv])
         """,
     )
-    sh("cat $PLAIN/futures.py >>pool.py; salloc -Q -N2 -n4 $PY pool.py 3 auto").printed("ok")
+    sh("cat start.py $PLAIN/futures.py >pool.py; salloc -Q -N2 -n4 $PY pool.py 3 auto").printed("ok")
 
 
 @mpis("mpich5")

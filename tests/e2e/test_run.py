@@ -41,7 +41,7 @@ def test_it_spawns_across_hosts_from_a_login_host_and_is_controlled_from_another
 @pytest.mark.parametrize(
     "allocation, options, expected",
     [
-        ("-N2 -n3 --ntasks-per-node=2", "", "n1 n1 n2"),
+        ("-N2 -n3", "", "n1 n1 n2"),
         ("-N2 -n16", "--ppn 2", "n1 n1 n2 n2"),
         ("-N2 -n16", "-n 3 --ppn 1", "n1 n2 n1"),
         ("-N2 -n16", "--hosts n2:2,n1:1", "n2 n2 n1"),
@@ -73,7 +73,8 @@ def test_slurm_s_variables_describe_the_world(sh):
 def test_limits_umask_and_signals_are_the_users(sh):
     show = "sh -c 'ulimit -Sn; umask; grep -E \"^Sig(Blk|Ign)\" /proc/self/status; ls /proc/self/fd | wc -l'"
     done = sh(f"ulimit -Sn 777; umask 027; brood run {show}; job brood run -n 1 {show}")
-    assert done.out.split() == ["777", "0027", "SigBlk:", "0" * 16, "SigIgn:", "0" * 16, "5"] * 2
+    # slurmd leaves signal 32 ignored, which is the C library's own.
+    assert re.fullmatch(r"(777\n0027\nSigBlk:\t0+\nSigIgn:\t0{8}[08]0{7}\n5\n){2}", done.out)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_an_executable_that_one_node_lacks_is_named_at_once(sh):
     done = sh(
         """
         cp $PREFIX/bin/brood /tmp/brood; on n1 cp $PREFIX/bin/brood /tmp/brood
-        exits 1 job /tmp/brood run true; rm /tmp/brood; on n1 rm /tmp/brood
+        exits failure job /tmp/brood run true; rm /tmp/brood; on n1 rm /tmp/brood
         """,
         timeout=30,
     )
@@ -240,7 +241,7 @@ def test_a_heterogeneous_job_starts_in_its_first_component_and_spawns_into_any(s
         assert pmi.spawn(shell("hostname", host="n2"))
         pmi.finalize()
     """)
-    assert sh("salloc -Q -n1 -w n1 : -n1 -w n2 brood run ./client").lines[-2:] == ["n1", "n2"]
+    assert sh("salloc -Q -n1 -w n1 : -n1 -w n2 brood run ./client").lines == ["n1", "n2"]
 
 
 @pytest.mark.cluster(gpus=4)

@@ -8,7 +8,7 @@ use crate::engine::keepers::{Action, Event, Keepers, Unswept};
 use crate::engine::launch::LaunchEnd;
 use crate::launch::Reporter;
 use crate::model::output::Target;
-use crate::model::{Exit, Key, WorldId};
+use crate::model::{Exit, WorldId};
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, ports};
 use crate::os::events::{Clock, Mailbox};
@@ -21,10 +21,10 @@ use crossbeam_channel::{Receiver, Sender};
 use mio::{Events, Poll, Token};
 use std::collections::HashMap;
 use std::io;
-use std::net::TcpListener;
+
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -45,22 +45,20 @@ pub struct Setup {
     /// The `brood` executable, as the nodes see it.
     pub executable: PathBuf,
 
+    pub ports: RangeInclusive<u16>,
     /// The soft limit on open files that the user has set.
     pub descriptor_limit: Option<u64>,
 }
 
 enum Post {
     Event(Event),
-    Listen(TcpListener),
+
     ReportTo(Reporter),
     Send(LinkId, ToKeeper),
     Finish,
 }
 
 pub struct Handle {
-    key: Key,
-    in_step: bool,
-    invitation: Arc<OnceLock<Option<Invitation>>>,
     mailbox: Mailbox<Post>,
     gathered: Receiver<Result<Vec<Hello>, String>>,
     thread: JoinHandle<Worker>,
@@ -71,8 +69,7 @@ struct Driver {
     keepers: Keepers,
     poll: Poll,
     net: Links,
-    /// Keepers are started before there is a port for them. It is empty if there never will be.
-    invitation: Arc<OnceLock<Option<Invitation>>>,
+    invitation: Invitation,
     mailbox: Mailbox<Post>,
     inbox: Receiver<Post>,
     report: Option<Reporter>,
@@ -87,11 +84,15 @@ impl Handle {
     pub fn start(setup: Setup) -> io::Result<Self> {
         let (poll, key) = (Poll::new()?, os::random_key()?);
         let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
-        let net = Links::new(poll.registry(), key, Role::Visitor)?;
-        let (invitation, in_step) = (Arc::new(OnceLock::new()), setup.srun.is_some());
+        let mut net = Links::new(poll.registry(), key, Role::Visitor)?;
+        // No one has to look for this port, so any will do.
+        let anywhere = WorldId::of_step(std::process::id(), u32::MAX);
+        net.listen(ports::listen_for(anywhere, setup.ports.clone())?)?;
+        let invitation =
+            Invitation { port: net.port(), key, start: 0, in_step: setup.srun.is_some() };
         let (sender, gathered) = crossbeam_channel::unbounded();
         let mut driver = Driver {
-            invitation: invitation.clone(),
+            invitation,
             keepers: Keepers::default(),
             mailbox: mailbox.clone(),
             report: None,
@@ -114,17 +115,7 @@ impl Handle {
             driver.finish()
         };
         let thread = signal::spawn_thread("brood keepers", serve)?;
-        Ok(Self { key, in_step, invitation, mailbox, gathered, thread })
-    }
-
-    /// Opens the port that keepers connect to.
-    pub fn listen(&self, range: RangeInclusive<u16>) -> io::Result<()> {
-        // No one has to look for it, so any will do.
-        let listener = ports::listen_for(WorldId::of_step(std::process::id(), u32::MAX), range)?;
-        let (port, key, in_step) = (listener.local_addr()?.port(), self.key, self.in_step);
-        self.mailbox.post(Post::Listen(listener));
-        let _ = self.invitation.set(Some(Invitation { port, key, start: 0, in_step }));
-        Ok(())
+        Ok(Self { mailbox, gathered, thread })
     }
 
     pub fn post(&self, event: Event) {
@@ -135,7 +126,7 @@ impl Handle {
         self.mailbox.post(Post::ReportTo(report));
     }
 
-    /// After [`Event::Gather`], waits until all the keepers have come.
+    /// After [`Event::Gather`], waits for the keepers that it has asked for.
     pub fn gathered(&self, time: Duration) -> Result<Vec<Hello>, String> {
         // In short waits, so that a suspension uses up only one of them.
         let wait = |_| self.gathered.recv_timeout(time.min(Duration::from_secs(1))).ok();
@@ -150,7 +141,6 @@ impl Handle {
 
     /// Ends the keepers and waits for their step. Gives what has yet to write their output.
     pub fn finish(self) -> Option<Worker> {
-        let _ = self.invitation.set(None);
         self.mailbox.post(Post::Finish);
         self.thread.join().ok()
     }
@@ -170,7 +160,7 @@ impl Driver {
             while let Ok(post) = self.inbox.try_recv() {
                 match post {
                     Post::Event(event) => events.extend([self.note_exit(event)]),
-                    Post::Listen(listener) => self.net.listen(listener)?,
+
                     Post::ReportTo(report) => self.report = Some(report),
                     Post::Send(link, order) => self.net.send(link, &Message::ToKeeper(order)),
                     Post::Finish => {
@@ -250,7 +240,7 @@ impl Driver {
         place: (Option<u32>, Option<Vec<String>>),
         words: Vec<String>,
     ) {
-        let (setup, invitation) = (self.setup.clone(), self.invitation.clone());
+        let (setup, invitation) = (self.setup.clone(), Invitation { start, ..self.invitation });
         let (running, mailbox) = (Arc::new(Running::default()), self.mailbox.clone());
         self.starts.insert(start, running.clone());
         let failed =
@@ -260,7 +250,7 @@ impl Driver {
             let how = (setup.srun.as_ref(), setup.executable.as_path());
             let end = Everywhere::new(how, place, setup.descriptor_limit).map(|mut everywhere| {
                 everywhere.command.args(words);
-                running.follow(everywhere, (start, &invitation), post)
+                running.follow(everywhere, invitation, post)
             });
             post(Event::Exited { start, hosts: None, end: end.unwrap_or_else(failed) });
         };

@@ -67,10 +67,6 @@ impl ForkLauncher {
         if let Keepers::Later(setup) = &self.keepers {
             let failed = |error| format!("cannot start the keepers: {}", os::describe(&error));
             let handle = Handle::start(setup.clone()?).map_err(failed)?;
-            if let Err(error) = handle.listen(self.family.cluster.ports.clone()) {
-                handle.finish();
-                return Err(failed(error));
-            }
             handle.report_to(self.report.clone());
             self.keepers = Keepers::Running(handle);
         }

@@ -4,32 +4,36 @@ use crate::engine::keepers::Event;
 use crate::engine::launch::LaunchEnd;
 use crate::launch::SrunOptions;
 use crate::launch::environment::suits_srun;
-use crate::model::{Exit, limits, node_names};
+use crate::model::{Exit, node_names};
 use crate::os::process::{self, Change};
 use crate::os::{self, fd, start};
-use crate::wire::keeper::Invitation;
-use crate::wire::{frame, link::VERSION};
+use crate::wire::keeper::{INVITATION_VARIABLE, Invitation};
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::process::{ChildStderr, Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 /// How much of what `srun` says is kept.
 const COMPLAINTS: usize = 16384;
 
+/// `srun` may tell of a task's exit before it has passed on why.
+const LAST_WORDS: Duration = Duration::from_millis(300);
+
 /// A task that has all the job's CPUs and memory on each node, starts however full the job is, and
 /// outlasts the others. Given no size, srun starts one on each node that the job has now.
-const OPTIONS: [&str; 9] = [
+const OPTIONS: [&str; 10] = [
     "--mpi=none",
     "--overlap",
     "--whole",
     "--mem=0",
     "--cpu-bind=none",
     "--export=ALL",
+    "--input=none",
     "--no-kill",
     "--kill-on-bad-exit=0",
     "--wait=0",
@@ -116,10 +120,11 @@ impl Running {
     pub fn follow(
         &self,
         mut everywhere: Everywhere,
-        (start, invitation): (u32, &OnceLock<Option<Invitation>>),
+        invitation: Invitation,
         post: impl Fn(Event),
     ) -> LaunchEnd {
-        let command = everywhere.command.stdin(Stdio::piped()).stderr(Stdio::piped());
+        let command = everywhere.command.stdin(Stdio::null()).stderr(Stdio::piped());
+        command.env(INVITATION_VARIABLE, invitation.to_text());
         let mut child = match command.spawn() {
             Ok(child) => child,
             Err(error) => {
@@ -130,31 +135,42 @@ impl Running {
         };
         let pid = child.id() as i32;
         self.set(Some(pid)).inspect(|&signal| self.signal(signal));
-        let mut message = Vec::new();
-        if let Some(invitation) = *invitation.wait() {
-            let invitation = Invitation { start, ..invitation };
-            frame::put_value(&mut message, &(VERSION, invitation), limits::GREETING);
-        }
-        child.stdin.take().map(|mut stdin| stdin.write_all(&message));
 
         let mut end = LaunchEnd::quiet(Exit::Unknown);
-        let lines =
-            child.stderr.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n'));
-        for line in lines.map_while(Result::ok) {
-            let line = String::from_utf8_lossy(&line);
-            // Without the affinity plugin, srun remarks on the option that unbinds.
-            if end.complaints.len() < COMPLAINTS && !line.contains("cpu binding") {
-                end.complaints += &format!("{}\n", line.trim_start_matches("brood: "));
-            }
-            if let Some(hosts) = hosts_of_failed_tasks(&line) {
-                post(Event::Exited { start, hosts: Some(hosts), end: end.clone() });
-            }
+        if let Some(pipe) = child.stderr.take() {
+            end.complaints = read_complaints(pipe, |hosts, complaints| {
+                let end = LaunchEnd { exit: Exit::Unknown, complaints: complaints.into() };
+                post(Event::Exited { start: invitation.start, hosts: Some(hosts), end });
+            });
         }
         while process::next_change(pid) != Change::Ended {}
         self.set(None);
         let status = child.wait().map(|status| Exit::from_wait_status(status.into_raw()));
         LaunchEnd { exit: status.unwrap_or(Exit::Unknown), ..end }
     }
+}
+
+/// Reads to the end. Tells of keepers that have exited, each time with all that has been said.
+fn read_complaints(pipe: ChildStderr, tell: impl Fn(Vec<String>, &str)) -> String {
+    let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
+    let (mut complaints, mut failed) = (String::new(), Vec::new());
+    while let Ok(1..) = pipe.read_until(b'\n', &mut line) {
+        let text = String::from_utf8_lossy(&line);
+        // Without the affinity plugin, srun remarks on the option that unbinds.
+        if complaints.len() < COMPLAINTS && !text.contains("cpu binding") {
+            complaints += text.trim_start_matches("brood: ");
+        }
+        failed.extend(hosts_of_failed_tasks(&text).into_iter().flatten());
+        let is_quiet = || {
+            pipe.buffer().is_empty()
+                && !fd::readable(pipe.get_ref(), Some(LAST_WORDS)).unwrap_or(false)
+        };
+        if !failed.is_empty() && is_quiet() {
+            tell(std::mem::take(&mut failed), &complaints);
+        }
+        line.clear();
+    }
+    complaints
 }
 
 /// Reads `srun: error: n[2-3]: tasks 1-2: Exited with exit code 2`. There is no other word of a
