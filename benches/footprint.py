@@ -6,7 +6,7 @@ footprint.py PROGRAMS
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 
@@ -30,14 +30,20 @@ def servers() -> list[Path]:
     return [Path("/proc", pid) for pid in found.stdout.split()]
 
 
-def pauses(*argv: str) -> Iterator[tuple[Path, str]]:
-    """Runs a step. At each of its pauses, gives its srun and what it said."""
-    srun = ["srun", "--mpi=brood", "--input=0", *argv]
+def keepers() -> list[Path]:
+    found = subprocess.run(["pgrep", "-f", "^[^ ]*/brood keeper$"], capture_output=True, text=True, check=True)
+    return [Path("/proc", pid) for pid in found.stdout.split()]
+
+
+def pauses(*argv: str, launcher: str = "step", seen: Container[int] = (1,)) -> Iterator[tuple[Path, str]]:
+    """Runs a step. At each of its pauses that is to be `seen`, gives its srun and what it said."""
+    srun = ["env", f"BROOD_LAUNCHER={launcher}", "srun", "--mpi=brood", "--input=0", *argv]
     with subprocess.Popen(srun, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as step:
         assert step.stdin and step.stdout
-        for line in step.stdout:
-            time.sleep(1)
-            yield Path("/proc", str(step.pid)), line.strip()
+        for number, line in enumerate(step.stdout, 1):
+            if number in seen:
+                time.sleep(1)
+                yield Path("/proc", str(step.pid)), line.strip()
             step.stdin.write("\n")
     if step.returncode:
         sys.exit(f"{argv} failed")
@@ -60,9 +66,14 @@ def main(programs: str) -> None:
             print(f"{protocol}: largest node server {most:.2f} MiB; {wakeups(threads) - before} wake-ups in 5 s")
 
     print("\nSpawns in a row")
-    for batch, (srun, ms) in enumerate(pauses("-N1", "-n1", f"{programs}/pmi2_spawn_many", "10"), 1):
-        if batch in (1, 5, 10):
-            print(f"after {batch}00: {ms} ms each; srun {usage(srun)}; node server {usage(servers()[0])}")
+    many = pauses("-N1", "-n1", f"{programs}/pmi2_spawn_many", "10", seen=(1, 5, 10))
+    for batch, (srun, ms) in zip((1, 5, 10), many, strict=True):
+        print(f"after {batch}00: {ms} ms each; srun {usage(srun)}; node server {usage(servers()[0])}")
+
+    print("\nForked spawns in a row")
+    many = pauses("-N1", "-n1", f"{programs}/pmi2_spawn_many", "100", launcher="fork", seen=(1, 50, 100))
+    for batch, (srun, ms) in zip((1, 50, 100), many, strict=True):
+        print(f"after {batch}00: {ms} ms each; srun {usage(srun)}; keeper {usage(max(keepers(), key=anonymous_mib))}")
 
     print("\nPut, fence and get, in ms")
     for keys, size in ((10, 100), (100, 100), (1000, 100), (100, 1000)):

@@ -152,3 +152,30 @@ def test_a_stranger_is_turned_away_at_the_pmi_port_and_a_helper_does_not_take_th
         assert "EOFError" in refused or "ConnectionResetError" in refused
         sh(f"touch {then}")
     assert running.wait().err == ""
+
+
+def test_the_job_may_lose_a_node_that_has_a_keeper_and_no_rank(sh):
+    sh.client("""
+        pmi = connect()
+        assert pmi.spawn(shell("touch up; until [ -e done ]; do sleep 0.05; done", host="n1"))
+        await_file("go")
+        assert pmi.spawn(shell("hostname", n=3))
+        touch("done")
+        pmi.finalize()
+    """)
+    done = sh("""
+        salloc -Q -N2 --ntasks-per-node=2 sh -c 'echo $SLURM_JOB_ID >job; srun -N1 -n1 -w n1 ./client' &
+        keepers() { [ "$(pgrep -cf '^[^ ]*brood keeper$')" = $1 ]; }
+        soon test -e up; soon keepers 2
+        scontrol update jobid=$(cat job) NodeList=n1 >/dev/null
+        soon keepers 1; touch go; wait $!
+    """)
+    assert (done.lines, done.complaints) == (["n1"] * 3, [])
+
+
+def test_a_first_spawn_that_a_suspension_has_overtaken_goes_on_at_the_resume(sh):
+    sh.client("pmi = connect(); touch('up'); await_file('go'); say(pmi.spawn(Command('true'))); pmi.finalize()")
+    sh.env["SLURM_JOB_ID"] = sh.allocate()
+    running = sh.start("srun -N1 -n1 ./client")
+    sh("soon test -e up; touch go; scontrol suspend $JOB; sleep 3; scontrol resume $JOB", user="root")
+    assert running.wait(timeout=30).lines == ["True"]

@@ -287,3 +287,16 @@ def test_slurm_s_pmi2_client_takes_the_port_too(sh):
 def test_a_command_that_names_only_the_descriptor_gets_that(sh):
     sh("brood run sh -c 'test -S /proc/self/fd/$PMI_FD'; brood run env >plain; BROOD_PMI=fd brood run env >fd")
     assert [re.findall(r"^PMI_(FD|PORT)=", sh.read(name), re.M) for name in ("plain", "fd")] == [["PORT"], ["FD"]]
+
+
+@pytest.mark.cluster(conf=["SrunPortRange=61000-61040"], files={"brood.conf": "UniverseSize=77\n"})
+@pytest.mark.parametrize("conf", ["$CONF/slurm.conf", "$PWD/including.conf"])
+def test_the_site_s_ports_and_settings_hold_whether_or_not_its_file_is_plain(sh, conf):
+    sh.client("say(connect().universe()); touch('up'); await_file('seen'); os._exit(0)")
+    done = sh(f"""
+        echo "Include $CONF/slurm.conf" >including.conf; cp $CONF/brood.conf .
+        SLURM_CONF={conf} salloc -Q -n1 brood run ./client & soon test -e up
+        ss -Hltnp | grep "pid=$(pgrep -f '^brood run'),"  | awk '{{ print $4 }}' >ports; touch seen; wait $!
+    """)
+    ports = [int(address.rpartition(":")[2]) for address in sh.read("ports").split()]
+    assert done.lines == ["77"] and [port in range(61000, 61041) for port in ports] == [True, True]

@@ -5,6 +5,7 @@ mod chaos;
 mod codecs;
 mod collectives;
 mod failures;
+mod keepers;
 mod layering;
 mod links;
 mod model;
