@@ -16,8 +16,11 @@ fn main() {
 
     // Daemons unload plugins, which must not unmap code that a thread or an exit handler uses.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
-    // libpmix must call the executable's own; see src/main.rs.
-    println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol=accept");
+    // libpmix must call the executable's own; see src/main.rs. Zig, which links the wheel, lacks
+    // this option, and by itself exports a symbol that the C library has too.
+    if !std::env::var("RUSTC_LINKER").is_ok_and(|linker| linker.contains("zig")) {
+        println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol=accept");
+    }
 }
 
 #[cfg(feature = "plugin")]

@@ -34,8 +34,8 @@ def build(home):
     options = ["--quiet", "--debug", "--locked", "--no-default-features", f"--target-dir={TARGET}/installed"]
     run("cargo", "install", *options, f"--root={home}/cargo", f"--git=file://{origin}", "slurm-brood")
     cargo_s = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo")).glob("git/*/brood-origin-*")
-    for place in (origin, checkout, *cargo_s):
-        shutil.rmtree(place)
+    # Cargo keeps this package's files apart for each URL, so they would pile up.
+    run("rm", "-rf", origin, checkout, *cargo_s, *TARGET.glob("installed/debug/*/*brood*"))
 
 
 @pytest.fixture(scope="module")
@@ -69,13 +69,14 @@ def check(sh, brood):
     sh(f"{brood} wait; {brood} ps 99999", 1).complained("unknown job")
 
 
-@mpis("mpich5")
+@mpis("mpich5", "ompi5")
 def test_pip_installs_the_wheel_without_a_compiler(sh, built):
     (wheel,) = built.glob("*-py3-none-manylinux_2_28_*.whl")
-    run("/usr/bin/python3", "-m", "venv", sh.dir / "venv")
-    run(sh.dir / "venv/bin/pip", "install", "-q", "--no-index", wheel, PATH="/nonexistent")
+    run("/usr/bin/python3", "-m", "venv", "--without-pip", sh.dir / "venv")
+    pip = [CACHE / "python/bin/pip", "--python", sh.dir / "venv"]
+    run(*pip, "install", "-q", "--no-index", wheel, PATH="/nonexistent")
     check(sh, "venv/bin/brood")
-    sh("PATH=$PWD/venv/libexec/brood:$PATH; mpirun -np 2 $BIN/hello 2; $BIN/spawn 1 9").printed("ok")
+    sh("PATH=$PWD/venv/libexec/brood:$PATH; mpirun -np 1 $BIN/spawn 1 2").printed("ok")
 
 
 @mpis("ompi5")

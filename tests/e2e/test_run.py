@@ -64,7 +64,7 @@ def test_each_program_has_its_own_arguments_directory_and_variables(sh):
 
 
 def test_slurm_s_variables_describe_the_world(sh):
-    names = "PROCID LOCALID NODEID NTASKS STEP_NODELIST STEP_TASKS_PER_NODE JOB_NAME".split()
+    names = ["PROCID", "LOCALID", "NODEID", "NTASKS", "STEP_NODELIST", "STEP_TASKS_PER_NODE", "JOB_NAME"]
     show = " ".join(f"$SLURM_{name}" for name in names)
     done = sh(f"job -J mine brood run -n 3 --ppn 2 sh -c 'echo {show} $MPI_LOCALRANKID'")
     assert sorted(done.lines) == [f"{own} 3 n[1-2] 2,1 mine {own[2]}" for own in ("0 0 0", "1 1 0", "2 0 1")]

@@ -24,9 +24,8 @@ def test_a_crash_and_a_death_by_the_oom_killer_are_told_apart(sh, start):
 @pytest.mark.parametrize("start", [f"{STARTS['srun']} --cpu-bind=cores", f"{STARTS['run']} --bind-to core"], ids=STARTS)
 def test_children_get_cores_and_gpus_of_their_own_out_of_the_whole_job(sh, start):
     show = "echo $(cpus) $CUDA_VISIBLE_DEVICES"
-    done = sh(f"""
-        salloc -Q -N1 -n4 --gpus-per-task=1 {start} rank '{show}; spawn 2; spawn 1; touch spawned' '{show}; await spawned'
-    """)
+    ranks = f"rank '{show}; spawn 2; spawn 1; touch spawned' '{show}; await spawned'"
+    done = sh(f"salloc -Q -N1 -n4 --gpus-per-task=1 {start} {ranks}")
     assert (sorted(done.lines), done.err) == (["0 0", "1 1", "2 2", "3 3"], "")
 
 
