@@ -4,7 +4,6 @@
 use brood_fuzz::model::{Settings, WorldId, expand_range, parse_hosts, soft_sizes};
 
 libfuzzer_sys::fuzz_target!(|text: &[u8]| {
-    
     if let Ok(hosts) = parse_hosts(text, &expand_range) {
         assert!(!hosts.is_empty() && hosts.iter().all(|host| host.count != Some(0)));
     }
