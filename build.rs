@@ -20,6 +20,7 @@ fn main() {
     // this option, and by itself exports a symbol that the C library has too.
     if !std::env::var("RUSTC_LINKER").is_ok_and(|linker| linker.contains("zig")) {
         println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol=accept");
+        println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol=qsort");
     }
 }
 

@@ -1,7 +1,8 @@
 //! The `brood` executable.
 
 use libc::{sockaddr, socklen_t};
-use slurm_brood::pmix::gate;
+use slurm_brood::pmix::{gate, repeats};
+use std::ffi::c_void;
 
 fn main() -> std::process::ExitCode {
     slurm_brood::cli::main()
@@ -14,4 +15,12 @@ fn main() -> std::process::ExitCode {
 unsafe extern "C" fn accept(listener: i32, address: *mut sockaddr, length: *mut socklen_t) -> i32 {
     // SAFETY: the arguments are those of `accept`.
     unsafe { gate::accept(listener, address, length) }
+}
+
+/// Stands in for libc's too, so that libpmix counts each member of a collective once.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn qsort(items: *mut c_void, count: usize, size: usize, by: repeats::Compare) {
+    // SAFETY: the arguments are those of `qsort`.
+    unsafe { repeats::qsort(items, count, size, by) }
 }

@@ -1,7 +1,7 @@
 //! Which cores and GPUs of one host a spawned rank gets: those that the fewest ranks have.
 
 use crate::model::{Binding, Cpu, GpuRule, Host, Share};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// How much of a node each rank of a world is bound to.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,11 +38,12 @@ impl Parent {
     }
 }
 
-/// How many of the family's ranks have each CPU and each GPU of one host.
+/// How many of the family's ranks have each CPU and each GPU of one host, and their node ranks.
 #[derive(Default)]
 pub struct Ledger {
     cpus: Loads,
     gpus: Loads,
+    node_ranks: BTreeSet<u32>,
     /// The job's GPUs that children may have, if the launcher has said.
     pub gpu_pool: Vec<u32>,
 }
@@ -78,6 +79,15 @@ impl Ledger {
     pub fn give_back(&mut self, binding: &Binding) {
         self.cpus.add(&binding.cpus, -1);
         self.gpus.add(&binding.gpus, -1);
+    }
+
+    /// Takes the lowest node ranks that are free.
+    pub fn take_node_ranks(&mut self, count: usize) -> Vec<u32> {
+        (0..).filter(|&number| self.node_ranks.insert(number)).take(count).collect()
+    }
+
+    pub fn give_back_node_rank(&mut self, number: u32) {
+        self.node_ranks.remove(&number);
     }
 
     /// Takes cores for one rank out of `pool`, the job's CPUs on `host`.

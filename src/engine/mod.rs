@@ -11,6 +11,7 @@ pub mod gather;
 pub mod hub;
 pub mod keepers;
 pub mod launch;
+pub mod mapping;
 pub mod names;
 pub mod node;
 pub mod pending;

@@ -33,9 +33,9 @@ impl Names {
         self.entries.entry(name.key.clone()).or_default().push((name, lifetime));
     }
 
-    /// The oldest value of each of `keys` that has one.
-    pub fn find(&self, keys: &[Bytes]) -> Vec<(Name, Lifetime)> {
-        keys.iter().filter_map(|key| self.entries.get(key)?.first().cloned()).collect()
+    /// The values of a key, oldest first.
+    pub fn under(&self, key: &[u8]) -> &[(Name, Lifetime)] {
+        self.entries.get(key).map_or(&[], Vec::as_slice)
     }
 
     pub fn remove(&mut self, name: &Name) {

@@ -3,6 +3,7 @@
 
 use super::binding::Ledger;
 use super::launch::Launch;
+use super::mapping::Mapping;
 use crate::model::{Allocation, Binding, Command, Host, HostSlots, Proc, Programs, SpawnRequest};
 use crate::model::{TaskNeeds, shown, soft_sizes};
 use std::cmp::Reverse;
@@ -15,6 +16,7 @@ pub struct Demand {
     pub sizes: Vec<u32>,
     /// Empty for anywhere.
     pub hosts: Vec<HostSlots>,
+    pub mapping: Mapping,
 }
 
 impl Demand {
@@ -22,7 +24,7 @@ impl Demand {
     pub fn new(command: &Command, hosts: Vec<HostSlots>) -> Result<Self, String> {
         let most = command.processes as u32;
         let sizes = command.info("soft").map_or(Ok(vec![most]), |soft| soft_sizes(soft, most))?;
-        Ok(Self { sizes, hosts })
+        Ok(Self { sizes, hosts, mapping: Mapping::of(command).unwrap_or_default() })
     }
 }
 
@@ -30,7 +32,7 @@ impl Demand {
 pub struct Slots {
     allocation: Allocation,
     load: Vec<u32>,
-    /// For the hosts where any rank has been bound.
+    /// For the hosts where any rank has run.
     ledgers: HashMap<usize, Ledger>,
     by_name: HashMap<String, usize>,
     /// The hosts that the job no longer has. They keep their indices.
@@ -119,6 +121,11 @@ impl Slots {
 
     pub fn has_left(&self, host: usize) -> bool {
         self.left.contains(&host)
+    }
+
+    /// Whether a host has more of the family's ranks than the job has CPUs there.
+    pub fn is_oversubscribed(&self, host: usize) -> bool {
+        self.known && self.load[host] > self.host(host).slots.max(self.host(host).cpus)
     }
 
     pub fn total(&self) -> u32 {
@@ -236,21 +243,21 @@ impl Slots {
         let mut placed = vec![Vec::new(); demands.len()];
         for &index in &order {
             let least = demands[index].sizes[0];
-            attempt.grow(&mut placed[index], least, hosts(index));
+            attempt.grow(&mut placed[index], least, hosts(index), demands[index].mapping);
             if placed[index].len() < least as usize {
                 return Err(attempt.no_room(least, placed[index].len()));
             }
         }
         for &index in order.iter().filter(|&&index| demands[index].sizes.len() > 1) {
             let (sizes, placed) = (&demands[index].sizes, &mut placed[index]);
-            attempt.grow(placed, sizes[sizes.len() - 1], hosts(index));
+            attempt.grow(placed, sizes[sizes.len() - 1], hosts(index), demands[index].mapping);
             let fits = sizes[sizes.partition_point(|&size| size as usize <= placed.len()) - 1];
             for host in placed.drain(fits as usize..) {
                 attempt.added.entry(host).and_modify(|added| *added -= 1);
             }
         }
         for (index, placed) in placed.iter_mut().enumerate() {
-            if named[index].is_empty() {
+            if named[index].is_empty() && demands[index].mapping != Mapping::Node {
                 placed.sort_unstable();
             }
         }
@@ -296,9 +303,43 @@ impl Attempt<'_> {
         room
     }
 
+    /// Adds the processes that a mapping has a place for.
+    fn spread(
+        &mut self,
+        placed: &mut Vec<usize>,
+        size: usize,
+        hosts: &[Candidate],
+        mapping: Mapping,
+    ) {
+        let mut own: HashMap<usize, u32> = HashMap::new();
+        placed.iter().for_each(|&host| *own.entry(host).or_default() += 1);
+        let mut open: Vec<_> = hosts.iter().map(|&(host, _)| host).collect();
+        match mapping {
+            Mapping::Slot => {}
+            Mapping::Node => {
+                open.sort_by_key(|host| own.get(host));
+                while !open.is_empty() {
+                    open.retain(|&host| placed.len() < size && self.add(host, placed, false));
+                }
+            }
+            Mapping::PerNode(count) => {
+                for host in open {
+                    let own = own.entry(host).or_default();
+                    while *own < count
+                        && placed.len() < size
+                        && self.add(host, placed, self.oversubscribe)
+                    {
+                        *own += 1;
+                    }
+                }
+            }
+        }
+    }
+
     /// Adds processes until there are `size`, or no more fit.
-    fn grow(&mut self, placed: &mut Vec<usize>, size: u32, hosts: &[Candidate]) {
+    fn grow(&mut self, placed: &mut Vec<usize>, size: u32, hosts: &[Candidate], mapping: Mapping) {
         let size = size as usize;
+        self.spread(placed, size, hosts, mapping);
         let mut seen = HashSet::new();
         // Counts, or a host named twice, spell the layout out: it is followed, round and round.
         if hosts.iter().any(|&(host, count)| count.is_some() || !seen.insert(host)) {

@@ -121,7 +121,19 @@ impl SpawnRequest {
     pub fn parent_waits(&self) -> bool {
         let mut added = self.commands.iter().flat_map(|c| &c.environment);
         self.preput.iter().any(|(key, _)| key == "PARENT_ROOT_PORT_NAME")
-            || added.any(|entry| entry.starts_with(b"OMPI_PARENT_PORT="))
+            // Open MPI leaves the port empty for children that it is told are not MPI programs.
+|| added.any(|entry| entry.strip_prefix(b"OMPI_PARENT_PORT=").is_some_and(|port| !port.is_empty()))
+    }
+}
+
+impl Program {
+    /// Where it is to start. Empty if that depends on the directory of `srun`.
+    pub fn directory(&self) -> Bytes {
+        match &self.wdir {
+            Some(wdir) if wdir.starts_with(b"/") => wdir.clone(),
+            Some(wdir) if !self.base.is_empty() => [&self.base[..], wdir].join(&b'/').into(),
+            _ => self.base.clone(),
+        }
     }
 }
 

@@ -42,6 +42,8 @@ pub fn for_pmix(proc: Proc, port: u16, hostname: &str) -> Vec<(&'static str, Str
         ("PMIX_SERVER_URI3", uri.clone()),
         ("PMIX_SERVER_URI21", uri.clone()),
         ("PMIX_SERVER_URI2", uri),
+        // The least that the server can be. Without it, libpmix 3 takes the server for 3.0.
+        ("PMIX_VERSION", "4.1.0".into()),
         ("PMIX_SECURITY_MODE", "native".into()),
         ("PMIX_GDS_MODULE", "hash".into()),
         ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC".into()),

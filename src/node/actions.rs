@@ -77,7 +77,9 @@ impl Server {
             Route::Pmix(completion) => {
                 // Other nodes first: libpmix's thread may take the CPU for its share of a fence.
                 self.net.flush();
-                completion.answer(reply);
+                if let Err(reason) = self.pmix.answer(completion, reply) {
+                    self.node.handle(Event::Failed(reason));
+                }
             }
         }
     }

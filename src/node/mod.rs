@@ -133,7 +133,7 @@ fn describe_failure(world: WorldId, why: &str) -> String {
 
 fn explain(error: &io::Error) -> String {
     if error.raw_os_error() == Some(libc::EMFILE) {
-        return "it is out of descriptors, and needs up to four for each rank: raise the node's \
+        return "it is out of descriptors, and needs up to five for each rank: raise the node's \
                 hard limit (`ulimit -Hn`)"
             .into();
     }
@@ -285,7 +285,8 @@ impl Server {
 
     fn add_task(&mut self, task: Task) -> io::Result<()> {
         let (rank, binding) = (task.call.rank, self.topology.binding(task.call.pid));
-        self.ranks.push(Rank::new(task, self.ranks.len(), self.poll.registry())?);
+        let (cpus, slot) = (binding.cpus.clone(), self.ranks.len());
+        self.ranks.push(Rank::new(task, cpus, slot, self.poll.registry())?);
         self.handle(Event::Task(rank, binding));
         Ok(())
     }

@@ -40,6 +40,8 @@ pub struct Rank {
     pub origin: Origin,
     /// The process group that its task began in.
     pub group: i32,
+    /// The CPUs that its task began on, if it was bound.
+    pub cpus: Vec<u32>,
     socket: Option<Socket>,
     /// That of its `PMI_PORT`.
     pub listener: Option<TcpListener>,
@@ -65,7 +67,7 @@ pub fn token(slot: usize, part: usize) -> Token {
 }
 
 impl Rank {
-    pub fn new(task: Task, slot: usize, registry: &Registry) -> io::Result<Self> {
+    pub fn new(task: Task, cpus: Vec<u32>, slot: usize, registry: &Registry) -> io::Result<Self> {
         let Task { call, socket, stderr, listener } = task;
         let (socket, origin) = (Socket::from(socket), call.contact.origin);
         let process = Process::open(call.pid);
@@ -85,6 +87,7 @@ impl Rank {
             socket: Some(socket),
             listener,
             stderr,
+            cpus,
             speaker,
             decoder: Decoder::default(),
             input: BytesMut::new(),

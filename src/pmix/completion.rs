@@ -2,7 +2,7 @@
 
 use super::ffi::*;
 use super::info::{self, Infos};
-use crate::model::{Failure, Name, Reply, Value};
+use crate::model::{Failure, Name, Proc, Reply, Value};
 use crate::wire::{self, fence};
 use bytes::Bytes;
 use std::any::Any;
@@ -20,6 +20,8 @@ unsafe impl Send for Completion {}
 
 pub enum Callback {
     Status(pmix_op_cbfunc_t),
+    /// With the members as the ranks have listed them.
+    Connect(pmix_op_cbfunc_t, Vec<Proc>),
     Data(pmix_modex_cbfunc_t),
     /// With this node's own part, as [`fence::part`] gives it.
     Fence(pmix_modex_cbfunc_t, Bytes),
@@ -58,6 +60,11 @@ pub unsafe extern "C" fn release(lent: *mut c_void) {
 }
 
 impl Completion {
+    /// The members, if this is a connect.
+    pub(super) fn connects(&self) -> &[Proc] {
+        if let Callback::Connect(_, members) = &self.callback { members } else { &[] }
+    }
+
     pub fn answer(self, reply: Reply) {
         let code = if let Reply::Failed(failure) = reply { status(failure) } else { PMIX_SUCCESS };
         let (data, context) = match &reply {
@@ -69,8 +76,13 @@ impl Completion {
         // until it returns, or else until it calls `release`.
         unsafe {
             match self.callback {
-                Callback::Status(Some(done)) => done(code, self.data),
-                Callback::Data(done) => give_data(done, code, data, self.data),
+                Callback::Status(Some(done)) | Callback::Connect(Some(done), _) => {
+                    done(code, self.data)
+                }
+                Callback::Data(done) => {
+                    super::upcalls::open_gets().remove(&self.data.addr());
+                    give_data(done, code, data, self.data);
+                }
                 Callback::Fence(done, own) => match fence::data_of_others(&data, &own) {
                     Ok(others) => give_data(done, code, others, self.data),
                     Err(_) => give_data(done, status(Failure::Malformed), Bytes::new(), self.data),

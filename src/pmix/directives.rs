@@ -3,7 +3,7 @@
 use super::ffi::*;
 use super::info::{from_proc, name_bytes};
 use super::library::api;
-use crate::model::{Proc, Value, join_pair};
+use crate::model::{Failure, Proc, Value, join_pair};
 use crate::os::c::{array, copy_bytes, copy_text};
 use bytes::Bytes;
 use std::ffi::CStr;
@@ -24,6 +24,25 @@ impl<'a> Directives<'a> {
     fn all(self, key: &'a CStr) -> impl Iterator<Item = (i32, &'a Data)> {
         let named = self.0.iter().filter(move |info| name_bytes(&info.key) == key.to_bytes());
         named.map(|info| (info.value.type_.into(), &info.value.data))
+    }
+
+    pub fn keys(self) -> impl Iterator<Item = Vec<u8>> {
+        self.0.iter().map(|info| name_bytes(&info.key))
+    }
+
+    /// Refuses a directive that is marked as required, unless it is served here or by libpmix.
+    pub fn require_only(self, is_served: impl Fn(&[u8]) -> bool) -> Result<Self, Failure> {
+        let is_open = |flags| flags & (PMIX_INFO_REQD | PMIX_INFO_REQD_PROCESSED) == PMIX_INFO_REQD;
+        let mut required = self.0.iter().filter(|info| is_open(info.flags));
+        required
+            .all(|info| is_served(&name_bytes(&info.key)))
+            .then_some(self)
+            .ok_or(Failure::Unsupported)
+    }
+
+    /// [`Directives::require_only`] for a list of keys.
+    pub fn serving(self, keys: &[&CStr]) -> Result<Self, Failure> {
+        self.require_only(|key| keys.iter().any(|served| served.to_bytes() == key))
     }
 
     /// A number of any type; for a flag, 0 or 1. A key with no value is a flag that is set.

@@ -103,8 +103,8 @@ fn has_greeted(stream: &TcpStream) -> Option<bool> {
 
 /// Hands a connection to the libpmix that listens at `port`. On loopback a connection is made at
 /// once, unless strangers have filled the queue, and then one of theirs serves as the knock.
-pub(super) fn admit(stream: TcpStream, port: u16) -> io::Result<()> {
-    let _ = VETTED.0.send(super::remapped::correct(stream)?);
+pub(super) fn admit(connection: OwnedFd, port: u16) -> io::Result<()> {
+    let _ = VETTED.0.send(connection);
     mio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port).into()).map(drop)
 }
 

@@ -10,15 +10,23 @@ mod destruct;
 mod directives;
 mod ffi;
 pub mod gate;
+mod greeting;
+mod helper;
 mod info;
 mod library;
+mod locality;
+mod message;
 mod remapped;
+pub mod repeats;
 mod server;
+mod stand_in;
 mod upcalls;
 mod world;
 
 pub use completion::Completion;
+pub use greeting::Greeting;
 pub use server::{HOW_TO_GET_LIBPMIX, Server, Setup};
+pub use world::{App, Local};
 
 use crate::model::{Failure, Request};
 use bytes::Bytes;

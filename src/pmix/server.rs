@@ -3,12 +3,16 @@
 use super::ffi::*;
 use super::info::{self, Infos};
 use super::library::{self, Api};
-use super::{Upcall, completion, gate, upcalls, world};
+use super::stand_in::{self, StandIn};
+use super::{
+    App, Completion, Greeting, Local, Upcall, completion, gate, helper, remapped, upcalls, world,
+};
 use crate::model::variables::PMIX_SERVER;
 use crate::model::{Failure, Proc, WorldId, WorldInfo};
 use crate::os::events::Mailbox;
 use crate::os::{c, guard};
 use crate::wire::link::Welcome;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::{c_char, c_void};
 use std::net::TcpStream;
 use std::os::unix::ffi::OsStrExt;
@@ -24,6 +28,12 @@ pub struct Setup<'a> {
     /// Where to look for libpmix, in order.
     pub libraries: &'a [PathBuf],
     pub welcome: &'a Welcome,
+    /// The node's ranks, ascending.
+    pub local: &'a [Local],
+    /// What each app runs, as far as that is known.
+    pub apps: &'a [App],
+    /// That of the first client, which stands for all.
+    pub greeting: Option<Greeting>,
     /// A private directory for libpmix's files and the ranks'.
     pub directory: &'a Path,
     pub mailbox: Mailbox<Upcall>,
@@ -35,6 +45,9 @@ pub struct Server {
     world: WorldId,
     /// Where libpmix itself listens.
     port: u16,
+    hostname: String,
+    /// The other worlds that have ranks on this node. Each has a stand-in from its first connect on.
+    neighbours: HashMap<WorldId, Option<StandIn>>,
 }
 
 unsafe extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}
@@ -55,6 +68,12 @@ impl Server {
             )
         })?;
         let _ = upcalls::LOOP.set(setup.mailbox);
+        // libpmix passes what it has from other servers to a client in its own format, and version
+        // 3 can read no later one.
+        if setup.greeting.is_some_and(|greeting| greeting.format == b"v3") {
+            // SAFETY: the node server has no other thread until libpmix has started.
+            unsafe { std::env::set_var("PMIX_MCA_bfrops", "v3") };
+        }
 
         let directory = setup.directory.as_os_str().as_bytes();
         let mut infos = Infos::default();
@@ -79,9 +98,16 @@ impl Server {
                 null_mut(),
             );
         }
-        let mut server = Self { api, world: world.id, port: 0 };
+        let mut server = Self {
+            api,
+            world: world.id,
+            port: 0,
+            hostname: hostname.clone(),
+            neighbours: HashMap::new(),
+        };
         let local: Vec<_> = world.layout.ranks_on(*node).collect();
-        server.register(world.id, local.len(), world::own(setup.welcome, &local, directory))?;
+        let infos = world::own(setup.welcome, setup.local, setup.apps, directory);
+        server.register(world.id, local.len(), infos)?;
         server.port = server.find_port().ok_or("libpmix does not say where it listens")?;
         // libpmix takes no client that it has not been told of, so it is safe until then.
         gate::prove(server.port).map_err(|why| {
@@ -90,14 +116,14 @@ impl Server {
                  make, or set PmixLibrary to a libpmix of version 4.1 to 6"
             )
         })?;
-        server.register_clients(&local)?;
+        server.register_clients(world.id, &local)?;
         Ok(server)
     }
 
-    fn register_clients(&self, local: &[u32]) -> Result<(), String> {
+    fn register_clients(&self, world: WorldId, local: &[u32]) -> Result<(), String> {
         let (uid, gid) = (crate::os::uid(), rustix::process::getgid().as_raw());
         for (index, &rank) in local.iter().enumerate() {
-            let proc = info::to_proc(Proc { world: self.world, rank });
+            let proc = info::to_proc(Proc { world, rank });
             // libpmix takes them in order, so only the last need be waited for.
             let done = (index + 1 < local.len()).then_some(ignore as _);
             // SAFETY: libpmix copies the name before it returns.
@@ -132,17 +158,51 @@ impl Server {
         String::from_utf8_lossy(uri).rsplit(':').next()?.parse().ok()
     }
 
-    /// Lets libpmix serve a connection that the gate has accepted.
-    pub fn admit(&self, stream: TcpStream) -> Result<(), String> {
-        gate::admit(stream, self.port).map_err(|error| format!("cannot reach libpmix: {error}"))
+    /// Lets libpmix serve a connection that the gate has accepted. A helper is one that comes while
+    /// its rank has another.
+    pub fn admit(&self, stream: TcpStream, is_helper: bool) -> Result<(), String> {
+        let admit = || {
+            let client = remapped::correct(stream)?;
+            gate::admit(if is_helper { helper::shield(client)? } else { client }, self.port)
+        };
+        admit().map_err(|error| self.explain(&error))
+    }
+
+    fn explain(&self, error: &std::io::Error) -> String {
+        format!("cannot reach libpmix on {}: {}", self.hostname, crate::os::describe(error))
     }
 
     /// Tells libpmix of another world.
-    pub fn introduce(&self, other: &WorldInfo) -> Result<(), String> {
-        self.register(other.id, 0, world::other(other))
+    pub fn introduce(&mut self, other: &WorldInfo) -> Result<(), String> {
+        let node = (0..).zip(other.layout.names()).find(|(_, name)| *name == self.hostname);
+        let ranks: Vec<_> =
+            node.into_iter().flat_map(|(at, _)| other.layout.ranks_on(at)).collect();
+        if !ranks.is_empty() {
+            self.neighbours.insert(other.id, None);
+        }
+        self.register(other.id, 0, world::other(other, &ranks))
     }
 
-    pub fn forget(&self, world: WorldId) {
+    /// Before a connect succeeds, has libpmix describe those of its worlds that share this node.
+    pub fn present_neighbours(&mut self, completion: &Completion) -> Result<(), String> {
+        let members = completion.connects();
+        for world in members.iter().map(|member| member.world).collect::<BTreeSet<_>>() {
+            let Some(known) = self.neighbours.remove(&world) else { continue };
+            let mut stand_in = known.map_or_else(|| self.stand_in_for(world), Ok)?;
+            stand_in.join(members).map_err(|error| self.explain(&error))?;
+            self.neighbours.insert(world, Some(stand_in));
+        }
+        Ok(())
+    }
+
+    fn stand_in_for(&self, world: WorldId) -> Result<StandIn, String> {
+        self.register_clients(world, &[stand_in::RANK])?;
+        StandIn::connect(world, |end| gate::admit(end.into(), self.port))
+            .map_err(|error| self.explain(&error))
+    }
+
+    pub fn forget(&mut self, world: WorldId) {
+        self.neighbours.remove(&world);
         let name: pmix_nspace_t = info::name(world.namespace().as_bytes());
         // SAFETY: libpmix copies the name before it returns.
         unsafe { (self.api.deregister_nspace)(name.as_ptr(), Some(ignore), null_mut()) };

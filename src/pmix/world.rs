@@ -3,16 +3,31 @@
 
 use super::ffi::*;
 use super::info::Infos;
+use super::locality;
 use crate::model::WorldInfo;
+use crate::os::cpus::{Level, Topology};
 use crate::wire::link::Welcome;
+use bytes::Bytes;
+use std::collections::HashMap;
+
+/// A rank on this node.
+pub struct Local {
+    pub rank: u32,
+    /// Empty if it is not bound.
+    pub cpus: Vec<u32>,
+}
+
+/// One of a world's programs.
+pub struct App {
+    pub argv: Vec<Bytes>,
+    /// Empty if it is not known.
+    pub directory: Bytes,
+}
 
 /// What a rank can get of its own world without asking anyone.
-pub fn own(welcome: &Welcome, local: &[u32], directory: &[u8]) -> Infos {
+pub fn own(welcome: &Welcome, local: &[Local], known: &[App], directory: &[u8]) -> Infos {
     let WorldInfo { id, layout, .. } = &*welcome.world;
-    let list = |ranks: &mut dyn Iterator<Item = u32>| {
-        ranks.map(|rank| rank.to_string()).collect::<Vec<_>>().join(",")
-    };
-    let procs: Vec<_> = (0..layout.nodes()).map(|node| list(&mut layout.ranks_on(node))).collect();
+    let procs: Vec<_> = (0..layout.nodes()).map(|node| list(layout.ranks_on(node))).collect();
     let apps = welcome.apps.iter().map(|&(_, appnum)| appnum + 1).max().unwrap_or(1);
 
     let mut infos = Infos::default();
@@ -22,19 +37,40 @@ pub fn own(welcome: &Welcome, local: &[u32], directory: &[u8]) -> Infos {
     infos.text(PMIX_NODE_MAP, format!("raw:{}", layout.names().collect::<Vec<_>>().join(",")));
     infos.text(PMIX_PROC_MAP, format!("raw:{}", procs.join(";")));
     infos.u32(PMIX_LOCAL_SIZE, local.len() as u32).u32(PMIX_NODE_SIZE, local.len() as u32);
-    infos.text(PMIX_LOCAL_PEERS, &procs[welcome.node as usize]).rank(PMIX_LOCALLDR, local[0]);
+    infos.text(PMIX_LOCAL_PEERS, &procs[welcome.node as usize]).rank(PMIX_LOCALLDR, local[0].rank);
+    if welcome.oversubscribed {
+        infos.flag(NODE_OVERSUBSCRIBED);
+    }
     infos.text(PMIX_TMPDIR, directory).text(PMIX_NSDIR, [directory, b"/world"].concat());
     infos.flag(PMIX_TDIR_RMCLEAN);
     if let Some(parent) = welcome.parent() {
         infos.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
     }
+    add_apps(&mut infos, welcome, apps, known);
+
+    let (mut topology, mut on_socket) = (Topology::default(), HashMap::new());
     for node in 0..layout.nodes() {
         for (index, rank) in (0..).zip(layout.ranks_on(node)) {
-            let mut own = Infos::default();
-            own.rank(PMIX_RANK, rank).u32(PMIX_APPNUM, welcome.appnum(rank)).u32(PMIX_NODEID, node);
-            own.u16(PMIX_LOCAL_RANK, index).u16(PMIX_NODE_RANK, index);
-            if let Some(parent) = welcome.parent().filter(|_| node == welcome.node) {
+            let (mut own, appnum) = (Infos::default(), welcome.appnum(rank));
+            own.rank(PMIX_RANK, rank).u32(PMIX_APPNUM, appnum).u32(PMIX_NODEID, node);
+            own.u16(PMIX_LOCAL_RANK, index);
+            // What only a rank and its neighbours ask for is left out on other nodes.
+            if node != welcome.node {
+                own.u16(PMIX_NODE_RANK, index);
+                infos.nested(PROC_DATA, own);
+                continue;
+            }
+            let node_rank = welcome.node_ranks.get(index as usize).copied().unwrap_or(index);
+            own.u16(PMIX_NODE_RANK, node_rank).rank(PMIX_GLOBAL_RANK, rank);
+            own.rank(PMIX_APP_RANK, welcome.app_rank(rank));
+            if let Some(parent) = welcome.parent() {
                 own.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
+            }
+            let cpus = &local[index as usize].cpus;
+            add_binding(&mut own, &mut topology, cpus);
+            if let [socket] = topology.parts(Level::Socket, cpus)[..] {
+                let before: &mut u32 = on_socket.entry(socket).or_default();
+                own.u16(PMIX_PACKAGE_RANK, std::mem::replace(before, *before + 1));
             }
             infos.nested(PROC_DATA, own);
         }
@@ -42,9 +78,45 @@ pub fn own(welcome: &Welcome, local: &[u32], directory: &[u8]) -> Infos {
     infos
 }
 
-/// Another world gets no node map, or Open MPI would try shared memory with its ranks, and hang.
-pub fn other(world: &WorldInfo) -> Infos {
+fn list(ranks: impl Iterator<Item = u32>) -> String {
+    ranks.map(|rank| rank.to_string()).collect::<Vec<_>>().join(",")
+}
+
+fn add_binding(rank: &mut Infos, topology: &mut Topology, cpus: &[u32]) {
+    if !cpus.is_empty() {
+        rank.text(PMIX_CPUSET, locality::cpuset(cpus));
+        rank.text(PMIX_LOCALITY_STRING, locality::describe(topology, cpus));
+    }
+}
+
+fn add_apps(infos: &mut Infos, welcome: &Welcome, count: u32, known: &[App]) {
+    let (mut leaders, mut sizes) = (vec![u32::MAX; count as usize], vec![0; count as usize]);
+    for (ranks, appnum) in welcome.runs() {
+        leaders[appnum as usize] = leaders[appnum as usize].min(ranks.start);
+        sizes[appnum as usize] += ranks.len() as u32;
+    }
+    for (appnum, (&leader, &size)) in (0..).zip(leaders.iter().zip(&sizes)) {
+        let mut app = Infos::default();
+        app.u32(PMIX_APPNUM, appnum).u32(PMIX_APP_SIZE, size).rank(PMIX_APPLDR, leader);
+        if let Some(App { argv, directory }) = known.get(appnum as usize) {
+            app.text(PMIX_APP_ARGV, argv.join(&b' '));
+            if !directory.is_empty() {
+                app.text(PMIX_WDIR, directory);
+            }
+        }
+        infos.nested(PMIX_APP_INFO_ARRAY, app);
+    }
+    let list = |numbers: &[u32]| numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(" ");
+    infos.text(c"OMPI_APP_SIZES", list(&sizes)).text(c"OMPI_FIRST_RANKS", list(&leaders));
+}
+
+/// Of another world, Open MPI needs the size, and `neighbours`: its ranks on this node. A map of
+/// all its nodes would cost memory for each rank.
+pub fn other(world: &WorldInfo, neighbours: &[u32]) -> Infos {
     let mut infos = Infos::default();
     infos.u32(PMIX_JOB_SIZE, world.layout.size());
+    if !neighbours.is_empty() {
+        infos.text(PMIX_LOCAL_PEERS, list(neighbours.iter().copied()));
+    }
     infos
 }

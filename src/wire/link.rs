@@ -9,12 +9,13 @@ use crate::model::{
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/5");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/6");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -276,6 +277,10 @@ pub struct Welcome {
     pub spawned: Option<Arc<Programs>>,
     /// What the hub has chosen for each of the node's ranks in turn, if it chooses.
     pub bindings: Vec<Binding>,
+    /// For each of them, a number that no other rank of the family has on the host.
+    pub node_ranks: Vec<u32>,
+    /// Whether the family now has more ranks on the host than the job has CPUs.
+    pub oversubscribed: bool,
     pub settings: Settings,
 }
 
@@ -283,6 +288,20 @@ impl Welcome {
     pub fn appnum(&self, rank: u32) -> u32 {
         let runs = self.apps.partition_point(|&(first, _)| first <= rank);
         runs.checked_sub(1).map_or(0, |run| self.apps[run].1)
+    }
+
+    /// Each run of ranks, with its `MPI_APPNUM`.
+    pub fn runs(&self) -> impl Iterator<Item = (Range<u32>, u32)> {
+        let (first, rest) = self.apps.split_first().unwrap_or((&(0, 0), &[]));
+        let ends = rest.iter().map(|&(first, _)| first).chain([self.world.layout.size()]);
+        [first].into_iter().chain(rest).zip(ends).map(|(&(first, app), end)| (first..end, app))
+    }
+
+    /// How many lower ranks run the same program.
+    pub fn app_rank(&self, rank: u32) -> u32 {
+        let appnum = self.appnum(rank);
+        let own = self.runs().filter(|&(_, other)| other == appnum);
+        own.map(|(ranks, _)| ranks.end.min(rank).saturating_sub(ranks.start)).sum()
     }
 
     pub fn parent(&self) -> Option<Proc> {

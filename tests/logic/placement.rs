@@ -2,6 +2,7 @@
 
 use crate::seeded;
 use proptest::prelude::*;
+use slurm_brood::engine::mapping::Mapping;
 use slurm_brood::engine::placement::{Demand, Placement, Slots};
 use slurm_brood::model::*;
 
@@ -24,6 +25,7 @@ fn demand(sizes: &[u32], hosts: &str) -> Demand {
     Demand {
         sizes: sizes.into(),
         hosts: parse_hosts(hosts.as_bytes(), &|_| None).unwrap_or_default(),
+        mapping: Mapping::Slot,
     }
 }
 

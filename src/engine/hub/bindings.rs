@@ -1,13 +1,16 @@
-//! The cores and GPUs that the ranks of one world hold, each until it ends.
+//! The cores, GPUs and node ranks that the ranks of one world hold, each until it ends.
 
 use crate::engine::binding::Width;
 use crate::engine::placement::Slots;
 use crate::model::{Binding, Cpu};
 use std::collections::BTreeMap;
 
-/// Each rank that holds any, with its host.
+/// By rank, each with its host.
 #[derive(Default)]
-pub struct Bindings(BTreeMap<u32, (usize, Binding)>);
+pub struct Bindings {
+    held: BTreeMap<u32, (usize, Binding)>,
+    node_ranks: BTreeMap<u32, (usize, u32)>,
+}
 
 impl Bindings {
     /// Notes what a rank has, beside what it has already.
@@ -32,31 +35,44 @@ impl Bindings {
         self.merge(host, rank, cores);
     }
 
+    /// Gives each of a host's ranks its node rank.
+    pub fn number(&mut self, slots: &mut Slots, host: usize, ranks: &[u32]) -> Vec<u32> {
+        let numbers = slots.ledger(host).take_node_ranks(ranks.len());
+        self.node_ranks.extend(ranks.iter().zip(&numbers).map(|(&rank, &n)| (rank, (host, n))));
+        numbers
+    }
+
     fn merge(&mut self, host: usize, rank: u32, more: Binding) {
-        let (_, binding) = self.0.entry(rank).or_insert((host, Binding::default()));
+        let (_, binding) = self.held.entry(rank).or_insert((host, Binding::default()));
         binding.cpus.extend(more.cpus);
         binding.cores += more.cores;
         binding.gpus.extend(more.gpus);
     }
 
     pub fn release(&mut self, slots: &mut Slots, rank: u32) {
-        if let Some((host, binding)) = self.0.remove(&rank) {
+        if let Some((host, number)) = self.node_ranks.remove(&rank) {
+            slots.ledger(host).give_back_node_rank(number);
+        }
+        if let Some((host, binding)) = self.held.remove(&rank) {
             slots.ledger(host).give_back(&binding);
         }
     }
 
     pub fn release_all(&mut self, slots: &mut Slots) {
-        for (host, binding) in std::mem::take(&mut self.0).into_values() {
+        for (host, number) in std::mem::take(&mut self.node_ranks).into_values() {
+            slots.ledger(host).give_back_node_rank(number);
+        }
+        for (host, binding) in std::mem::take(&mut self.held).into_values() {
             slots.ledger(host).give_back(&binding);
         }
     }
 
     pub fn of(&self, rank: u32) -> Binding {
-        self.0.get(&rank).map(|(_, binding)| binding.clone()).unwrap_or_default()
+        self.held.get(&rank).map(|(_, binding)| binding.clone()).unwrap_or_default()
     }
 
     /// How a rank's children are to be bound.
     pub fn width(&self, slots: &Slots, rank: u32) -> Option<Width> {
-        self.0.get(&rank).and_then(|(host, binding)| Width::of(binding, slots.host(*host)))
+        self.held.get(&rank).and_then(|(host, binding)| Width::of(binding, slots.host(*host)))
     }
 }

@@ -2,6 +2,7 @@
 
 use super::context::{Context, Requester, Timer};
 use super::mesh::Mesh;
+use super::pairing;
 use super::worlds::Worlds;
 use crate::engine::names::Names;
 use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId};
@@ -103,7 +104,8 @@ impl Directory {
         timeout: Option<Duration>,
     ) {
         if self.can_answer(&lookup) {
-            return self.answer(cx, worlds, mesh, &lookup);
+            self.answer(cx, worlds, mesh, &lookup);
+            return self.retry_lookups(cx, worlds, mesh);
         }
         self.last += 1;
         self.lookups.insert(self.last, lookup);
@@ -141,34 +143,53 @@ impl Directory {
         Some(lookup)
     }
 
+    /// An answer to a port's server lets its client have one, though that may have asked first.
     fn retry_lookups(&mut self, cx: &mut Context, worlds: &mut Worlds, mesh: &Mesh) {
-        for number in self.lookups.keys().copied().collect::<Vec<_>>() {
-            if self.can_answer(&self.lookups[&number])
-                && let Some(lookup) = self.take_lookup(cx, number)
-            {
-                self.answer(cx, worlds, mesh, &lookup);
-            }
+        while let Some((&number, _)) = self.lookups.iter().find(|(_, open)| self.can_answer(open))
+            && let Some(lookup) = self.take_lookup(cx, number)
+        {
+            self.answer(cx, worlds, mesh, &lookup);
         }
     }
 
     fn can_answer(&self, lookup: &Lookup) -> bool {
-        self.names.find(&lookup.keys).len() >= lookup.wait_for
+        let is_there =
+            |key: &&Bytes| pairing::find(&self.names, key, lookup.requester.proc).is_some();
+        lookup.keys.iter().filter(is_there).count() >= lookup.wait_for
+    }
+
+    /// Removes a name that is read once.
+    fn take(&mut self, cx: &mut Context, mesh: &Mesh, name: &Name, reader: Proc) {
+        // Other hubs hear of the new name first, so that the client never finds neither.
+        let pair = pairing::pair(&self.names, name, reader);
+        let replaced = pair.map(|[servers, for_client]| {
+            mesh.tell_all(cx, &link::Mesh::Publish(for_client.clone(), Lifetime::FirstRead));
+            self.names.insert(for_client, Lifetime::FirstRead);
+            servers
+        });
+        for name in replaced.iter().chain([name]) {
+            self.names.remove(name);
+            mesh.tell_all(cx, &link::Mesh::Withdraw(name.clone()));
+        }
     }
 
     fn answer(&mut self, cx: &mut Context, worlds: &mut Worlds, mesh: &Mesh, lookup: &Lookup) {
-        let id = lookup.requester.proc.world;
+        let reader = lookup.requester.proc;
+        let id = reader.world;
         // Under PMI a lookup is the only sign that two worlds are about to connect.
         let connects = worlds.get(id).is_some_and(|world| world.protocol() != Some(Protocol::Pmix));
         let mut found = Vec::new();
-        for (name, lifetime) in self.names.find(&lookup.keys) {
+        for key in &lookup.keys {
+            let Some((name, lifetime)) = pairing::find(&self.names, key, reader).cloned() else {
+                continue;
+            };
             if lifetime == Lifetime::FirstRead {
-                self.names.remove(&name);
-                mesh.tell_all(cx, &link::Mesh::Withdraw(name.clone()));
+                self.take(cx, mesh, &name, reader);
             }
             if connects {
                 mesh.connect(cx, worlds, [id, name.publisher.world], true);
             }
-            found.push(name);
+            found.push(Name { key: key.clone(), ..name });
         }
         let reply =
             if found.is_empty() { Reply::Failed(Failure::NotFound) } else { Reply::Names(found) };

@@ -32,6 +32,7 @@ mod inquests;
 mod job;
 mod mesh;
 mod orders;
+mod pairing;
 mod policy;
 mod roster;
 mod routing;

@@ -15,6 +15,7 @@ use super::job::Job;
 use super::world::Description;
 use crate::engine::binding::Width;
 use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
+use crate::engine::mapping;
 use crate::engine::placement::{Demand, Held, Placement, Slots};
 use crate::model::{Layout, Proc, Programs, SpawnRequest, Time, WorldId, limits};
 use crate::wire::control::SpawnStatus;
@@ -258,7 +259,12 @@ impl<R> Spawns<R> {
         (spawn.held, spawn.descriptors) = (slots.hold(&placed), descriptors);
         launch.gpus.clone_from(&spawn.held.gpus);
         if let (true, Some(proc)) = (self.rules.trace, spawn.parent) {
-            let text = format!("placed {} on {}", spawn.label, launch.hosts.join(","));
+            let mut text = format!("placed {} on {}", spawn.label, launch.hosts.join(","));
+            let ignored =
+                BTreeSet::from_iter(order.request.commands.iter().flat_map(mapping::ignored));
+            if !ignored.is_empty() {
+                text += &format!(", ignoring {}", Vec::from_iter(ignored).join(" "));
+            }
             cx.act(Action::Trace(Note { micros: None, proc, edge: Edge::Moment, text }));
         }
         let programs = launch.programs.clone();
@@ -351,7 +357,8 @@ impl<R> Spawns<R> {
             origin: if world.fork > 0 { Origin::Keeper } else { Origin::Stepd },
             spawn: Some(id),
             awaited: request.parent_waits(),
-            width: spawn.width,
+            // A world is bound in one way, which the first command to name one decides.
+            width: request.commands.iter().find_map(mapping::width).unwrap_or(spawn.width),
             gpus: held.gpus,
         };
         self.outcomes.push_back(Outcome::Created { world, layout, description });

@@ -154,8 +154,13 @@ impl World {
             cx.tell_node(link, Down::Kill { lost: None });
             return true;
         }
+        let (host, ranks) =
+            (self.roster.host(node), Vec::from_iter(self.info.layout.ranks_on(node)));
         let welcome = Welcome {
             bindings: self.bind(slots, node, &cpus),
+            node_ranks: host
+                .map_or_else(Vec::new, |host| self.bindings.number(slots, host, &ranks)),
+            oversubscribed: host.is_some_and(|host| slots.is_oversubscribed(host)),
             world: self.info.clone(),
             node,
             universe: settings.universe_size.unwrap_or(slots.total().max(self.info.layout.size())),

@@ -12,6 +12,7 @@ mod service;
 mod tasks;
 mod trace;
 mod uplink;
+mod variables;
 
 pub use interface::{Action, Asker, Event, Examination, Setup, Survey};
 

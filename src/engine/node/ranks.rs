@@ -2,6 +2,7 @@
 
 use super::context::Timer;
 use super::tasks::Launch;
+use super::variables::launchers_variables;
 use super::{Action, Asker, Node, State};
 use crate::model::{Binding, Exit, Failure, Proc, Program, Reply, Request, limits};
 use crate::wire::link::{Edge, Phase, Up};
@@ -23,6 +24,7 @@ impl<T: Asker> Node<T> {
         if self.tasks.all_have_come() {
             self.report_bindings();
         }
+        self.serve_pmix();
         self.report_unannounced();
     }
 
@@ -58,6 +60,13 @@ impl<T: Asker> Node<T> {
     pub(super) fn pmix_client(&mut self) {
         self.pmix = true;
         if !self.refuse_if_alone() {
+            self.serve_pmix();
+        }
+    }
+
+    /// libpmix is told once how all the node's ranks are bound, so all tasks must have come.
+    fn serve_pmix(&mut self) {
+        if self.pmix && self.welcome().is_some() && self.tasks.all_have_come() {
             self.cx.act(Action::ServePmix);
         }
     }
@@ -110,7 +119,10 @@ impl<T: Asker> Node<T> {
         self.tasks.count_reaped();
         match rank {
             Some(rank) => self.died(rank, Some(exit)),
-            None => self.tasks.never_came(&mut self.cx, exit),
+            None => {
+                self.tasks.never_came(&mut self.cx, exit);
+                self.serve_pmix();
+            }
         }
         self.report_unannounced();
         if !self.tasks.all_are_reaped() {
@@ -155,6 +167,7 @@ impl<T: Asker> Node<T> {
         let task = welcome.world.layout.ranks_on(welcome.node).position(|local| local == rank)?;
         let Binding { cpus, gpus, .. } = welcome.bindings.get(task).cloned().unwrap_or_default();
         let mut environment = self.setup.gpus.variables(task, &gpus);
+        environment.extend(launchers_variables(welcome, program, (rank, task)));
         environment.extend(program.environment.iter().cloned());
         Some(Program { cpus, environment, ..program.clone() })
     }

@@ -65,6 +65,11 @@ constants! {
         PMIX_RANK_VALID = u32::MAX - 50,
         PMIX_RANK_WILDCARD = u32::MAX - 1,
     }
+    // The flags of a directive.
+    u32 {
+        PMIX_INFO_REQD = 1,
+        PMIX_INFO_REQD_PROCESSED = 4,
+    }
     // What is done to a group.
     u32 {
         PMIX_GROUP_CONSTRUCT = 0,
@@ -84,9 +89,19 @@ constants! {
     &CStr {
         PMIX_ADD_HOST = c"pmix.addhost",
         PMIX_ADD_HOSTFILE = c"pmix.addhostfile",
+        PMIX_APPLDR = c"pmix.aldr",
         PMIX_APPNUM = c"pmix.appnum",
+        PMIX_APP_ARGV = c"pmix.app.argv",
+        PMIX_APP_INFO_ARRAY = c"pmix.app.arr",
+        PMIX_APP_RANK = c"pmix.apprank",
+        PMIX_APP_SIZE = c"pmix.app.size",
+        PMIX_BINDTO = c"pmix.bindto",
+        PMIX_COLLECT_DATA = c"pmix.collect",
+        PMIX_CPUSET = c"pmix.cpuset",
         PMIX_EVENT_AFFECTED_PROC = c"pmix.evproc",
         PMIX_EVENT_NON_DEFAULT = c"pmix.evnondef",
+        PMIX_GLOBAL_RANK = c"pmix.grank",
+        PMIX_GROUP_ASSIGN_CONTEXT_ID = c"pmix.grp.actxid",
         PMIX_GROUP_CONTEXT_ID = c"pmix.grp.ctxid",
         PMIX_GROUP_ID = c"pmix.grp.id",
         PMIX_GROUP_LOCAL_ONLY = c"pmix.grp.lcl",
@@ -97,12 +112,14 @@ constants! {
         PMIX_JOBID = c"pmix.jobid",
         PMIX_JOB_NUM_APPS = c"pmix.job.napps",
         PMIX_JOB_SIZE = c"pmix.job.size",
+        PMIX_LOCALITY_STRING = c"pmix.locstr",
         PMIX_LOCALLDR = c"pmix.lldr",
         PMIX_LOCAL_PEERS = c"pmix.lpeers",
         PMIX_LOCAL_RANK = c"pmix.lrank",
         PMIX_LOCAL_SIZE = c"pmix.local.size",
         PMIX_LOG_STDERR = c"pmix.log.stderr",
         PMIX_LOG_STDOUT = c"pmix.log.stdout",
+        PMIX_MAPBY = c"pmix.mapby",
         PMIX_MAX_PROCS = c"pmix.max.size",
         PMIX_NODEID = c"pmix.nodeid",
         PMIX_NODE_MAP = c"pmix.nmap",
@@ -110,8 +127,10 @@ constants! {
         PMIX_NODE_SIZE = c"pmix.node.size",
         PMIX_NSDIR = c"pmix.nsdir",
         PMIX_NUM_NODES = c"pmix.num.nodes",
+        PMIX_PACKAGE_RANK = c"pmix.pkgrank",
         PMIX_PARENT_ID = c"pmix.parent",
         PMIX_PERSISTENCE = c"pmix.persist",
+        PMIX_PPR = c"pmix.ppr",
         PMIX_PROCID = c"pmix.procid",
         PMIX_PROC_MAP = c"pmix.pmap",
         PMIX_RANK = c"pmix.rank",
@@ -135,3 +154,4 @@ pub const GROUP_INFO: &CStr = c"pmix.grp.info";
 pub const GROUP_INFO_ARRAY: &CStr = c"pmix.grp.infoarray";
 pub const GROUP_ENDPOINTS: &CStr = c"pmix.grp.endpt";
 pub const PROC_DATA: &CStr = c"pmix.pdata";
+pub const NODE_OVERSUBSCRIBED: &CStr = c"pmix.ndosub";

@@ -7,7 +7,7 @@ use crate::pmix::Upcall;
 use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
-use crate::pmix::info;
+use crate::pmix::{info, stand_in};
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
@@ -18,7 +18,11 @@ pub unsafe extern "C" fn connected(
     data: *mut c_void,
 ) -> Status {
     // SAFETY: the pointers are valid for the length of the upcall.
-    unsafe { ask(proc, Callback::Status(None), data, || Ok(Request::Init(Protocol::Pmix))) };
+    unsafe {
+        if proc.as_ref().is_some_and(|proc| proc.rank != stand_in::RANK) {
+            ask(proc, Callback::Status(None), data, || Ok(Request::Init(Protocol::Pmix)));
+        }
+    }
     PMIX_OPERATION_SUCCEEDED
 }
 
@@ -66,7 +70,8 @@ pub unsafe extern "C" fn lost_connection(
     // SAFETY: the pointers are valid for the length of the upcall.
     guard((), || unsafe {
         let others = Directives::new(infos, count).procs(PMIX_PROCID);
-        for proc in source.as_ref().and_then(info::from_proc).into_iter().chain(others) {
+        let lost = source.as_ref().and_then(info::from_proc).into_iter().chain(others);
+        for proc in lost.filter(|proc| proc.rank != stand_in::RANK) {
             post(Upcall::Lost(proc.rank));
         }
         if let Some(done) = done {

@@ -7,8 +7,8 @@ use crate::os::guard;
 use crate::pmix::completion::{Callback, GroupPart};
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
-use crate::pmix::info;
 use crate::pmix::library::api;
+use crate::pmix::{info, repeats};
 use crate::wire;
 use bytes::Bytes;
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use std::ffi::{CStr, c_char, c_void};
 
 fn collective(kind: Kind, procs: &[pmix_proc_t]) -> Result<Collective, Failure> {
     let mut members = BTreeMap::new();
-    for proc in procs {
+    for proc in procs.iter().filter(|proc| proc.rank != repeats::STRUCK_OUT) {
         let proc = info::from_proc(proc).ok_or(Failure::UnknownWorld)?;
         match (members.entry(proc.world).or_insert(Ranks::Listed(Vec::new())), proc.rank) {
             (ranks, PMIX_RANK_WILDCARD) => *ranks = Ranks::All,
@@ -46,38 +46,50 @@ pub unsafe extern "C" fn fence(
             // libpmix 4 and 5 would file another world's data under their own ranks. Direct modex
             // fetches it instead.
             let data = if what.members.len() == 1 { own } else { Bytes::new() };
-            Ok(Request::Collect {
-                what,
-                data,
-                timeout: Directives::new(infos, info_count).timeout(),
-            })
+            let infos = Directives::new(infos, info_count);
+            let timeout = infos.serving(&[PMIX_COLLECT_DATA, PMIX_TIMEOUT])?.timeout();
+            Ok(Request::Collect { what, data, timeout })
         })
     }
 }
 
-macro_rules! meeting {
-    ($name:ident, $kind:expr) => {
-        pub unsafe extern "C" fn $name(
-            procs: *const pmix_proc_t,
-            count: usize,
-            infos: *const pmix_info_t,
-            info_count: usize,
-            done: pmix_op_cbfunc_t,
-            data: *mut c_void,
-        ) -> Status {
-            // SAFETY: the pointers are valid for the length of the upcall.
-            unsafe {
-                ask(ALL_LOCAL, Callback::Status(done), data, || {
-                    let what = collective($kind, array(procs, count))?;
-                    let timeout = Directives::new(infos, info_count).timeout();
-                    Ok(Request::Collect { what, data: Bytes::new(), timeout })
-                })
-            }
-        }
-    };
+fn meeting(kind: Kind, procs: &[pmix_proc_t], infos: Directives) -> Result<Request, Failure> {
+    let timeout = infos.serving(&[PMIX_TIMEOUT])?.timeout();
+    Ok(Request::Collect { what: collective(kind, procs)?, data: Bytes::new(), timeout })
 }
-meeting!(connect, Kind::Connect);
-meeting!(disconnect, Kind::Disconnect);
+
+pub unsafe extern "C" fn connect(
+    procs: *const pmix_proc_t,
+    count: usize,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    done: pmix_op_cbfunc_t,
+    data: *mut c_void,
+) -> Status {
+    // SAFETY: the pointers are valid for the length of the upcall.
+    guard(PMIX_ERROR, || unsafe {
+        let (procs, infos) = (array(procs, count), Directives::new(infos, info_count));
+        let listed = procs.iter().filter_map(info::from_proc).collect();
+        let request = || meeting(Kind::Connect, procs, infos);
+        ask(ALL_LOCAL, Callback::Connect(done, listed), data, request)
+    })
+}
+
+pub unsafe extern "C" fn disconnect(
+    procs: *const pmix_proc_t,
+    count: usize,
+    infos: *const pmix_info_t,
+    info_count: usize,
+    done: pmix_op_cbfunc_t,
+    data: *mut c_void,
+) -> Status {
+    // SAFETY: the pointers are valid for the length of the upcall.
+    unsafe {
+        ask(ALL_LOCAL, Callback::Status(done), data, || {
+            meeting(Kind::Disconnect, array(procs, count), Directives::new(infos, info_count))
+        })
+    }
+}
 
 pub unsafe extern "C" fn group(
     operation: pmix_group_operation_t,
@@ -103,6 +115,12 @@ pub unsafe extern "C" fn group(
             _ => return PMIX_ERR_NOT_SUPPORTED,
         };
         ask(ALL_LOCAL, Callback::Group(done, made), data, || {
+            infos.serving(&[
+                PMIX_GROUP_ASSIGN_CONTEXT_ID,
+                PMIX_GROUP_LOCAL_ONLY,
+                PMIX_TIMEOUT,
+                GROUP_INFO,
+            ])?;
             // Up to version 5 the members' values are among the endpoint data; then they are apart.
             let mut endpoints = infos.bytes(GROUP_ENDPOINTS).unwrap_or_default();
             // libpmix 6 would never answer if given back an older client's, which name no owner.

@@ -10,6 +10,7 @@ mod names;
 mod spawn;
 
 pub use client::lost_connection;
+pub use modex::open_gets;
 
 use super::completion::{self, Callback, Completion};
 use super::ffi::*;

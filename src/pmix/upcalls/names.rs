@@ -18,9 +18,11 @@ pub unsafe extern "C" fn publish(
     // SAFETY: the pointers are valid for the length of the upcall.
     unsafe {
         ask(proc, Callback::Status(done), data, || {
-            let infos = Directives::new(infos, count);
             // Keys that start with `pmix` are reserved for directives.
-            let names = infos.values(|key| !key.starts_with(b"pmix.")).ok_or(Failure::Malformed)?;
+            let is_name = |key: &[u8]| !key.starts_with(b"pmix.");
+            let is_served = |key: &[u8]| is_name(key) || key == PMIX_PERSISTENCE.to_bytes();
+            let infos = Directives::new(infos, count).require_only(is_served)?;
+            let names = infos.values(is_name).ok_or(Failure::Malformed)?;
             let once = infos.number(PMIX_PERSISTENCE) == Some(PMIX_PERSIST_FIRST_READ.into());
             Ok(Request::Publish {
                 names,
@@ -41,7 +43,7 @@ pub unsafe extern "C" fn lookup(
     // SAFETY: the pointers are valid for the length of the upcall.
     unsafe {
         ask(proc, Callback::Names(done), data, || {
-            let infos = Directives::new(infos, count);
+            let infos = Directives::new(infos, count).serving(&[PMIX_WAIT, PMIX_TIMEOUT])?;
             // The standard has a count, with 0 for all; Open MPI passes a flag.
             let wait_for = match (infos.number(PMIX_WAIT), infos.is_flag(PMIX_WAIT)) {
                 (None, _) | (Some(0), true) => 0,
@@ -56,11 +58,16 @@ pub unsafe extern "C" fn lookup(
 pub unsafe extern "C" fn unpublish(
     proc: *const pmix_proc_t,
     keys: *mut *mut c_char,
-    _: *const pmix_info_t,
-    _: usize,
+    infos: *const pmix_info_t,
+    count: usize,
     done: pmix_op_cbfunc_t,
     data: *mut c_void,
 ) -> Status {
     // SAFETY: the pointers are valid for the length of the upcall.
-    unsafe { ask(proc, Callback::Status(done), data, || Ok(Request::Unpublish(copy_texts(keys)))) }
+    unsafe {
+        ask(proc, Callback::Status(done), data, || {
+            Directives::new(infos, count).serving(&[])?;
+            Ok(Request::Unpublish(copy_texts(keys)))
+        })
+    }
 }

@@ -325,6 +325,8 @@ impl<T> Service<T> {
 
     fn forget(&mut self, id: WorldId) {
         if id != self.id() && self.worlds.remove(&id).is_some() {
+            // libpmix drops its open gets of a world that it forgets, and must not be answered then.
+            self.fail_fetches_from(id);
             self.actions.push_back(Action::Forget(id));
         }
     }

@@ -2,11 +2,11 @@
 
 use super::{Action, Service};
 use crate::engine::dmdx::{Answer, Processed};
-use crate::model::{Failure, Proc, Reply};
+use crate::model::{Failure, Proc, Reply, WorldId};
 use crate::wire::link::{LinkEnd, LinkId, Message, NodeId};
 use crate::wire::modex::{self, Target};
 use bytes::Bytes;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -107,6 +107,14 @@ impl<T> Service<T> {
             self.reply(ticket, Reply::Failed(Failure::Unreachable));
         }
         self.tree_node_lost(node, end);
+    }
+
+    pub(super) fn fail_fetches_from(&mut self, world: WorldId) {
+        let nodes = self.peers.routes.keys().filter(|node| node.world == world);
+        for node in nodes.copied().collect::<BTreeSet<_>>() {
+            let answer = self.tracker.node_lost(node);
+            self.answer_fetch(answer);
+        }
     }
 
     pub(super) fn fetch(&mut self, proc: Proc, timeout: Option<Duration>, ticket: T) {
