@@ -110,6 +110,9 @@ impl Connection {
             ("PMI_PORT", self.pmi_port.map(|port| format!("127.0.0.1:{port}"))),
             ("PMI_ID", self.pmi_port.map(|_| self.proc.rank.to_string())),
             ("PMI_SPAWNED", rank.has_parent.then(|| "1".into())),
+            // libpmix takes the address with the highest version.
+            ("PMIX_SERVER_URI51", None),
+            ("PMIX_SERVER_URI61", None),
         ];
         set.into_iter().map(|(name, value)| (name, Some(value))).chain(optional).collect()
     }

@@ -11,7 +11,7 @@ CACHE = Path(os.environ.get("BROOD_TEST_CACHE", f"/var/tmp/brood-cache-{os.geteu
 SOURCES = Path(__file__).resolve().parent.parent / "programs"
 PYTHON = "/usr/bin/python3"
 
-MPIS = ("mpich5", "mpich4", "mpich40", "ompi4", "ompi5", "intel")
+MPIS = ("mpich5", "mpich4", "mpich40", "ompi4", "ompi41", "ompi5", "intel")
 # For programs without MPI. "plain" links Debian's libpmi2 and libpmix, the others a newer libpmix.
 CLIENTS = ("plain", "pmix5", "pmix6")
 
@@ -26,7 +26,7 @@ def environment(mpi: str) -> dict[str, str]:
     """Paths and network settings only: whatever concerns the launcher is the plugin's to set."""
     home = CACHE / mpi
     env = {f"LIBPMIX{version}": f"{CACHE}/pmix{version}/lib/libpmix.so.2" for version in (5, 6)}
-    env["PY"] = f"{home}/bin/python" if mpi in ("mpich5", "mpich4", "ompi5", "intel") else PYTHON
+    env["PY"] = f"{home}/bin/python" if mpi in ("mpich5", "mpich4", "ompi41", "ompi5", "intel") else PYTHON
     if mpi in ("mpich5", "mpich4"):
         env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
     elif mpi == "intel":
