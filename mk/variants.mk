@@ -1,7 +1,8 @@
 # make test-stock        the fence and abort tests on Slurm's own plugins, which so judge what the tests expect
 # make test-old-kernel   the failure tests without the system calls that came after Linux 4.18
+# make test-mpi4py       mpi4py's own tests of spawn, connect and futures. Not part of `make test`, for its length.
 
-.PHONY: test-stock test-old-kernel
+.PHONY: test-stock test-old-kernel test-mpi4py
 
 test:: test-stock test-old-kernel
 
@@ -11,3 +12,6 @@ test-stock: setup-test test-install
 test-old-kernel: setup-test test-install
 	$(CC) -Wall -Werror -o '$(CACHE)/old_kernel' tests/e2e/programs/old_kernel.c
 	'$(CACHE)/old_kernel' env $(PYTEST) $(addprefix tests/e2e/test_,failures.py family_endings.py cleanup.py) $(ARGS)
+
+test-mpi4py: setup-mpi4py test-install
+	$(PYTEST) tests/e2e/mpi4py_suite.py $(ARGS)

@@ -24,7 +24,7 @@ int main(int argc, char **argv)
     }
     put("number", 100 + me.rank);
     OK(PMIx_Fence(NULL, 0, &FLAG(PMIX_COLLECT_DATA), 1));
-    GIVES(101 - me.rank, get(peer(me.nspace, 1 - me.rank), "number", &FLAG(PMIX_OPTIONAL)));
+    GIVES(101 - me.rank, get(peer(me.nspace, 1 - me.rank), "number", &FLAG(PMIX_IMMEDIATE)));
     OK(PMIx_Fence(NULL, 0, NULL, 0));
     OK(PMIx_Finalize(NULL, 0));
     if (me.rank == 0) puts("ok");

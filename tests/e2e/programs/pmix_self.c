@@ -32,13 +32,14 @@ int main(int argc, char **argv)
     fflush(stdout);
 
     pmix_app_t app = {.cmd = argv[0], .argv = (char *[]){argv[0], "child", NULL}, .maxprocs = 2};
+    pmix_nspace_t world;
     pmix_info_t unknown = FLAG("example.unknown");
     if (argc > 1 && !strcmp(argv[1], "required")) {
         unknown.flags = PMIX_INFO_REQD;
-        GIVES(PMIX_ERR_NOT_SUPPORTED, PMIx_Spawn(&unknown, 1, &app, 1, NULL));
+        GIVES(PMIX_ERR_NOT_SUPPORTED, PMIx_Spawn(&unknown, 1, &app, 1, world));
         GIVES(PMIX_ERR_NOT_SUPPORTED, PMIx_Fence(NULL, 0, &unknown, 1));
     } else if (argc > 1 && !strcmp(argv[1], "spawn")) {
-        OK(PMIx_Spawn(&unknown, 1, &app, 1, NULL));
+        OK(PMIx_Spawn(&unknown, 1, &app, 1, world));
     }
     OK(PMIx_Fence(NULL, 0, NULL, 0));
     OK(PMIx_Finalize(NULL, 0));
