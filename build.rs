@@ -17,10 +17,13 @@ fn main() {
     // Daemons unload plugins, which must not unmap code that a thread or an exit handler uses.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     // libpmix must call the executable's own; see src/main.rs. Zig, which links the wheel, lacks
-    // this option, and by itself exports a symbol that the C library has too.
-    if !std::env::var("RUSTC_LINKER").is_ok_and(|linker| linker.contains("zig")) {
-        println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol=accept");
-        println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol=qsort");
+    // the option for single symbols.
+    if std::env::var("RUSTC_LINKER").is_ok_and(|linker| linker.contains("zig")) {
+        println!("cargo::rustc-link-arg-bins=-rdynamic");
+    } else {
+        for name in ["accept", "qsort", "pmix_bfrops_base_pack_status"] {
+            println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol={name}");
+        }
     }
 }
 

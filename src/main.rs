@@ -1,7 +1,7 @@
 //! The `brood` executable.
 
 use libc::{sockaddr, socklen_t};
-use slurm_brood::pmix::{gate, repeats};
+use slurm_brood::pmix::{failed_fence, gate, repeats};
 use std::ffi::c_void;
 
 fn main() -> std::process::ExitCode {
@@ -23,4 +23,18 @@ unsafe extern "C" fn accept(listener: i32, address: *mut sockaddr, length: *mut 
 unsafe extern "C" fn qsort(items: *mut c_void, count: usize, size: usize, by: repeats::Compare) {
     // SAFETY: the arguments are those of `qsort`.
     unsafe { repeats::qsort(items, count, size, by) }
+}
+
+/// Stands in for libpmix's, so that every rank learns of a fence that has failed.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pmix_bfrops_base_pack_status(
+    types: *mut c_void,
+    buffer: *mut c_void,
+    statuses: *const c_void,
+    count: i32,
+    kind: u16,
+) -> i32 {
+    // SAFETY: the arguments are those of libpmix's function.
+    unsafe { failed_fence::pack(types, buffer, statuses, count, kind) }
 }

@@ -11,7 +11,7 @@ use crate::engine::placement::{Demand, Slots};
 use crate::launch::Launcher;
 use crate::launch::step::StepLauncher;
 use crate::launch::step::plan::Template;
-use crate::model::{Exit, SpawnRequest, WorldId};
+use crate::model::{Exit, OnFailure, SpawnRequest, WorldId};
 use crossbeam_channel::Receiver;
 use std::ffi::c_int;
 use std::slice;
@@ -49,7 +49,13 @@ pub struct Child {
 impl Child {
     pub fn new(template: Template, request: SpawnRequest, demands: Vec<Demand>) -> Self {
         let descriptors = Descriptors::UNLIMITED;
-        let rules = Rules { timeout: None, oversubscribe: true, trace: false, descriptors };
+        let rules = Rules {
+            timeout: None,
+            oversubscribe: true,
+            trace: false,
+            on_failure: OnFailure::Family,
+            descriptors,
+        };
         let (mut spawns, mut cx) = (Spawns::new(rules), Context::default());
         let (sender, reports) = crossbeam_channel::unbounded();
         let report = move |report| {

@@ -81,6 +81,11 @@ impl Target {
         Ok(Self { text, name, step: None, fork: 0 })
     }
 
+    /// One job, by the id that `SLURM_JOB_ID` would give.
+    pub fn of_job(id: u32) -> Self {
+        Self { text: id.to_string(), name: Name::Exact(id), step: None, fork: 0 }
+    }
+
     /// The world that is named, if one is.
     pub fn world(&self, job: &Job) -> Option<WorldId> {
         self.step.map(|number| WorldId { job: job.leader(), number, fork: self.fork })

@@ -24,6 +24,8 @@ const KILLED: Exit = Exit::Signal(libc::SIGKILL as u8);
 pub struct Wanted {
     pub spawn: SpawnId,
     pub component: Option<u32>,
+    /// Whether it runs on without a keeper that is lost.
+    pub continues: bool,
     /// That of its first node.
     pub part: Part,
 }
@@ -108,6 +110,7 @@ struct World {
     /// Absent once its end has been reported.
     spawn: Option<SpawnId>,
     component: Option<u32>,
+    continues: bool,
     /// The keepers that have a part of it still.
     keepers: BTreeSet<LinkId>,
     /// The parts of the first world whose keepers are still to come, by host.
@@ -212,12 +215,15 @@ impl Keepers {
         }
     }
 
-    fn fork(&mut self, Wanted { spawn, component, part }: Wanted) {
+    fn fork(&mut self, Wanted { spawn, component, continues, part }: Wanted) {
         let (world, layout) = (part.contact.world, part.layout.clone());
         let part_on = |(node, host)| (host, Box::new(Part { node, ..part.clone() }));
         let unsent = (0..).zip(layout.names()).map(part_on).collect();
         let (keepers, failed) = Default::default();
-        self.worlds.insert(world, World { spawn: Some(spawn), component, keepers, unsent, failed });
+        self.worlds.insert(
+            world,
+            World { spawn: Some(spawn), component, continues, keepers, unsent, failed },
+        );
         layout.names().for_each(|host| self.send_part(world, &host));
         if spawn != FIRST_WORLD {
             self.actions.push_back(Action::Report(Report::Created { spawn, world, layout }));
@@ -306,7 +312,13 @@ impl Keepers {
         };
         let kept = self.worlds.iter().filter(|(_, world)| world.keepers.contains(&link));
         for (id, component) in kept.map(|(&id, world)| (id, world.component)).collect::<Vec<_>>() {
-            self.fail(id, KILLED, why.clone());
+            if self
+                .worlds
+                .get(&id)
+                .is_some_and(|world| !world.continues || world.keepers.len() == 1)
+            {
+                self.fail(id, KILLED, why.clone());
+            }
             self.part_ended(id, link, Vec::new());
             if *end != LinkEnd::Silent {
                 self.unswept.hosts.entry(component).or_default().insert(host.clone());

@@ -50,6 +50,8 @@ pub struct Launch {
     pub gpus: Vec<Vec<u32>>,
     pub environment: Vec<Bytes>,
     pub programs: Programs,
+    /// Whether it must run on when some of its ranks or nodes are lost.
+    pub continues: bool,
 }
 
 #[derive(Debug)]

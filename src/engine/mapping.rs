@@ -4,7 +4,8 @@ use super::binding::Width;
 use crate::model::{Command, shown};
 
 /// The info keys that brood always honours.
-const PLAIN_KEYS: [&str; 7] = ["host", "hosts", "hostfile", "wdir", "path", "env", "soft"];
+const PLAIN_KEYS: [&str; 8] =
+    ["on_failure", "host", "hosts", "hostfile", "wdir", "path", "env", "soft"];
 
 /// How the processes of a command are spread over its hosts.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

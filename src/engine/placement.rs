@@ -37,6 +37,8 @@ pub struct Slots {
     by_name: HashMap<String, usize>,
     /// The hosts that the job no longer has. They keep their indices.
     left: HashSet<usize>,
+    /// Those that seem to be down, though the job still has them.
+    doubted: HashSet<usize>,
     /// False while the hosts are only those of the first world.
     known: bool,
 }
@@ -73,6 +75,7 @@ impl Slots {
             ledgers: HashMap::new(),
             allocation,
             left: HashSet::new(),
+            doubted: HashSet::new(),
             known: true,
         }
     }
@@ -121,6 +124,11 @@ impl Slots {
 
     pub fn has_left(&self, host: usize) -> bool {
         self.left.contains(&host)
+    }
+
+    /// A host in doubt gets ranks only if it is named, or if there is no other.
+    pub fn set_doubted(&mut self, host: usize, doubted: bool) {
+        _ = if doubted { self.doubted.insert(host) } else { self.doubted.remove(&host) };
     }
 
     /// Whether a host has more of the family's ranks than the job has CPUs there.
@@ -203,6 +211,7 @@ impl Slots {
             gpus: Vec::new(),
             environment: request.environment.clone(),
             programs: Programs::new(request, &at.counts, parent),
+            continues: false,
         }
     }
 
@@ -232,7 +241,10 @@ impl Slots {
                  spawn on each apart"
             ));
         }
-        let anywhere: Vec<_> = self.present().filter(inside).map(|h| (h, None)).collect();
+        let mut anywhere: Vec<_> = self.present().filter(inside).map(|h| (h, None)).collect();
+        if anywhere.iter().any(|(host, _)| !self.doubted.contains(host)) {
+            anywhere.retain(|(host, _)| !self.doubted.contains(host));
+        }
 
         // Commands that name their hosts go first, so that the others cannot take their room.
         // Each gets its least size before any `soft` one grows.

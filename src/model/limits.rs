@@ -89,3 +89,6 @@ pub const CONTAINED_COMMAND: usize = 127 << 10;
 
 /// A host file or a settings file.
 pub const TEXT_FILE: u64 = 16 << 20;
+
+/// The ports of Open MPI that a hub remembers as closed, since their owners have died.
+pub const CLOSED_PORTS: usize = 1024;

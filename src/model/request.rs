@@ -92,6 +92,19 @@ pub enum Request {
         text: Bytes,
         stdout: bool,
     },
+    Notify(Notice),
+}
+
+/// An event that a PMIx rank raises in others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    pub code: i32,
+    pub source: Proc,
+    /// As PMIx numbers them.
+    pub range: u8,
+    /// Whether that range is the source's own world.
+    pub is_for_own_world: bool,
+    pub values: Vec<(Bytes, Value)>,
 }
 
 /// Who takes part in a PMI fence.

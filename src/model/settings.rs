@@ -21,6 +21,33 @@ pub struct Settings {
     pub launcher: LauncherKind,
     /// Absent for the default, which differs between `srun` and `brood run`.
     pub pmi: Option<Pmi>,
+    pub on_failure: OnFailure,
+}
+
+/// Who else ends when a rank dies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum OnFailure {
+    /// All connected worlds.
+    #[default]
+    Family,
+    /// Its own world, and that world's descendants.
+    World,
+    /// Nobody.
+    Continue,
+}
+
+impl OnFailure {
+    pub const VARIABLE: &str = "BROOD_ON_FAILURE";
+
+    /// The error says what is expected instead.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        match text.to_ascii_lowercase().as_str() {
+            "family" => Ok(Self::Family),
+            "world" => Ok(Self::World),
+            "continue" => Ok(Self::Continue),
+            _ => Err("family, world or continue"),
+        }
+    }
 }
 
 /// What makes the worlds that are spawned under `srun`.
@@ -64,6 +91,7 @@ impl Default for Settings {
             trace: Trace::Off,
             launcher: LauncherKind::Step,
             pmi: None,
+            on_failure: OnFailure::Family,
         }
     }
 }
@@ -72,7 +100,7 @@ impl Default for Settings {
 type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
 
 /// Each setting's key, variable and parser.
-const TABLE: [(&str, &str, Setter); 12] = [
+const TABLE: [(&str, &str, Setter); 13] = [
     ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
     ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| {
         let size = text.parse().ok().filter(|size| (1..=i32::MAX as u32).contains(size));
@@ -126,6 +154,9 @@ const TABLE: [(&str, &str, Setter); 12] = [
             _ => return Err("fd or port"),
         });
         Ok(())
+    }),
+    ("OnFailure", OnFailure::VARIABLE, |s, text| {
+        OnFailure::parse(text).map(|rule| s.on_failure = rule)
     }),
 ];
 

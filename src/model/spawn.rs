@@ -1,6 +1,6 @@
 //! A request to start more processes.
 
-use super::{limits, shown, split_pair};
+use super::{OnFailure, limits, shown, split_pair, variable};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -99,7 +99,25 @@ impl SpawnRequest {
                 return Err(format!("`{entry}` in the `env` key is not NAME=value"));
             }
         }
-        Ok(())
+        self.on_failure().map(drop)
+    }
+
+    /// The world's own `OnFailure`, if it has one: from the info key of any command, or else from
+    /// the children's environment. Open MPI passes on `env`, but no key that it does not know.
+    pub fn on_failure(&self) -> Result<Option<OnFailure>, String> {
+        let keyed = self.commands.iter().find_map(|command| command.info("on_failure").cloned());
+        let in_variables = || {
+            let added = self.commands.iter().flat_map(|c| c.to_program(self).environment);
+            let added: Vec<_> = added.rev().collect();
+            let value = variable(&added, OnFailure::VARIABLE);
+            value.or(variable(&self.environment, OnFailure::VARIABLE)).map(Bytes::copy_from_slice)
+        };
+        let text = keyed.or_else(in_variables).map(|text| shown(text.trim_ascii()));
+        let parse = |text: String| {
+            OnFailure::parse(&text)
+                .map_err(|wanted| format!("on_failure={text} is not valid: give {wanted}"))
+        };
+        text.filter(|text| !text.is_empty()).map(parse).transpose()
     }
 
     /// The name of the step, as `squeue -s` shows it: the first program's file name.
@@ -119,10 +137,13 @@ impl SpawnRequest {
 
     /// Whether the parent is an MPI library, which next waits for every child to connect to it.
     pub fn parent_waits(&self) -> bool {
-        let mut added = self.commands.iter().flat_map(|c| &c.environment);
-        self.preput.iter().any(|(key, _)| key == "PARENT_ROOT_PORT_NAME")
-            // Open MPI leaves the port empty for children that it is told are not MPI programs.
-|| added.any(|entry| entry.strip_prefix(b"OMPI_PARENT_PORT=").is_some_and(|port| !port.is_empty()))
+        self.preput.iter().any(|(key, _)| key == "PARENT_ROOT_PORT_NAME") || self.port().is_some()
+    }
+
+    /// Where a parent of Open MPI waits. It has none for children that are not MPI programs.
+    pub fn port(&self) -> Option<Bytes> {
+        let port = self.commands.iter().find_map(|c| variable(&c.environment, "OMPI_PARENT_PORT"));
+        port.filter(|port| !port.is_empty()).map(Bytes::copy_from_slice)
     }
 }
 

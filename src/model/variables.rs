@@ -54,8 +54,12 @@ pub fn for_pmix(proc: Proc, port: u16, hostname: &str) -> Vec<(&'static str, Str
 /// The variables that the server's libpmix needs. Debian's would offer munge, on which other
 /// builds print warnings; shared-memory stores would leave files and shut containers out; and
 /// discovering the hardware would take most of its start-up, for a topology that it shows no one.
-/// It also allocates for each key and message, which a larger cache in malloc speeds up.
-pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 5] = [
+/// It would tell of a lost client only after a second. It also allocates for each key and message,
+/// which a larger cache in malloc speeds up.
+pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 7] = [
+    // Under Slurm, libpmix 4 would crash on an event that a rank raises for other nodes.
+    c"PMIX_MCA_prm=^slurm",
+    c"PMIX_MCA_pmix_event_caching_window=0",
     c"PMIX_MCA_psec=native",
     c"PMIX_MCA_gds=hash",
     c"HWLOC_SYNTHETIC=pu:1",

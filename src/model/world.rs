@@ -106,6 +106,8 @@ pub enum Exit {
     KilledByBrood,
     /// Before Linux 6.15, only a process's parent can be sure to learn it.
     Unknown,
+    /// Likewise unknown, but its wrapper then exited with this status.
+    Wrapped(u8),
 }
 
 impl Exit {
@@ -119,7 +121,7 @@ impl Exit {
     /// As a shell reports it; 0 if it is unknown.
     pub fn status(self) -> u8 {
         match self {
-            Self::Code(code) => code,
+            Self::Code(code) | Self::Wrapped(code) => code,
             Self::Signal(signal) => 128 | signal,
             Self::OutOfMemory | Self::KilledByBrood => 128 | libc::SIGKILL as u8,
             Self::Unknown => 0,
@@ -131,7 +133,7 @@ impl Exit {
         match self {
             Self::Signal(signal) => Some(signal.into()),
             Self::OutOfMemory | Self::KilledByBrood => Some(libc::SIGKILL),
-            Self::Code(_) | Self::Unknown => None,
+            Self::Code(_) | Self::Unknown | Self::Wrapped(_) => None,
         }
     }
 }
@@ -143,7 +145,7 @@ impl fmt::Display for Exit {
             Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
             Self::OutOfMemory => f.write_str("ran out of memory, and the kernel killed it"),
             Self::KilledByBrood => f.write_str("was killed by brood"),
-            Self::Unknown => f.write_str("ended"),
+            Self::Unknown | Self::Wrapped(_) => f.write_str("ended"),
         }
     }
 }

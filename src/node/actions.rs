@@ -37,12 +37,22 @@ impl Server {
             }
             Action::Ignore(rank) => self.slot(rank).into_iter().for_each(|s| self.ignore_rank(s)),
             Action::Probe(rank) => self.slot(rank).into_iter().for_each(|slot| self.probe(slot)),
+            Action::ProbeProgram(rank) => {
+                self.slot(rank).into_iter().for_each(|slot| self.probe_program(slot))
+            }
+            Action::Admit(rank) => self.admit(rank)?,
+            Action::Reset => {
+                self.groups = None;
+                self.pmix.reset();
+            }
 
             Action::ServePmix => self.serve_pmix()?,
             Action::Provide(rank) => self.pmix.provide(rank),
             Action::Introduce(world) => self.pmix.introduce(&world)?,
             Action::Forget(world) => self.pmix.forget(world),
             Action::ReportLost(lost) => self.pmix.report_lost(lost),
+            Action::Exclude(rank) => self.pmix.exclude(rank)?,
+            Action::Raise(notice) => self.pmix.raise(&notice),
 
             Action::Signal(signal) => {
                 self.ranks.iter().for_each(|rank| rank.process.signal(signal))
@@ -50,6 +60,9 @@ impl Server {
             Action::SignalAll(signal) => processes::signal_all(&self.ranks, signal),
             Action::Halt => processes::halt(&self.ranks),
             Action::Kill => self.kill_ranks(),
+            Action::KillProgram(rank) => {
+                self.slot(rank).into_iter().for_each(|slot| self.kill_program(slot))
+            }
             Action::Survey => self.node.handle(Event::Surveyed(processes::survey(&self.ranks))),
             Action::Examine(sequence) => {
                 let (stepd_is_stopped, stalled) = (self.stepd_is_stopped(), self.net.stalled());
@@ -73,7 +86,8 @@ impl Server {
 
     pub(super) fn answer(&mut self, caller: Caller, reply: Reply) {
         match caller.route {
-            Route::Pmi { slot, form } => self.queue_answer(slot, &form, &reply),
+            Route::Pmi { slot, serial, .. } if serial != self.ranks[slot].speaker.serial => {}
+            Route::Pmi { slot, form, .. } => self.queue_answer(slot, &form, &reply),
             Route::Pmix(completion) => {
                 // Other nodes first: libpmix's thread may take the CPU for its share of a fence.
                 self.net.flush();

@@ -63,7 +63,7 @@ impl Rank {
     /// Adds the rank's environment and directory to its spawn. A process that hides them gets
     /// those that the node's first task started with.
     pub fn add_context(&self, spawn: &mut SpawnRequest) {
-        let pids = || self.speaker.into_iter().chain([self.process.pid]);
+        let pids = || self.speaker.pid.into_iter().chain([self.process.pid]);
         let environment =
             pids().find_map(|pid| procfs::entries(pid, "environ").filter(|all| !all.is_empty()));
         let own = || Some(procfs::entries("self", "environ")?.split_off(SERVER_ENVIRONMENT.len()));

@@ -11,6 +11,7 @@ mod logger;
 mod pmix;
 mod port;
 mod processes;
+mod program;
 mod rank;
 pub mod start;
 pub mod sweep;
@@ -47,7 +48,7 @@ const DOOR: Token = Token(Links::FREE_TOKENS);
 const SIGNALS: Token = Token(Links::FREE_TOKENS + 1);
 const POSTED: Token = Token(Links::FREE_TOKENS + 2);
 const GATE: Token = Token(Links::FREE_TOKENS + 3);
-/// Each rank has four, from here up.
+/// Each rank has five, from here up.
 const RANKS: usize = Links::FREE_TOKENS + 4;
 
 /// Whom an answer is for.
@@ -57,7 +58,12 @@ struct Caller {
 }
 
 enum Route {
-    Pmi { slot: usize, form: Form },
+    /// `serial` is that of the program which has asked.
+    Pmi {
+        slot: usize,
+        serial: u32,
+        form: Form,
+    },
     Pmix(crate::pmix::Completion),
 }
 
@@ -97,6 +103,7 @@ struct Server {
     earlier_oom_kills: u64,
     /// Whether PMI-1 clients are offered group barriers.
     groups: Option<bool>,
+    has_served_pmi: bool,
     pmix: pmix::Host,
     cleanup: CleanupList,
 }
@@ -133,7 +140,7 @@ fn describe_failure(world: WorldId, why: &str) -> String {
 
 fn explain(error: &io::Error) -> String {
     if error.raw_os_error() == Some(libc::EMFILE) {
-        return "it is out of descriptors, and needs up to five for each rank: raise the node's \
+        return "it is out of descriptors, and needs up to six for each rank: raise the node's \
                 hard limit (`ulimit -Hn`)"
             .into();
     }
@@ -193,6 +200,7 @@ impl Server {
                 _ => cgroup::oom_kills().unwrap_or(0),
             },
             groups: None,
+            has_served_pmi: false,
             pmix,
             cleanup,
         })
@@ -322,10 +330,14 @@ impl Server {
 
     /// Passes a rank's request on, with what only this host knows.
     fn request(&mut self, caller: Caller, mut request: Request) {
-        if let Request::Spawn(spawn) = &mut request
-            && let Some(slot) = self.slot(caller.rank)
-        {
-            self.ranks[slot].add_context(spawn);
+        let is_of_program =
+            matches!(request, Request::Init(_) | Request::Finalize | Request::Spawn(_));
+        if is_of_program && let Some(slot) = self.slot(caller.rank) {
+            let rank = &mut self.ranks[slot];
+            match &mut request {
+                Request::Spawn(spawn) => rank.add_context(spawn),
+                request => rank.speaker.is_active = *request != Request::Finalize,
+            }
         }
         self.handle(Event::Request(caller, request));
     }

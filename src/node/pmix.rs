@@ -2,7 +2,7 @@
 
 use super::{Caller, GATE, Route, Server, processes};
 use crate::engine::node::Event;
-use crate::model::{Binding, Proc, Program, Reply, Request, WorldId, WorldInfo};
+use crate::model::{Binding, Notice, OnFailure, Proc, Program, Reply, Request, WorldId, WorldInfo};
 use crate::os::events::Mailbox;
 use crate::os::fd;
 use crate::os::procfs::{self, Mapped};
@@ -12,9 +12,10 @@ use crate::wire::link::Welcome;
 use crossbeam_channel::Receiver;
 use mio::Registry;
 use rustix::event::PollFlags;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -23,29 +24,51 @@ pub struct Host {
     state: State,
     /// The clients that have not been passed to libpmix. If that cannot be loaded they are held
     /// open, for a client that is turned away starts as a world of its own.
-    clients: VecDeque<TcpStream>,
+    clients: Vec<Client>,
     /// A copy of each rank's own, until it finalizes. The kernel knows of its end before libpmix.
     connections: HashMap<u32, TcpStream>,
+    /// The ranks that libpmix has lost, and those that it is yet to be made to.
+    lost: HashSet<u32>,
+    excluded: Vec<u32>,
+    /// The connections that stand in for those, until libpmix has seen them close.
+    ghosts: HashMap<u32, UnixStream>,
+    /// The ranks whose data other nodes have asked for before libpmix was ready.
+    wanted: Vec<u32>,
+    /// Whether libpmix has yet to be told of the ranks' present programs.
+    is_stale: bool,
     mailbox: Mailbox<Upcall>,
     upcalls: Receiver<Upcall>,
 }
 
+struct Client {
+    stream: TcpStream,
+    greeting: Option<Greeting>,
+    /// That of its rank, if that is one of this node's.
+    slot: Option<usize>,
+    /// Its program's, as in [`super::program::Speaker`].
+    serial: u32,
+}
+
 enum State {
-    /// With the ranks whose data other nodes have asked for.
-    Unloaded(Vec<u32>),
-    Loaded(pmix::Server),
+    Unloaded,
+    Loaded(Box<pmix::Server>),
     Failed,
 }
 
 impl Host {
     pub fn new<T>(registry: &Registry, loops_mailbox: &Mailbox<T>) -> io::Result<Self> {
         let (mailbox, upcalls) = loops_mailbox.another();
-        let (gate, state) = (Gate::open(registry, GATE)?, State::Unloaded(Vec::new()));
+        let (gate, state) = (Gate::open(registry, GATE)?, State::Unloaded);
         Ok(Self {
             gate,
             state,
-            clients: VecDeque::new(),
+            clients: Vec::new(),
             connections: HashMap::new(),
+            lost: HashSet::new(),
+            excluded: Vec::new(),
+            ghosts: HashMap::new(),
+            wanted: Vec::new(),
+            is_stale: true,
             mailbox,
             upcalls,
         })
@@ -55,12 +78,61 @@ impl Host {
         if let State::Loaded(server) = &mut self.state { Some(server) } else { None }
     }
 
+    /// Absent until it knows of the ranks' present programs.
+    fn ready_server(&mut self) -> Option<&mut pmix::Server> {
+        let is_ready = !self.is_stale;
+        self.server().filter(|_| is_ready)
+    }
+
     pub fn provide(&mut self, rank: u32) {
-        match &mut self.state {
-            State::Unloaded(wanted) => wanted.push(rank),
-            State::Loaded(server) => server.provide(rank),
-            State::Failed => {}
+        match self.ready_server() {
+            Some(server) => server.provide(rank),
+            None => self.wanted.push(rank),
         }
+    }
+
+    pub fn reset(&mut self) {
+        self.connections
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|rank| self.hang_up(rank));
+        (self.connections, self.ghosts, self.lost, self.excluded) = Default::default();
+        self.is_stale = true;
+    }
+
+    /// Closes the connection of a program that has ended, which a subprocess may still hold.
+    pub fn hang_up(&mut self, rank: u32) {
+        self.connections.get(&rank).map(|stream| stream.shutdown(Shutdown::Both));
+    }
+
+    /// libpmix counts a rank out of its collectives only when it loses a connection in its name.
+    pub fn exclude(&mut self, rank: u32) -> Result<(), String> {
+        if self.connections.contains_key(&rank) || self.lost.contains(&rank) {
+            self.hang_up(rank);
+        } else if let Some(server) = self.ready_server() {
+            let ghost = server.connect_and_leave(rank)?;
+            self.ghosts.insert(rank, ghost);
+        } else {
+            self.excluded.push(rank);
+        }
+        Ok(())
+    }
+
+    /// Takes libpmix's word that it has lost a rank. False if that was of an earlier program.
+    fn confirm_loss(&mut self, rank: u32) -> bool {
+        let is_own = self.ghosts.remove(&rank).is_some()
+            || self.connections.get(&rank).is_some_and(has_closed);
+        if is_own {
+            self.connections.remove(&rank);
+            self.lost.insert(rank);
+        }
+        is_own
+    }
+
+    pub fn raise(&mut self, notice: &Notice) {
+        self.ready_server().inspect(|server| server.raise(notice));
     }
 
     pub fn introduce(&mut self, world: &WorldInfo) -> Result<(), String> {
@@ -72,7 +144,7 @@ impl Host {
     }
 
     pub fn report_lost(&mut self, lost: Proc) {
-        self.server().inspect(|server| server.report_lost(lost));
+        self.ready_server().inspect(|server| server.report_lost(lost));
     }
 
     /// The answer is given even if what goes before it fails.
@@ -84,63 +156,100 @@ impl Host {
     }
 
     /// Says whether a client comes while its rank has a connection, and else notes it as that.
-    fn is_helper(&mut self, client: &TcpStream) -> bool {
-        let Some(Greeting { rank, .. }) = Greeting::peek(client) else { return false };
-        let has_closed =
-            |own| fd::wait(own, PollFlags::RDHUP, Some(Duration::ZERO)).unwrap_or(true);
-        let is_helper = self.connections.get(&rank).is_some_and(|own| !has_closed(own));
+    fn is_helper(&mut self, Client { stream, greeting, .. }: &Client) -> bool {
+        let Some(Greeting { rank, .. }) = *greeting else { return false };
+        let is_helper = self.is_connected(rank);
         if !is_helper {
-            self.connections.extend(client.try_clone().map(|copy| (rank, copy)));
+            self.connections.extend(stream.try_clone().map(|copy| (rank, copy)));
         }
         is_helper
     }
+
+    fn is_connected(&self, rank: u32) -> bool {
+        self.connections.get(&rank).is_some_and(|own| !has_closed(own))
+    }
+}
+
+fn has_closed(connection: &TcpStream) -> bool {
+    fd::wait(connection, PollFlags::RDHUP, Some(Duration::ZERO)).unwrap_or(true)
 }
 
 impl Server {
     pub(super) fn open_gate(&mut self) -> io::Result<()> {
-        let clients = self.pmix.gate.take()?;
-        if !clients.is_empty() {
-            self.pmix.clients.extend(clients);
+        let streams = self.pmix.gate.take()?;
+        let any = !streams.is_empty();
+        for (stream, inode) in streams {
+            let greeting = Greeting::peek(&stream);
+            let slot = greeting.as_ref().and_then(|greeting| self.slot(greeting.rank));
+            if let Some(slot) = slot {
+                self.take_upcalls();
+                self.probe_program(slot);
+                if !self.pmix.is_connected(self.ranks[slot].rank) {
+                    self.hear_from(slot, self.holder(slot, inode));
+                }
+            }
+            let serial = slot.map_or(0, |slot| self.ranks[slot].speaker.serial);
+            self.pmix.clients.push(Client { stream, greeting, slot, serial });
+        }
+        if any {
             self.handle(Event::PmixClient);
         }
         Ok(())
     }
 
+    /// A rank's program may begin. The engine asks again if libpmix is yet to be loaded.
+    pub(super) fn admit(&mut self, rank: u32) -> Result<(), String> {
+        self.slot(rank).inspect(|&slot| self.ranks[slot].speaker.is_admitted = true);
+        if self.pmix.server().is_some() { self.serve_pmix() } else { Ok(()) }
+    }
+
+    /// Passes libpmix the clients whose programs may begin.
     pub(super) fn serve_pmix(&mut self) -> Result<(), String> {
-        if let (State::Unloaded(wanted), Some(welcome)) =
-            (&mut self.pmix.state, self.node.welcome())
-        {
-            let wanted = std::mem::take(wanted);
-            self.pmix.state = State::Failed;
-            self.pmix.state = State::Loaded(self.load_pmix(welcome)?);
-            wanted.into_iter().for_each(|rank| self.pmix.provide(rank));
+        let speaker = |client: &Client| client.slot.map(|slot| &self.ranks[slot].speaker);
+        let is_current =
+            |client: &Client| speaker(client).is_none_or(|own| own.serial == client.serial);
+        self.pmix.clients.retain(is_current);
+        let may_begin = |client: &Client| speaker(client).is_none_or(|own| own.is_admitted);
+        let Some(first) = self.pmix.clients.iter().find(|client| may_begin(client)) else {
+            return Ok(());
+        };
+        if self.pmix.is_stale && !matches!(self.pmix.state, State::Failed) {
+            self.prepare_pmix(first.greeting.clone())?;
         }
-        while self.pmix.server().is_some()
-            && let Some(client) = self.pmix.clients.pop_front()
-        {
+        if self.pmix.ready_server().is_none() {
+            return Ok(());
+        }
+        let ranks = &self.ranks;
+        let may_begin =
+            |client: &mut Client| client.slot.is_none_or(|slot| ranks[slot].speaker.is_admitted);
+        for client in self.pmix.clients.extract_if(.., may_begin).collect::<Vec<_>>() {
             let is_helper = self.pmix.is_helper(&client);
-            self.pmix.server().map_or(Ok(()), |server| server.admit(client, is_helper))?;
+            self.pmix.server().map_or(Ok(()), |server| server.admit(client.stream, is_helper))?;
         }
         Ok(())
     }
 
-    fn load_pmix(&self, welcome: &Welcome) -> Result<pmix::Server, String> {
-        let (libraries, mailbox) = (self.pmix_libraries(welcome), self.pmix.mailbox.clone());
-        let directory = self.cleanup.make_directory(self.world)?;
-        let greeting = self.pmix.clients.front().and_then(Greeting::peek);
+    /// Loads libpmix if need be, and tells it of the world as the program that `greeting` is from sees it.
+    fn prepare_pmix(&mut self, greeting: Option<Greeting>) -> Result<(), String> {
+        let Some(welcome) = self.node.welcome() else { return Ok(()) };
         let (local, apps) = (self.local_ranks(welcome), self.apps(welcome, greeting.as_ref()));
-        let setup = Setup {
-            libraries: &libraries,
-            welcome,
-            local: &local,
-            apps: &apps,
-            greeting,
-            directory: &directory,
-            mailbox,
+        let mut server = match std::mem::replace(&mut self.pmix.state, State::Failed) {
+            State::Loaded(server) => server,
+            _ => Box::new(pmix::Server::start(Setup {
+                libraries: &self.pmix_libraries(welcome),
+                welcome,
+                greeting: greeting.as_ref(),
+                directory: self.cleanup.make_directory(self.world)?,
+                mailbox: self.pmix.mailbox.clone(),
+            })?),
         };
-        let mut server = pmix::Server::start(setup)?;
+        server.present_world(welcome, (&local, &apps), greeting)?;
         self.node.other_worlds().try_for_each(|world| server.introduce(world))?;
-        Ok(server)
+        (self.pmix.state, self.pmix.is_stale) = (State::Loaded(server), false);
+        std::mem::take(&mut self.pmix.wanted).into_iter().for_each(|rank| self.pmix.provide(rank));
+        std::mem::take(&mut self.pmix.excluded)
+            .into_iter()
+            .try_for_each(|rank| self.pmix.exclude(rank))
     }
 
     /// Each is bound as the hub has chosen, or else as Slurm has.
@@ -154,7 +263,7 @@ impl Server {
         welcome.world.layout.ranks_on(welcome.node).enumerate().map(local).collect()
     }
 
-    /// What `srun` runs can only be seen in a task that has started it, as one that greets has.
+    /// What `srun` runs can only be seen in a process that has started, as one that greets has.
     fn apps(&self, welcome: &Welcome, greeting: Option<&Greeting>) -> Vec<App> {
         if let Some(spawned) = &welcome.spawned {
             let app = |(_, program): &(u32, Program)| App {
@@ -164,7 +273,7 @@ impl Server {
             return spawned.programs.iter().map(app).collect();
         }
         let seen = || {
-            let pid = self.ranks[self.slot(greeting?.rank)?].process.pid;
+            let pid = self.ranks[self.slot(greeting?.rank)?].speaker.pid?;
             let argv = procfs::entries(pid, "cmdline").filter(|argv| !argv.is_empty())?;
             Some(App { argv, directory: procfs::directory(pid).unwrap_or_default() })
         };
@@ -188,6 +297,11 @@ impl Server {
     pub(super) fn take_upcalls(&mut self) {
         while let Ok(upcall) = self.pmix.upcalls.try_recv() {
             match upcall {
+                Upcall::Request { rank: Some(rank), completion, .. }
+                    if self.pmix.ghosts.contains_key(&rank) =>
+                {
+                    completion.answer(Reply::Done);
+                }
                 Upcall::Request { rank, request, completion } => {
                     let rank = rank.unwrap_or(self.ranks[0].rank);
                     if request == Request::Finalize {
@@ -196,7 +310,15 @@ impl Server {
                     self.request(Caller { rank, route: Route::Pmix(completion) }, request);
                 }
                 Upcall::Provided { rank, outcome } => self.handle(Event::Provided(rank, outcome)),
-                Upcall::Lost(rank) => self.handle(Event::HungUp(rank)),
+                Upcall::Lost(rank) if self.pmix.confirm_loss(rank) => {
+                    let continues =
+                        |welcome: &Welcome| welcome.settings.on_failure == OnFailure::Continue;
+                    if self.node.welcome().is_some_and(continues) {
+                        self.pmix.server().inspect(|server| server.strike_out(rank));
+                    }
+                    self.handle(Event::HungUp(rank));
+                }
+                Upcall::Lost(_) => {}
             }
         }
     }

@@ -6,7 +6,7 @@
 use super::Server;
 use super::rank::{PORT, token};
 use crate::os::events::rewatch;
-use crate::os::{peer, procfs};
+use crate::os::peer;
 use std::io;
 
 impl Server {
@@ -19,21 +19,14 @@ impl Server {
         for (stream, inode) in accepted.connections {
             // The task's last program may have ended a moment ago.
             self.read_rank(slot, true);
-            let rank = &mut self.ranks[slot];
+            self.probe_program(slot);
             // A helper of the rank's that initialises MPI too must not take its place.
-            if !rank.is_connected() && !rank.ended {
+            if !self.ranks[slot].is_connected() && !self.ranks[slot].ended {
                 stream.set_nodelay(true)?;
-                let speaker = holder(rank.process.pid, inode).unwrap_or(0);
-                rank.connect(stream.into(), speaker, (self.poll.registry(), slot))?;
+                self.hear_from(slot, self.holder(slot, inode));
+                self.ranks[slot].connect(stream.into(), (self.poll.registry(), slot))?;
             }
         }
         Ok(())
     }
-}
-
-/// The task, or the descendant of it, that has a socket open.
-fn holder(task: i32, inode: u64) -> Option<i32> {
-    let holds = |pid: &i32| procfs::has_socket(*pid, inode);
-    let descendants = || procfs::tree(&[task], &[]).into_iter().map(|stat| stat.pid).find(holds);
-    Some(task).filter(holds).or_else(descendants)
 }

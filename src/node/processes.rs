@@ -60,7 +60,8 @@ impl Server {
             // Without a status, only its main thread has left.
             let is_dying = |stat: procfs::Stat| stat.is_exiting() && stat.exit_status != 0;
             for rank in &mut self.ranks {
-                rank.died_unaided = procfs::stat(rank.process.pid).is_none_or(is_dying);
+                let pid = rank.speaker.wrapped.as_ref().unwrap_or(&rank.process).pid;
+                rank.died_unaided = procfs::stat(pid).is_none_or(is_dying);
             }
         }
         kill(&self.ranks);
@@ -90,6 +91,7 @@ impl Server {
     }
 
     pub(super) fn probe(&mut self, slot: usize) {
+        self.probe_program(slot);
         if self.ranks[slot].process.has_ended() {
             self.task_died(slot);
         } else {
@@ -102,6 +104,7 @@ impl Server {
         if !std::mem::replace(&mut self.ranks[slot].ended, true) {
             self.read_rank(slot, true);
             self.read_launch(slot);
+            self.probe_program(slot);
             self.take_upcalls();
             self.close_rank(slot);
             self.ranks[slot].forget_stderr();
@@ -110,7 +113,7 @@ impl Server {
     }
 
     /// Tells who sent a SIGKILL, where that can be known.
-    fn explain(&self, slot: Option<usize>, exit: Exit) -> Exit {
+    pub(super) fn explain(&self, slot: Option<usize>, exit: Exit) -> Exit {
         if exit.signal() != Some(SIGKILL) {
             exit
         } else if self.has_killed && !slot.is_some_and(|slot| self.ranks[slot].died_unaided) {

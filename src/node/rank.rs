@@ -2,6 +2,7 @@
 
 use super::door::Task;
 use super::launch::Trampoline;
+use super::program::Speaker;
 use super::{Caller, RANKS, Route, Server};
 use crate::engine::node::Event;
 use crate::model::{Reply, Request, limits};
@@ -32,7 +33,8 @@ const SOCKET: usize = 0;
 const PROCESS: usize = 1;
 pub const EXEC: usize = 2;
 pub const PORT: usize = 3;
-const PARTS: usize = 4;
+pub const PROGRAM: usize = 4;
+const PARTS: usize = 5;
 
 pub struct Rank {
     pub rank: u32,
@@ -47,8 +49,10 @@ pub struct Rank {
     pub listener: Option<TcpListener>,
     /// Kept only until the hub can take messages for the user.
     stderr: Option<OwnedFd>,
-    /// The process that first spoke PMI, which may be a wrapper's child; 0 if it is unknown.
-    pub speaker: Option<i32>,
+    pub speaker: Speaker,
+    /// Whether any program has spoken PMI on the socket, and whether the kernel says who sends there.
+    has_spoken: bool,
+    names_senders: bool,
     decoder: Decoder,
     input: BytesMut,
     output: Vec<u8>,
@@ -62,6 +66,12 @@ pub struct Rank {
     pub died_unaided: bool,
 }
 
+enum Received {
+    /// How many, and their sender if it can change.
+    Bytes(usize, Option<i32>),
+    Trampoline(Trampoline),
+}
+
 pub fn token(slot: usize, part: usize) -> Token {
     Token(RANKS + PARTS * slot + part)
 }
@@ -71,8 +81,10 @@ impl Rank {
         let Task { call, socket, stderr, listener } = task;
         let (socket, origin) = (Socket::from(socket), call.contact.origin);
         let process = Process::open(call.pid);
-        let speaker = (origin == Origin::Singleton).then_some(call.pid);
-        if speaker.is_none() {
+        let names_senders = origin != Origin::Singleton;
+        let mut speaker = Speaker::default();
+        speaker.pid = (!names_senders).then_some(call.pid);
+        if names_senders {
             sockopt::set_socket_passcred(&socket, true)?;
         }
         listener.as_ref().map(|port| watch(registry, port, token(slot, PORT))).transpose()?;
@@ -89,6 +101,8 @@ impl Rank {
             stderr,
             cpus,
             speaker,
+            has_spoken: !names_senders,
+            names_senders,
             decoder: Decoder::default(),
             input: BytesMut::new(),
             output: Vec::new(),
@@ -109,27 +123,31 @@ impl Rank {
 
     /// Whether a program has spoken PMI, and still can.
     pub fn is_connected(&self) -> bool {
-        self.speaker.is_some() && self.socket.is_some()
+        self.has_spoken && self.socket.is_some()
     }
 
-    /// Listens to `speaker` on another socket from now on.
+    /// Listens on another socket from now on, which only one program has.
     pub fn connect(
         &mut self,
         socket: Socket,
-        speaker: i32,
         (registry, slot): (&Registry, usize),
     ) -> io::Result<()> {
         self.ignore(registry);
         socket.set_nonblocking(true)?;
         watch(registry, &socket, token(slot, SOCKET))?;
-        (self.socket, self.speaker, self.congested) = (Some(socket), Some(speaker), false);
+        (self.socket, self.congested) = (Some(socket), false);
+        (self.has_spoken, self.names_senders) = (true, false);
         Ok(())
     }
 
     /// Stops reading the rank, and gives its socket.
     pub fn ignore(&mut self, registry: &Registry) -> Option<Socket> {
-        (self.input, self.output, self.decoder) = Default::default();
+        self.forget_conversation();
         self.socket.take().inspect(|socket| unwatch(registry, socket))
+    }
+
+    pub fn forget_conversation(&mut self) {
+        (self.input, self.output, self.decoder) = Default::default();
     }
 
     /// While the server holds it, `srun` cannot see the end of the rank's output.
@@ -146,28 +164,30 @@ impl Rank {
         stderr.is_some_and(|stderr| rustix::io::write(stderr, line.as_bytes()).is_ok())
     }
 
-    /// Reads once. Until the rank has spoken, what comes with the bytes matters too.
-    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<(usize, Option<Trampoline>)> {
+    /// Reads once. The kernel never joins the bytes of two senders.
+    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
         let mut socket = self.socket.as_ref().ok_or(ErrorKind::WouldBlock)?;
-        if self.speaker.is_some() {
-            return Ok((socket.read(buffer)?, None));
+        if !self.names_senders {
+            return Ok(Received::Bytes(socket.read(buffer)?, None));
         }
         let fd::Received { length, fds, sender } =
             fd::receive_with(socket, buffer, RecvFlags::empty())?;
         let mut fds = fds.into_iter();
-        if let ([TRAMPOLINE], Some(socket)) = (&buffer[..length], fds.next()) {
-            return Ok((length, Some(Trampoline::new(socket.into(), fds.next()))));
+        if let ([TRAMPOLINE], Some(socket), false) =
+            (&buffer[..length], fds.next(), self.has_spoken)
+        {
+            return Ok(Received::Trampoline(Trampoline::new(socket.into(), fds.next())));
         }
-        if length > 0 {
-            self.speaker = Some(sender.map_or(0, |sender| sender.pid.as_raw_nonzero().get()));
-            sockopt::set_socket_passcred(socket, false)?;
-        }
-        Ok((length, None))
+        self.has_spoken |= length > 0;
+        Ok(Received::Bytes(
+            length,
+            Some(sender.map_or(0, |sender| sender.pid.as_raw_nonzero().get())),
+        ))
     }
 
     /// Only MPICH and its kin are known to accept a version above the one that they asked for.
     fn takes_group_barriers(&self) -> bool {
-        self.speaker.is_some_and(|pid| procfs::Mapped::find(pid, "libmpi").is_some())
+        self.speaker.pid.is_some_and(|pid| procfs::Mapped::find(pid, "libmpi").is_some())
     }
 }
 
@@ -181,26 +201,28 @@ impl Server {
             }
             PROCESS => self.task_died(slot),
             PORT => self.answer_port(slot)?,
+            PROGRAM => self.probe_program(slot),
             _ => self.read_launch(slot),
         }
         Ok(())
     }
 
-    /// A short read has emptied the socket, unless its end is known to follow.
+    /// A short read has emptied the socket, unless its end or another sender may follow.
     pub(super) fn read_rank(&mut self, slot: usize, to_end: bool) {
         let mut buffer = [0; 4096];
         for _ in 0..READS_PER_TURN {
             let rank = &mut self.ranks[slot];
-            let plain = rank.speaker.is_some();
+            let plain = rank.has_spoken && rank.speaker.pid == Some(rank.process.pid);
             match rank.receive(&mut buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                Ok((0, _)) | Err(_) => return self.close_rank(slot),
-                Ok((_, Some(trampoline))) => {
+                Ok(Received::Bytes(0, _)) | Err(_) => return self.close_rank(slot),
+                Ok(Received::Trampoline(trampoline)) => {
                     rank.trampoline = Some(trampoline);
                     self.handle(Event::Trampoline(self.ranks[slot].rank));
                 }
-                Ok((length, None)) => {
-                    rank.input.extend_from_slice(&buffer[..length]);
+                Ok(Received::Bytes(length, sender)) => {
+                    sender.inspect(|&pid| self.hear_from(slot, pid));
+                    self.ranks[slot].input.extend_from_slice(&buffer[..length]);
                     self.decode(slot);
                     if plain && !to_end && length < buffer.len() {
                         return;
@@ -229,9 +251,10 @@ impl Server {
             }
             // MPICH 5 does not wait to be killed, and would go on with the program.
             if let Ok(Request::Abort { .. }) = incoming.request {
-                os::process::signal(self.ranks[slot].speaker.unwrap_or(0), libc::SIGSTOP);
+                os::process::signal(self.ranks[slot].speaker.pid.unwrap_or(0), libc::SIGSTOP);
             }
-            let caller = Caller { rank, route: Route::Pmi { slot, form: incoming.form } };
+            let (serial, form) = (self.ranks[slot].speaker.serial, incoming.form);
+            let caller = Caller { rank, route: Route::Pmi { slot, serial, form } };
             match incoming.request {
                 Ok(request) => self.request(caller, request),
                 Err(command) => self.handle(Event::UnknownCommand(caller, command.to_string())),
@@ -247,10 +270,10 @@ impl Server {
     /// Prepares for the node's first PMI client, and says whether to offer group barriers. All ranks
     /// must agree on those, so the first decides.
     fn greet(&mut self, slot: usize) -> bool {
-        *self.groups.get_or_insert_with(|| {
+        if !std::mem::replace(&mut self.has_served_pmi, true) {
             self.cleanup.cover(self.world);
-            self.ranks[slot].takes_group_barriers()
-        })
+        }
+        *self.groups.get_or_insert_with(|| self.ranks[slot].takes_group_barriers())
     }
 
     pub(super) fn ignore_rank(&mut self, slot: usize) {
@@ -269,9 +292,7 @@ impl Server {
             return self.reject(slot, "closed its socket after a truncated PMI message".into());
         }
         // Without a pidfd, this may be the only sign of a task's end.
-        if rank.socket.take().is_some()
-            && (rank.speaker.is_some() || rank.process.pidfd().is_none())
-        {
+        if rank.socket.take().is_some() && (rank.has_spoken || rank.process.pidfd().is_none()) {
             self.node.handle(Event::HungUp(rank.rank));
             if !rank.ended && rank.process.pidfd().is_none() && rank.process.has_ended() {
                 self.task_died(slot);

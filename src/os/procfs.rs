@@ -91,6 +91,23 @@ pub fn tree(roots: &[i32], leaders: &[i32]) -> Vec<Stat> {
     }
 }
 
+/// A process's descendants, the nearest first. This reads far less than [`tree`], if the kernel
+/// lists children.
+pub fn descendants(pid: i32) -> Vec<i32> {
+    if !Path::new("/proc/thread-self/children").exists() {
+        return tree(&[pid], &[]).into_iter().skip(1).map(|stat| stat.pid).collect();
+    }
+    let (mut found, mut visited) = (vec![pid], 0);
+    while let Some(&parent) = found.get(visited) {
+        for thread in numbered(&format!("/proc/{parent}/task")).into_iter().flatten() {
+            let list = std::fs::read_to_string(format!("/proc/{parent}/task/{thread}/children"));
+            found.extend(list.unwrap_or_default().split_whitespace().flat_map(str::parse::<i32>));
+        }
+        visited += 1;
+    }
+    found.split_off(1)
+}
+
 /// The NUL-separated entries of a file such as `environ` or `cmdline`.
 pub fn entries(pid: impl std::fmt::Display, file: &str) -> Option<Vec<Bytes>> {
     let all = Bytes::from(std::fs::read(format!("/proc/{pid}/{file}")).ok()?);

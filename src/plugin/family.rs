@@ -13,7 +13,7 @@ use crate::launch::step::plan::Template;
 use crate::launch::step::{StepLauncher, nodes_of};
 use crate::launch::{Family, Policy, allocation};
 use crate::model::{Allocation, Host, LauncherKind, Layout, Pmi, Programs, TaskNeeds, Trace};
-use crate::model::{shown, variable};
+use crate::model::{OnFailure, shown, variable};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
 use crate::os::{self, procfs};
@@ -36,7 +36,11 @@ pub fn lead(
 ) -> Result<(hub::Handle, HubContact), String> {
     let failed = |error: std::io::Error| format!("cannot start: {}", os::describe(&error));
     let site = slurm::site()?;
-    let (settings, cluster, root) = (site.settings()?, site.cluster, step.id.world());
+    let (mut settings, cluster, root) = (site.settings()?, site.cluster, step.id.world());
+    let is_chosen = std::env::var_os(OnFailure::VARIABLE).is_some_and(|value| !value.is_empty());
+    if !is_chosen && options.get("kill-on-bad-exit").is_some_and(|value| value == "0") {
+        settings.on_failure = OnFailure::Continue;
+    }
     let key = os::random_key().map_err(failed)?;
     let listener = ports::listen_for(root, cluster.ports.clone()).map_err(failed)?;
     let port = listener.local_addr().map_err(failed)?.port();

@@ -1,5 +1,6 @@
 //! The way back to libpmix for one upcall.
 
+use super::failed_fence;
 use super::ffi::*;
 use super::info::{self, Infos};
 use crate::model::{Failure, Name, Proc, Reply, Value};
@@ -83,9 +84,12 @@ impl Completion {
                     super::upcalls::open_gets().remove(&self.data.addr());
                     give_data(done, code, data, self.data);
                 }
+                Callback::Fence(done, _) if code != PMIX_SUCCESS => {
+                    fail_fence(done, code, self.data)
+                }
                 Callback::Fence(done, own) => match fence::data_of_others(&data, &own) {
                     Ok(others) => give_data(done, code, others, self.data),
-                    Err(_) => give_data(done, status(Failure::Malformed), Bytes::new(), self.data),
+                    Err(_) => fail_fence(done, status(Failure::Malformed), self.data),
                 },
                 Callback::Names(Some(done)) => {
                     let names = if let Reply::Names(names) = &reply { &names[..] } else { &[] };
@@ -125,6 +129,16 @@ unsafe fn give_data(done: pmix_modex_cbfunc_t, code: i32, data: Bytes, context: 
     let bytes = if data.is_empty() { null() } else { data.as_ptr().cast() };
     // SAFETY: the caller's promise; the bytes stay alive until libpmix calls `release`.
     unsafe { done(code, bytes, data.len(), context, Some(release), lend(data)) };
+}
+
+/// # Safety
+/// As for [`give_data`].
+unsafe fn fail_fence(done: pmix_modex_cbfunc_t, code: i32, context: *mut c_void) {
+    let Some(done) = done else { return };
+    // SAFETY: the caller's promise.
+    unsafe {
+        done(failed_fence::mark(code), null(), 0, context, Some(failed_fence::finish), null_mut())
+    };
 }
 
 fn published(name: &Name, storage: &mut Infos) -> Option<pmix_pdata_t> {

@@ -40,7 +40,7 @@ pub struct Gate {
     registry: Registry,
     token: Token,
     /// libpmix reads a greeting with its one thread blocked, so it gets only those that are whole.
-    waiting: VecDeque<TcpStream>,
+    waiting: VecDeque<(TcpStream, u64)>,
 }
 
 impl Gate {
@@ -56,28 +56,29 @@ impl Gate {
     }
 
     /// The connections of this user that have greeted as PMIx clients. Other users' are closed.
-    pub fn take(&mut self) -> io::Result<Vec<TcpStream>> {
+    /// Each comes with the inode of its other end.
+    pub fn take(&mut self) -> io::Result<Vec<(TcpStream, u64)>> {
         let accepted = peer::accept_own(&self.listener, |stream| has_greeted(stream).is_some())?;
         if accepted.more {
             rewatch(&self.registry, &self.listener, self.token)?;
         }
-        for (stream, _) in accepted.connections {
+        for (stream, inode) in accepted.connections {
             watch(&self.registry, &stream, self.token)?;
             if self.waiting.len() == limits::UNGREETED_PMIX_CLIENTS {
                 self.waiting.pop_front();
             }
-            self.waiting.push_back(stream);
+            self.waiting.push_back((stream, inode));
         }
         let mut greeted = Vec::new();
-        for stream in std::mem::take(&mut self.waiting) {
+        for (stream, inode) in std::mem::take(&mut self.waiting) {
             match has_greeted(&stream) {
                 Some(true) => {
                     unwatch(&self.registry, &stream);
                     // libpmix writes a header and a body apart, which Nagle's rule would delay by 40 ms.
                     let _ = stream.set_nodelay(true);
-                    greeted.push(stream);
+                    greeted.push((stream, inode));
                 }
-                Some(false) => self.waiting.push_back(stream),
+                Some(false) => self.waiting.push_back((stream, inode)),
                 None => {}
             }
         }

@@ -5,10 +5,13 @@ use super::gate::{GREETING, HEADER};
 use rustix::net::RecvFlags;
 use std::net::TcpStream;
 
+#[derive(Clone)]
 pub struct Greeting {
     pub rank: u32,
     /// libpmix's name for the way that the client packs values, such as `v3` or `v41`.
     pub format: Vec<u8>,
+    /// All that follows the rank: its version, its format, and the kinds of its buffers and stores.
+    pub traits: Vec<u8>,
 }
 
 impl Greeting {
@@ -25,8 +28,9 @@ impl Greeting {
         let credential = number(&mut rest)? as usize;
         // After the credential, one byte says what kind of process this is.
         rest = rest.get(credential..)?.get(1..)?;
-        let (_namespace, rank, _version) = (text(&mut rest)?, number(&mut rest)?, text(&mut rest)?);
-        Some(Self { rank, format: text(&mut rest)?.into() })
+        let (_namespace, rank) = (text(&mut rest)?, number(&mut rest)?);
+        let (traits, _version) = (rest.into(), text(&mut rest)?);
+        Some(Self { rank, format: text(&mut rest)?.into(), traits })
     }
 }
 

@@ -33,6 +33,7 @@ pub struct Api {
         pmix_op_cbfunc_t,
         *mut c_void,
     ) -> Status,
+    pub deregister_client: unsafe extern "C" fn(*const pmix_proc_t, pmix_op_cbfunc_t, *mut c_void),
     pub setup_fork: unsafe extern "C" fn(*const pmix_proc_t, *mut *mut *mut c_char) -> Status,
     pub dmodex_request:
         unsafe extern "C" fn(*const pmix_proc_t, pmix_dmodex_response_fn_t, *mut c_void) -> Status,
@@ -68,6 +69,8 @@ pub struct Api {
         *mut i32,
         pmix_data_type_t,
     ) -> Status,
+    /// libpmix's own, which the executable's hides.
+    pub pack_status: Option<super::failed_fence::Pack>,
     destruct_value: unsafe extern "C" fn(*mut pmix_value_t),
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
     _library: Library,
@@ -77,7 +80,11 @@ static API: OnceCell<Api> = OnceCell::new();
 
 /// The library, which is loaded before any upcall or completion can exist.
 pub fn api() -> &'static Api {
-    API.get().expect("libpmix is loaded")
+    loaded().expect("libpmix is loaded")
+}
+
+pub fn loaded() -> Option<&'static Api> {
+    API.get()
 }
 
 /// Loads the first of `candidates` that will do, or says what is wrong with each.
@@ -116,12 +123,14 @@ fn open(path: &Path) -> Result<Api, String> {
                 register_nspace: *library.get("PMIx_server_register_nspace")?,
                 deregister_nspace: *library.get("PMIx_server_deregister_nspace")?,
                 register_client: *library.get("PMIx_server_register_client")?,
+                deregister_client: *library.get("PMIx_server_deregister_client")?,
                 setup_fork: *library.get("PMIx_server_setup_fork")?,
                 dmodex_request: *library.get("PMIx_server_dmodex_request")?,
                 notify: *library.get("PMIx_Notify_event")?,
                 register_handler: *library.get("PMIx_Register_event_handler")?,
                 pack: *library.get("PMIx_Data_pack")?,
                 unpack: *library.get("PMIx_Data_unpack")?,
+                pack_status: library.get("pmix_bfrops_base_pack_status").ok().map(|own| *own),
                 destruct_value: library
                     .get("PMIx_Value_destruct")
                     .map_or(destruct::value as _, |own| *own),

@@ -8,6 +8,7 @@
 mod completion;
 mod destruct;
 mod directives;
+pub mod failed_fence;
 mod ffi;
 pub mod gate;
 mod greeting;

@@ -8,15 +8,17 @@ use super::{
     App, Completion, Greeting, Local, Upcall, completion, gate, helper, remapped, upcalls, world,
 };
 use crate::model::variables::PMIX_SERVER;
-use crate::model::{Failure, Proc, WorldId, WorldInfo};
+use crate::model::{Failure, Notice, Proc, WorldId, WorldInfo};
 use crate::os::events::Mailbox;
 use crate::os::{c, guard};
 use crate::wire::link::Welcome;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{c_char, c_void};
-use std::net::TcpStream;
+use std::io::{self, Write};
+use std::net::{Shutdown, TcpStream};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::ptr::null_mut;
 
 /// Red Hat 8 and 9, for example, package a libpmix that is too old.
@@ -28,14 +30,10 @@ pub struct Setup<'a> {
     /// Where to look for libpmix, in order.
     pub libraries: &'a [PathBuf],
     pub welcome: &'a Welcome,
-    /// The node's ranks, ascending.
-    pub local: &'a [Local],
-    /// What each app runs, as far as that is known.
-    pub apps: &'a [App],
     /// That of the first client, which stands for all.
-    pub greeting: Option<Greeting>,
+    pub greeting: Option<&'a Greeting>,
     /// A private directory for libpmix's files and the ranks'.
-    pub directory: &'a Path,
+    pub directory: PathBuf,
     pub mailbox: Mailbox<Upcall>,
 }
 
@@ -46,6 +44,10 @@ pub struct Server {
     /// Where libpmix itself listens.
     port: u16,
     hostname: String,
+    directory: PathBuf,
+    /// That of the first client of the ranks' present programs.
+    greeting: Option<Greeting>,
+    introduced: HashSet<WorldId>,
     /// The other worlds that have ranks on this node. Each has a stand-in from its first connect on.
     neighbours: HashMap<WorldId, Option<StandIn>>,
 }
@@ -98,26 +100,51 @@ impl Server {
                 null_mut(),
             );
         }
-        let mut server = Self {
+        Ok(Self {
             api,
             world: world.id,
             port: 0,
-            hostname: hostname.clone(),
+            hostname,
+            directory: setup.directory,
+            greeting: None,
+            introduced: HashSet::new(),
             neighbours: HashMap::new(),
-        };
-        let local: Vec<_> = world.layout.ranks_on(*node).collect();
-        let infos = world::own(setup.welcome, setup.local, setup.apps, directory);
-        server.register(world.id, local.len(), infos)?;
-        server.port = server.find_port().ok_or("libpmix does not say where it listens")?;
+        })
+    }
+
+    /// Tells libpmix of the node's own world, in place of all that it has from earlier programs.
+    /// `local` are the node's ranks, ascending, and `apps` what they run, as far as that is known.
+    pub fn present_world(
+        &mut self,
+        welcome: &Welcome,
+        (local, apps): (&[Local], &[App]),
+        greeting: Option<Greeting>,
+    ) -> Result<(), String> {
+        let is_first = self.port == 0;
+        if !is_first {
+            for world in self.introduced.clone().into_iter().chain([self.world]) {
+                self.forget(world);
+            }
+        }
+        self.greeting = greeting;
+        let infos = world::own(welcome, local, apps, self.directory.as_os_str().as_bytes());
+        self.register(self.world, local.len(), infos)?;
+        if is_first {
+            self.guard_port()?;
+        }
+        self.register_clients(self.world, &Vec::from_iter(local.iter().map(|local| local.rank)))
+    }
+
+    fn guard_port(&mut self) -> Result<(), String> {
+        let hostname = &self.hostname;
+        self.port = self.find_port().ok_or("libpmix does not say where it listens")?;
         // libpmix takes no client that it has not been told of, so it is safe until then.
-        gate::prove(server.port).map_err(|why| {
+        gate::prove(self.port).map_err(|why| {
             format!(
                 "cannot keep other users out of libpmix on {hostname} ({why}): rebuild brood with \
                  make, or set PmixLibrary to a libpmix of version 4.1 to 6"
             )
-        })?;
-        server.register_clients(world.id, &local)?;
-        Ok(server)
+        })
     }
 
     fn register_clients(&self, world: WorldId, local: &[u32]) -> Result<(), String> {
@@ -168,7 +195,28 @@ impl Server {
         admit().map_err(|error| self.explain(&error))
     }
 
-    fn explain(&self, error: &std::io::Error) -> String {
+    /// Opens and closes a connection in the name of a local rank. It must be kept until libpmix has
+    /// told of its loss.
+    pub fn connect_and_leave(&self, rank: u32) -> Result<UnixStream, String> {
+        // libpmix keeps one format for a whole world, so this must have that of the others.
+        let traits = self.greeting.as_ref().map_or(&[][..], |greeting| &greeting.traits);
+        let connect = || {
+            let (mut ours, theirs) = UnixStream::pair()?;
+            ours.write_all(&stand_in::greeting(Proc { world: self.world, rank }, traits).0)?;
+            ours.shutdown(Shutdown::Write)?;
+            gate::admit(theirs.into(), self.port).map(|()| ours)
+        };
+        connect().map_err(|error| self.explain(&error))
+    }
+
+    /// Has libpmix pass on, and not wait for, whatever names a local rank that it has lost.
+    pub fn strike_out(&self, rank: u32) {
+        let proc = info::to_proc(Proc { world: self.world, rank });
+        // SAFETY: libpmix copies the name before it returns.
+        unsafe { (self.api.deregister_client)(&raw const proc, Some(ignore), null_mut()) };
+    }
+
+    fn explain(&self, error: &io::Error) -> String {
         format!("cannot reach libpmix on {}: {}", self.hostname, crate::os::describe(error))
     }
 
@@ -180,6 +228,7 @@ impl Server {
         if !ranks.is_empty() {
             self.neighbours.insert(other.id, None);
         }
+        self.introduced.insert(other.id);
         self.register(other.id, 0, world::other(other, &ranks))
     }
 
@@ -203,6 +252,7 @@ impl Server {
 
     pub fn forget(&mut self, world: WorldId) {
         self.neighbours.remove(&world);
+        self.introduced.remove(&world);
         let name: pmix_nspace_t = info::name(world.namespace().as_bytes());
         // SAFETY: libpmix copies the name before it returns.
         unsafe { (self.api.deregister_nspace)(name.as_ptr(), Some(ignore), null_mut()) };
@@ -238,8 +288,20 @@ impl Server {
     pub fn report_lost(&self, lost: Proc) {
         let mut infos = Infos::default();
         infos.proc(PMIX_EVENT_AFFECTED_PROC, lost).flag(PMIX_EVENT_NON_DEFAULT);
-        let (items, count, source) = (infos.items.as_ptr(), infos.items.len(), info::to_proc(lost));
-        let (code, range) = (PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_RANGE_LOCAL);
+        // libpmix would give it to the tasks' next programs too.
+        infos.flag(PMIX_EVENT_DO_NOT_CACHE);
+        self.notify(PMIX_ERR_PROC_TERM_WO_SYNC, (lost, PMIX_RANGE_LOCAL), infos);
+    }
+
+    pub fn raise(&self, notice: &Notice) {
+        let mut infos = Infos::default();
+        notice.values.iter().for_each(|(key, value)| _ = infos.value(key, value));
+        self.notify(notice.code, (notice.source, notice.range), infos);
+    }
+
+    fn notify(&self, code: i32, (source, range): (Proc, u8), infos: Infos) {
+        let (items, count, source) =
+            (infos.items.as_ptr(), infos.items.len(), info::to_proc(source));
         // SAFETY: libpmix copies the source, and the array stays alive until it is released.
         unsafe {
             (self.api.notify)(

@@ -23,6 +23,22 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const JOIN: u32 = 1000;
 const ECHO: u32 = 1001;
 
+/// The fields are those that [`super::Greeting`] reads.
+pub fn greeting(Proc { world, rank }: Proc, traits: &[u8]) -> Message {
+    let ids = [os::uid(), rustix::process::getgid().as_raw()].map(u32::to_ne_bytes);
+    let namespace = world.namespace();
+    let fields: [&[u8]; 7] = [
+        b"native\0\0\0\0\x08",
+        ids.as_flattened(),
+        &[0],
+        namespace.as_bytes(),
+        &[0],
+        &rank.to_be_bytes(),
+        traits,
+    ];
+    Message::greeting(&fields.concat())
+}
+
 /// It must last as long as its world: libpmix takes a client that leaves out of open collectives.
 pub struct StandIn(UnixStream);
 
@@ -35,19 +51,7 @@ impl StandIn {
         let (mut ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(PATIENCE))?;
         ours.set_write_timeout(Some(PATIENCE))?;
-        let ids = [os::uid(), rustix::process::getgid().as_raw()].map(u32::to_ne_bytes);
-        let namespace = world.namespace();
-        // The fields are those that `Greeting` reads, and then the kind of buffer and of store.
-        let greeting: [&[u8]; 7] = [
-            b"native\0\0\0\0\x08",
-            ids.as_flattened(),
-            &[0],
-            namespace.as_bytes(),
-            &[0],
-            &RANK.to_be_bytes(),
-            b"4.1.0\0v3\0\x01hash\0",
-        ];
-        ours.write_all(&Message::greeting(&greeting.concat()).0)?;
+        ours.write_all(&greeting(Proc { world, rank: RANK }, b"4.1.0\0v3\0\x01hash\0").0)?;
         admit(theirs)?;
         // A status and the client's index. libpmix refuses by closing.
         ours.read_exact(&mut [0; 8])?;

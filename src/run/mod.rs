@@ -13,7 +13,7 @@ use crate::hub;
 use crate::launch::fork::{Bare, ForkLauncher, Inherited, Keepers};
 use crate::launch::{Family, Launcher};
 use crate::model::output::{Buffering, Label, OutputRules};
-use crate::model::{Command, LauncherKind, Layout, Pmi, Trace};
+use crate::model::{Command, LauncherKind, Layout, OnFailure, Pmi, Trace};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
 use crate::os::{self, signal};
@@ -43,6 +43,7 @@ pub struct Options {
     pub oversubscribe: Option<bool>,
     pub universe_size: Option<u32>,
     pub pmi: Option<Pmi>,
+    pub on_failure: Option<OnFailure>,
     /// Seconds until the family is killed.
     pub timeout: Option<u32>,
 }

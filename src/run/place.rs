@@ -57,6 +57,7 @@ impl Place {
             None => Site::local(),
         };
         let mut settings = site.settings()?;
+        settings.on_failure = options.on_failure.unwrap_or(settings.on_failure);
         settings.oversubscribe = options.oversubscribe.unwrap_or(settings.oversubscribe);
         settings.universe_size = options.universe_size.or(settings.universe_size);
         settings.pmi = options.pmi.or(settings.pmi);

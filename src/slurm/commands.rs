@@ -7,6 +7,7 @@ use super::site::{self, Site};
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
 use crate::os::{self, start};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -44,6 +45,14 @@ pub fn jobs_with_nodes(job: u32) -> Result<Vec<(JobRecord, String)>, Error> {
     let text = ask("squeue", &["--noheader", "--all", "--states=all", &job, "-O", JOB_FIELDS])?;
     let read = |line| read_job(line).ok_or_else(|| format!("squeue printed `{line}`").into());
     text.lines().map(read).collect()
+}
+
+/// This user's jobs that run or are suspended. A heterogeneous one is given by its first component.
+pub fn own_jobs() -> Result<Vec<u32>, Error> {
+    let (user, states) = (format!("--user={}", os::uid()), "--states=running,suspended");
+    let text = ask("squeue", &["--noheader", "--all", states, &user, "-O", JOB_FIELDS])?;
+    let leaders = text.lines().filter_map(read_job).map(|(record, _)| record.leader);
+    Ok(leaders.collect::<BTreeSet<_>>().into_iter().collect())
 }
 
 fn read_job(line: &str) -> Option<(JobRecord, String)> {

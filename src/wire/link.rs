@@ -3,8 +3,8 @@
 use super::control::{Answer, Query};
 use super::keeper::{FromKeeper, ToKeeper};
 use crate::model::{
-    Binding, Collective, Cpu, Exit, Failure, Lifetime, Name, Proc, Programs, Protocol, Reply,
-    Request, Settings, WorldId, WorldInfo,
+    Binding, Collective, Cpu, Exit, Failure, Kind, Lifetime, Name, Notice, Proc, Programs,
+    Protocol, Reply, Request, Settings, WorldId, WorldInfo,
 };
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/6");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/7");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -61,6 +61,8 @@ pub enum Message {
         what: Collective,
         node: u32,
         part: Part,
+        /// How many times the sender has had [`Down::Afresh`].
+        restarts: u32,
     },
     Release {
         what: Collective,
@@ -78,6 +80,8 @@ pub enum Message {
     },
     /// A message of [`super::modex`].
     Modex(Bytes),
+    /// The gets that follow come from the program with this number, as in [`Up::Begins`].
+    Program(u32),
     /// Where does this node listen? Answered once it has joined, or never will.
     Locate(NodeId),
     /// A loopback address stands for the sender's host.
@@ -154,6 +158,24 @@ pub enum Up {
         exit: Exit,
         phase: Phase,
         epoch: u64,
+    },
+    /// A task's program has initialised. `number` counts the task's programs from 1, and one is
+    /// `wrapped` if it is not the task itself. It is not sent for a first one that is not wrapped.
+    Begins {
+        rank: u32,
+        number: u32,
+        wrapped: bool,
+    },
+    /// A wrapped program has ended without finalizing, and its task runs on.
+    Interrupted {
+        rank: u32,
+        exit: Exit,
+        epoch: u64,
+    },
+    /// Under `OnFailure=continue`: ranks wait for one of their own node that has ended.
+    Missed {
+        rank: u32,
+        kind: Kind,
     },
     /// After [`Down::Watch`]: a rank waits in the world's collective that follows `epoch`.
     Waiting {
@@ -253,6 +275,27 @@ pub enum Down {
     Kill {
         lost: Option<Proc>,
     },
+    /// Likewise, but only the program with this number, and not its wrapper.
+    KillProgram {
+        number: u32,
+        lost: Option<Proc>,
+    },
+    Dead(Deaths),
+    /// After a failure, every rank is through. The next programs may begin, without these ranks,
+    /// whose tasks have ended.
+    Afresh {
+        dead: Vec<u32>,
+    },
+    Notice(Notice),
+}
+
+/// Ranks that no one must wait for any more.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Deaths {
+    pub world: WorldId,
+    pub ranks: Vec<u32>,
+    /// How many collectives of their whole world they have all seen through.
+    pub epoch: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -337,4 +380,7 @@ pub enum Mesh {
         reason: String,
         status: u8,
     },
+    /// With the worlds that must be told.
+    Dead(Deaths, Vec<WorldId>),
+    Notice(Notice),
 }

@@ -20,6 +20,7 @@ FAILED = pytest.StashKey[bool]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--stock", action="store_true", help="use Slurm's own pmi2 and pmix plugins, to compare")
+    parser.addoption("--kills", type=int, default=10, help="how many workers of examples/survivor.c are killed")
 
 
 def pytest_configure() -> None:

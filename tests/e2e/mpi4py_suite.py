@@ -20,8 +20,8 @@ SUITES = {
 @pytest.mark.parametrize("suite", SUITES)
 def test_mpi4pys_own_suite_passes(sh, suite):
     ranks, command = SUITES[suite]
-    # These would make mpi4py leave out its spawns under Open MPI 4.1.
-    done = sh(f"unset GITHUB_ACTIONS TF_BUILD; job srun -n{ranks} $PY {SOURCE}/{command}", timeout=900)
+    # It spawns scripts from its temporary directory, so all nodes must see that.
+    done = sh(f"TMPDIR=$PWD job srun -n{ranks} $PY {SOURCE}/{command}", timeout=900)
     ran = [int(count) for count in re.findall(r"Ran (\d+) test", done.err)]
     skipped = [int(count) for count in re.findall(r"skipped=(\d+)", done.err)]
     assert len(ran) == ranks and sum(skipped) < sum(ran) / 4 and not done.complaints

@@ -1,7 +1,8 @@
 //! One fault at every point of a job's life: its start, a fence, a spawn, a suspension and its end.
 //!
 //! The job must end, with nothing left. A fault that only delays must not show at all. Any other
-//! gets one line that names it, and the right status.
+//! gets one line that names it, and the right status. That holds for each value of `OnFailure`,
+//! which also says who must live to finish.
 
 use crate::sim::*;
 use slurm_brood::model::*;
@@ -54,16 +55,18 @@ struct Job {
     /// The world that the spawn gave, which is not step 1 if that was started again.
     child: Option<WorldId>,
     finished: usize,
+    survivors: Vec<Proc>,
 }
 
 impl Job {
     const RANKS: usize = 6;
 
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, rule: OnFailure) -> Self {
         let mut sim = Sim::shuffled(seed);
         (sim.old_kernel, sim.settings.fanout) = (seed % 4 == 3, 2);
+        sim.settings.on_failure = rule;
         sim.begin_srun(block(2, 2));
-        Self { sim, progress: BTreeMap::new(), child: None, finished: 0 }
+        Self { sim, progress: BTreeMap::new(), child: None, finished: 0, survivors: Vec::new() }
     }
 
     fn script(proc: Proc) -> &'static [Call] {
@@ -96,7 +99,10 @@ impl Job {
         let made = self.progress.get(&proc).map_or(0, |&(made, _)| made);
         self.progress.insert(proc, (made + 1, true));
         match self.sim.reply(proc) {
-            Some(Reply::Failed(_)) => return self.abort(proc, GIVING_UP),
+            // Under the other rules, ranks are written to carry on.
+            Some(Reply::Failed(_)) if self.sim.settings.on_failure == OnFailure::Family => {
+                return self.abort(proc, GIVING_UP);
+            }
             Some(Reply::Spawned { world, .. }) => self.child = Some(world),
             _ => {}
         }
@@ -106,6 +112,9 @@ impl Job {
             Request::Collect { what: Collective { kind, members }, data: "".into(), timeout: None }
         };
         let request = match Self::script(proc)[made] {
+            Call::Connect | Call::Disconnect if self.child.is_none() && proc.world == step(0) => {
+                Request::Identify
+            }
             Call::Init if !self.sim.has_server(proc) => {
                 return self.sim.end_task(proc, Exit::Code(1));
             }
@@ -121,6 +130,7 @@ impl Job {
             Call::Finalize => Request::Finalize,
             Call::Exit => {
                 self.finished += 1;
+                self.survivors.push(proc);
                 return self.sim.end_task(proc, Exit::Code(0));
             }
         };
@@ -203,8 +213,8 @@ fn expected(fault: Fault, victim: Proc) -> Option<(Vec<String>, &'static [u8])> 
 }
 
 /// Runs the job with the fault at one turn. False if the job has ended before that.
-fn run(fault: Fault, victim: Proc, seed: u64, at: usize) -> bool {
-    let mut job = Job::new(seed);
+fn run((fault, rule): (Fault, OnFailure), victim: Proc, seed: u64, at: usize) -> bool {
+    let mut job = Job::new(seed, rule);
     if !(0..at).all(|turn| job.step(turn)) || job.sim.status().is_some() {
         return false;
     }
@@ -222,7 +232,7 @@ fn run(fault: Fault, victim: Proc, seed: u64, at: usize) -> bool {
     let Job { sim, finished, .. } = &job;
     let (said, status) = (&sim.said, sim.status());
     let case = format!(
-        "{fault:?} of {victim}, seed {seed}, turn {at}: {said:?}, status {status:?}, {finished} \
+        "{fault:?} of {victim} under {rule:?}, seed {seed}, turn {at}: {said:?}, status {status:?}, {finished} \
          ranks finished, took {took:?}"
     );
     assert!(status.is_some(), "no end: {case}");
@@ -243,7 +253,16 @@ fn run(fault: Fault, victim: Proc, seed: u64, at: usize) -> bool {
         _ => 120,
     };
     assert!(took <= Some(Duration::from_secs(limit)), "slow: {case}");
+    let first_world = job.survivors.iter().filter(|proc| proc.world == step(0)).count();
+    match (rule, fault) {
+        (OnFailure::Family, _) => {}
+        _ if victim.world != step(0) => assert_eq!(first_world, 4, "the parent was hurt: {case}"),
+        (OnFailure::Continue, Fault::Crash) => assert!(first_world >= 3, "ranks were hurt: {case}"),
+        _ => {}
+    }
     match &said[..] {
+        // The parent has carried on without its child.
+        [line] if rule != OnFailure::Family && line.starts_with("cannot spawn") => {}
         [line] => {
             assert!(texts.iter().any(|text| line.contains(text)), "wrong cause: {case}");
             let statuses = if line.starts_with("cannot spawn") { &[GIVING_UP] } else { statuses };
@@ -264,11 +283,15 @@ fn run(fault: Fault, victim: Proc, seed: u64, at: usize) -> bool {
 }
 
 fn everywhere(fault: Fault) {
-    for (seed, victim) in
-        (0..8).zip([proc(0, 0), proc(0, 3), proc(1, 0), proc(1, 1)].iter().cycle())
-    {
-        let turns = (0..).take_while(|&at| run(fault, *victim, 5 * seed + seed / 4, at)).count();
-        assert!(turns > 80, "the job is too short to show much: {turns} turns");
+    let rules = [(OnFailure::Family, 8), (OnFailure::World, 4), (OnFailure::Continue, 4)];
+    for (rule, seeds) in rules {
+        for (seed, victim) in
+            (0..seeds).zip([proc(0, 0), proc(0, 3), proc(1, 0), proc(1, 1)].iter().cycle())
+        {
+            let run = |&at: &usize| run((fault, rule), *victim, 5 * seed + seed / 4, at);
+            let turns = (0..).take_while(run).count();
+            assert!(turns > 80, "the job is too short to show much: {turns} turns");
+        }
     }
 }
 

@@ -28,7 +28,7 @@ fn start(spawn: SpawnId, nodes: &[u64]) -> Event {
         environment: Vec::new(),
         output: OutputRules::default(),
     };
-    Event::Start(Box::new(Wanted { spawn, component: None, part }))
+    Event::Start(Box::new(Wanted { continues: false, spawn, component: None, part }))
 }
 
 /// The keeper of node N has link N.

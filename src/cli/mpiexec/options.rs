@@ -4,7 +4,7 @@ use super::{HELP, Wish};
 use crate::cli::run::{assignment, bytes};
 use crate::engine::binding::Width;
 use crate::model::output::Label;
-use crate::model::{Command, Pmi, join_pair, lines, shown};
+use crate::model::{Command, OnFailure, Pmi, join_pair, lines, shown};
 use crate::os;
 use crate::run::Options;
 use bytes::Bytes;
@@ -116,6 +116,9 @@ impl Reader {
             "l" | "prepend-rank" | "tag-output" => self.options.label = Label::Mpiexec,
             "timeout" => self.options.timeout = Some(self.count()?),
             "pmi-port" => self.options.pmi = Some(Pmi::Port),
+            "disable-auto-cleanup" | "enable-recovery" => {
+                self.options.on_failure = Some(OnFailure::Continue)
+            }
             "configfile" | "app" => self.read_file()?,
             "genvall" | "envall" | "allow-run-as-root" | "use-hwthread-cpus" => {}
             "h" | "help" => return Ok(Some(Wish::Print(HELP.into()))),

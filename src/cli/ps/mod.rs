@@ -3,10 +3,10 @@
 mod json;
 mod table;
 
-use crate::client::{self, Target};
-use crate::model::{WorldId, node_names};
+use crate::client::{self, Job, Target};
+use crate::model::{LOCAL_JOB, WorldId, node_names};
 use crate::os::{self, fd};
-use crate::slurm::StepRecord;
+use crate::slurm::{self, StepRecord};
 use crate::wire::control::{Answer, Query, State, Status, StepStatus};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,7 +16,7 @@ const ANSWER_TIME: Duration = Duration::from_secs(10);
 /// Show a job's steps as a tree, and what each waits for
 #[derive(clap::Args)]
 pub struct Options {
-    /// A job, or a step with its descendants [default: this shell's job]
+    /// A job, or a step with its descendants [default: this shell's job, or else all of yours]
     #[arg(value_name = "JOB")]
     target: Option<Target>,
     /// Also list each rank, with its pid, node, cores and GPUs
@@ -39,7 +39,53 @@ struct Listing {
 type Row<'a> = (usize, &'a StepStatus);
 
 pub fn run(options: &Options) -> Result<(), String> {
-    let target = options.target.clone().map_or_else(Target::from_environment, Ok)?;
+    let text = match options.target.clone().or_else(|| Target::from_environment().ok()) {
+        Some(target) => {
+            let (listing, job) = list(&target)?;
+            let rows = listing.tree(target.world(&job));
+            if options.json {
+                format!("{:#}\n", json::render(&listing, job.leader(), &rows))
+            } else {
+                table::render(&listing, &rows, options.long)
+            }
+        }
+        None => show_own_jobs(options)?,
+    };
+    // A reader that has seen enough, as `head`, is no error.
+    let _ = fd::write_all(std::io::stdout(), text.as_bytes());
+    Ok(())
+}
+
+/// Those that have steps, after the families that run on this host outside any job.
+fn show_own_jobs(options: &Options) -> Result<String, String> {
+    let mut ids = vec![LOCAL_JOB];
+    match slurm::commands::own_jobs() {
+        Ok(own) => ids.extend(own),
+        Err(why) if has_slurm() => return Err(format!("cannot list your jobs: {why}")),
+        Err(_) => {}
+    }
+    // A job may have ended since.
+    let listed =
+        ids.into_iter().map(|id| list(&Target::of_job(id)).inspect_err(|why| os::say(why)));
+    let jobs: Vec<_> =
+        listed.flatten().filter(|(listing, _)| !listing.status.steps.is_empty()).collect();
+    if options.json {
+        let render = |(listing, job): &(Listing, Job)| {
+            json::render(listing, job.leader(), &listing.tree(None))
+        };
+        return Ok(format!("{:#}\n", jobs.iter().map(render).collect::<serde_json::Value>()));
+    }
+    let render = |listing: &Listing| table::render(listing, &listing.tree(None), options.long);
+    let tables: Vec<_> = jobs.iter().map(|(listing, _)| render(listing)).collect();
+    Ok(if tables.is_empty() { render(&Listing::default()) } else { tables.join("\n") })
+}
+
+fn has_slurm() -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).any(|directory| directory.join("squeue").exists())
+}
+
+fn list(target: &Target) -> Result<(Listing, Job), String> {
     let (site, job) = target.open(1)?;
     let mut listing = Listing::default();
     for family in client::families(&job.steps().map_err(|why| why.to_string())?) {
@@ -72,15 +118,7 @@ pub fn run(options: &Options) -> Result<(), String> {
         let live = live.filter(|step| !matches!(step.state, State::Ended | State::Unmanaged));
         live.for_each(|step| step.state = State::Frozen);
     }
-    let rows = listing.tree(target.world(&job));
-    let text = if options.json {
-        format!("{:#}\n", json::render(&listing, job.leader(), &rows))
-    } else {
-        table::render(&listing, &rows, options.long)
-    };
-    // A reader that has seen enough, as `head`, is no error.
-    let _ = fd::write_all(std::io::stdout(), text.as_bytes());
-    Ok(())
+    Ok((listing, job))
 }
 
 fn foreign(step: &StepRecord) -> StepStatus {

@@ -6,10 +6,11 @@
 
 use super::context::Context;
 use super::mesh::Mesh;
+use super::world::World;
 use super::worlds::Worlds;
 use crate::engine::gather::{self, Gatherer, Round};
 use crate::model::{Collective, Failure, Kind, Proc, WorldId};
-use crate::wire::link::{self, LinkId, Message, NodeId, Part};
+use crate::wire::link::{self, Deaths, LinkId, Message, NodeId, Part};
 use std::collections::BTreeSet;
 
 #[derive(Default)]
@@ -41,7 +42,15 @@ impl Collectives {
             cx.send(link, Message::Release { what: what.clone(), outcome: Err(failure) });
             Ok(())
         };
-        if what.members.keys().any(|&id| worlds.describe(id).is_none()) {
+        // Its ranks will not live to hear the answer, so no one is to be blamed for their wait.
+        if worlds.get(node.world).is_some_and(World::is_doomed) {
+            return Ok(());
+        }
+        if what
+            .members
+            .keys()
+            .any(|&id| worlds.describe(id).is_none() || has_lost_member(worlds, what, id))
+        {
             return refuse(Failure::Unreachable);
         }
         let bounded = part.bounded;
@@ -113,9 +122,26 @@ impl Collectives {
 
     /// Fails the collectives that still need a world which has ended. `owner` is its hub.
     pub fn abandon(&mut self, cx: &mut Context, id: WorldId, owner: WorldId) {
-        let names = |what: &Collective| what.members.contains_key(&id);
+        self.fail(cx, |what| what.members.contains_key(&id), |hub| hub == owner);
+    }
+
+    /// Fails the collectives that dead ranks are members of.
+    pub fn abandon_dead(&mut self, cx: &mut Context, Deaths { world, ranks, .. }: &Deaths) {
+        let names = |what: &Collective| {
+            ranks.iter().any(|&rank| what.includes(Proc { world: *world, rank }))
+        };
+        self.fail(cx, names, |_| true);
+    }
+
+    /// Fails those that `names` picks, if they wait for a node or for a hub that `is_lost`.
+    fn fail(
+        &mut self,
+        cx: &mut Context,
+        names: impl Fn(&Collective) -> bool,
+        is_lost: impl Fn(WorldId) -> bool,
+    ) {
         let mut links = self.nodes.abandon(|what, _| names(what));
-        for (what, round) in self.hubs.abandon(|what, &hub| hub == owner && names(what)) {
+        for (what, round) in self.hubs.abandon(|what, &hub| is_lost(hub) && names(what)) {
             links.extend(round.into_iter().map(|(_, link)| (what.clone(), link)));
         }
         for (what, link) in links {
@@ -152,6 +178,14 @@ fn release(
     for (share, link) in gather::split(&what.kind, round, &gather::close(&what.kind, whole)) {
         cx.send(link, Message::Release { what: what.clone(), outcome: Ok(share) });
     }
+}
+
+/// Whether a member from this world has been killed, or is known to all as dead.
+fn has_lost_member(worlds: &Worlds, what: &Collective, id: WorldId) -> bool {
+    let is_member = |&rank: &u32| what.includes(Proc { world: id, rank });
+    worlds
+        .get(id)
+        .is_some_and(|world| world.is_doomed() || world.departures().told().iter().any(is_member))
 }
 
 fn check_members(worlds: &Worlds, what: &Collective) -> Result<(), Obstacle> {

@@ -18,6 +18,8 @@ pub enum Timer {
     Linger(WorldId),
     /// The world has outlived a node server that it was not using.
     Vanished(WorldId),
+    /// Nothing is left of the world but nodes that it has lost, which its launch still waits for.
+    Remains(WorldId),
     /// The spawn must be answered.
     Spawn(SpawnId),
     /// The spawn has stayed in its stage for too long.

@@ -52,6 +52,9 @@ pub fn describe(symptom: &Symptom, world: &World, outlived: bool) -> String {
         Symptom::Killed { exit, .. } if exit.signal() == Some(libc::SIGINT) => {
             format!("step {id} was interrupted")
         }
+        Symptom::Crashed { exit: Exit::Wrapped(_), .. } => {
+            format!("{who} ended without finalizing")
+        }
         Symptom::Killed { exit, .. } | Symptom::Crashed { exit, .. } => format!("{who} {exit}"),
         Symptom::Missed { exit, by: Waiter::Parent, .. } => {
             format!("{who} {exit} before MPI_Init, and its parent waits")
@@ -107,7 +110,7 @@ pub fn could_be_reaction(symptom: &Symptom) -> bool {
     match symptom {
         Symptom::Aborted { .. } => true,
         Symptom::Crashed { exit, .. } | Symptom::Missed { exit, .. } => {
-            matches!(exit, Exit::Code(1..))
+            matches!(exit, Exit::Code(1..) | Exit::Wrapped(1..))
         }
         _ => false,
     }

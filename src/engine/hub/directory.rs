@@ -5,10 +5,10 @@ use super::mesh::Mesh;
 use super::pairing;
 use super::worlds::Worlds;
 use crate::engine::names::Names;
-use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId};
+use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId, limits};
 use crate::wire::link;
 use bytes::Bytes;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 /// How long a lookup within a family waits before other hubs are sought. Open MPI's parents and
@@ -21,6 +21,8 @@ pub struct Directory {
     /// Those that wait for names.
     lookups: BTreeMap<u64, Lookup>,
     last: u64,
+    /// The latest ports of Open MPI at which the other side has died.
+    closed: VecDeque<Bytes>,
 }
 
 pub struct Lookup {
@@ -107,6 +109,9 @@ impl Directory {
             self.answer(cx, worlds, mesh, &lookup);
             return self.retry_lookups(cx, worlds, mesh);
         }
+        if self.is_hopeless(&lookup) {
+            return cx.reply(lookup.requester, Reply::Failed(Failure::Unreachable));
+        }
         self.last += 1;
         self.lookups.insert(self.last, lookup);
         if let Some(timeout) = timeout {
@@ -132,6 +137,27 @@ impl Directory {
         for number in own.map(|(&number, _)| number).collect::<Vec<_>>() {
             self.take_lookup(cx, number);
         }
+    }
+
+    /// Drops the names of ranks that have died, and fails the lookups that they would have answered
+    /// or have made. `ports` are those of spawns that they took part in.
+    pub fn bury(&mut self, cx: &mut Context, is_dead: impl Fn(Proc) -> bool, ports: Vec<Bytes>) {
+        let own = self.names.iter().filter(|(name, _)| is_dead(name.publisher));
+        self.closed.extend(own.filter_map(pairing::port_served_by).chain(ports));
+        self.closed.drain(..self.closed.len().saturating_sub(limits::CLOSED_PORTS));
+        self.names.remove_where(|name| is_dead(name.publisher));
+        let fails = |lookup: &Lookup| is_dead(lookup.requester.proc) || self.is_hopeless(lookup);
+        let failed = self.lookups.iter().filter(|(_, lookup)| fails(lookup));
+        for number in failed.map(|(&number, _)| number).collect::<Vec<_>>() {
+            if let Some(lookup) = self.take_lookup(cx, number) {
+                cx.reply(lookup.requester, Reply::Failed(Failure::Unreachable));
+            }
+        }
+    }
+
+    fn is_hopeless(&self, lookup: &Lookup) -> bool {
+        let mut ports = lookup.keys.iter().filter_map(|key| pairing::port_of(key));
+        ports.any(|port| self.closed.iter().any(|closed| closed == port))
     }
 
     fn take_lookup(&mut self, cx: &mut Context, number: u64) -> Option<Lookup> {

@@ -35,6 +35,10 @@ impl Inquests {
         self.0.push(inquest);
     }
 
+    pub fn concern(&self, id: WorldId) -> bool {
+        self.0.iter().any(|inquest| inquest.worlds.contains(&id))
+    }
+
     /// Passes on the lines that are complete or overdue. A world must be seen here after its last
     /// report, before it is forgotten.
     pub fn review(&mut self, cx: &mut Context, worlds: &Worlds, account: &mut Account) {
@@ -42,7 +46,8 @@ impl Inquests {
             let timer = Timer::Inquest(inquest.first.world);
             let overdue = !cx.timers.is_set(timer);
             let is_due = |id: &WorldId| {
-                overdue || worlds.get(*id).is_none_or(|world| world.outcome().is_some())
+                let is_heard_out = |world: &World| world.outcome().is_some() || world.can_restart();
+                overdue || worlds.get(*id).is_none_or(is_heard_out)
             };
             let due: BTreeSet<WorldId>;
             (due, inquest.worlds) = inquest.worlds.into_iter().partition(is_due);

@@ -4,9 +4,36 @@ use super::roster::Loss;
 use super::symptom::{Case, Symptom};
 use super::world::World;
 use super::worlds::Worlds;
-use crate::model::{Proc, WorldId};
+use crate::model::{Exit, OnFailure, Proc, WorldId};
 use std::collections::BTreeSet;
 use std::time::Duration;
+
+/// The world's `OnFailure`. But MPICH cannot be told that a child will never connect, and would wait
+/// for it for ever.
+pub fn rule(symptom: &Symptom, world: &World) -> OnFailure {
+    let spawned = world.description();
+    let is_silent = symptom.rank().is_some_and(|rank| world.departures().silent().contains(&rank));
+    if is_silent && spawned.awaited && spawned.port.is_none() {
+        return OnFailure::Family;
+    }
+    spawned.on_failure
+}
+
+/// Whether the world's other ranks are told at once, and run on.
+pub fn is_survived(symptom: &Symptom, world: &World) -> bool {
+    let ends_world =
+        matches!(symptom, Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_));
+    rule(symptom, world) == OnFailure::Continue && !ends_world && !world.is_unstarted()
+}
+
+/// The worlds whose symptoms may have the same cause as one of `id`.
+pub fn reach(rule: OnFailure, id: WorldId, worlds: &Worlds) -> BTreeSet<WorldId> {
+    match rule {
+        OnFailure::Family => worlds.connected_to(id),
+        OnFailure::World => worlds.offspring(id).into_iter().collect(),
+        OnFailure::Continue => BTreeSet::from([id]),
+    }
+}
 
 /// Whether a case kills at once, however the job stands: an abort, a cancel, or a fault that is
 /// certain. The others may be Slurm's way of ending the job, which gives ranks time to save their
@@ -21,8 +48,14 @@ pub fn is_decisive(case: &Case, worlds: &Worlds) -> bool {
 }
 
 /// How long to see whether a world ends by itself.
-pub fn patience(symptom: &Symptom) -> Option<Duration> {
+pub fn patience(symptom: &Symptom, world: &World) -> Option<Duration> {
     match symptom {
+        // The programs of all tasks may fail together, and their scripts then go on.
+        Symptom::Crashed { rank, .. }
+            if world.departures().is_interrupted(*rank) && !world.runs_lone_program() =>
+        {
+            Some(Duration::from_secs(2))
+        }
         Symptom::NodeLost { loss: Loss::Server, .. } | Symptom::Killed { .. } => {
             Some(Duration::from_secs(1))
         }
@@ -34,17 +67,22 @@ pub fn patience(symptom: &Symptom) -> Option<Duration> {
 /// Whether more patience could change anything.
 pub fn is_worth_waiting(case: &Case, worlds: &Worlds) -> bool {
     match case.symptom {
-        Symptom::Left { .. } => is_missed(case, worlds),
+        Symptom::Left { .. } | Symptom::Crashed { .. } => is_missed(case, worlds),
+        // Its wrapper has outlived it, so the step was not cancelled.
+        Symptom::Killed { rank, .. } if case.is_of_lone_program => {
+            let is_spared = |world: &World| world.departures().is_interrupted(rank);
+            !is_over(case, worlds) && !worlds.get(case.world).is_some_and(is_spared)
+        }
         _ => !is_over(case, worlds),
     }
 }
 
-fn is_over(case: &Case, worlds: &Worlds) -> bool {
+pub fn is_over(case: &Case, worlds: &Worlds) -> bool {
     worlds.get(case.world).is_none_or(|world| world.outcome().is_some())
 }
 
 /// Whether ranks of a world that was connected may be waiting for others.
-fn is_missed(case: &Case, worlds: &Worlds) -> bool {
+pub fn is_missed(case: &Case, worlds: &Worlds) -> bool {
     case.connected.iter().any(|&id| match worlds.get(id) {
         Some(world) => world.needs_others(),
         None => worlds.foreign_hub(id).is_some(),
@@ -53,16 +91,35 @@ fn is_missed(case: &Case, worlds: &Worlds) -> bool {
 
 /// The worlds, of any hub, that must end. `others` are the other open cases.
 pub fn victims(case: &Case, others: &[Case], worlds: &Worlds) -> BTreeSet<WorldId> {
-    let descendants = worlds.subtree(case.world);
+    let Some(world) = worlds.get(case.world) else { return BTreeSet::new() };
+    let descendants = worlds.offspring(case.world);
+    let has_descendants = descendants.len() > 1;
+    // A shell that runs on must not be left with the workers of a program that is gone.
+    let strands_workers = case.is_of_lone_program && has_descendants && has_died(&case.symptom);
     let (fatal, takes_descendants) = match case.symptom {
-        _ if worlds.get(case.world).is_some_and(World::is_unstarted) => (true, true),
+        _ if world.is_unstarted() || strands_workers => (true, true),
+        _ if case.survived => {
+            let is_last = case.world == worlds.root() && world.info().layout.size() == 1;
+            (is_last && has_descendants && has_died(&case.symptom), true)
+        }
+        Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_)
+            if case.rule == OnFailure::Continue =>
+        {
+            (true, case.world == worlds.root() && world.info().layout.size() == 1)
+        }
         Symptom::NodeLost { .. } | Symptom::LaunchEnded(_) => (true, true),
-        Symptom::Killed { .. } => (is_missed(case, worlds) || descendants.len() > 1, true),
+        Symptom::Killed { .. } => (is_missed(case, worlds) || has_descendants, true),
+        Symptom::Crashed { .. } if case.rule == OnFailure::World => {
+            (is_missed(case, worlds) || has_descendants, true)
+        }
         Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::Missed { .. } => (true, false),
         Symptom::Crashed { .. } | Symptom::Left { .. } => (is_missed(case, worlds), false),
     };
-    if !fatal {
-        return BTreeSet::new();
+    match case.rule {
+        _ if !fatal => return BTreeSet::new(),
+        OnFailure::Continue if !takes_descendants => return BTreeSet::from([case.world]),
+        OnFailure::World | OnFailure::Continue => return descendants.into_iter().collect(),
+        OnFailure::Family => {}
     }
     // A world that was connected and has finalized since runs on, unless it has only crashed.
     let mut victims = case.connected.clone();
@@ -75,6 +132,14 @@ pub fn victims(case: &Case, others: &[Case], worlds: &Worlds) -> BTreeSet<WorldI
         victims.extend(descendants);
     }
     victims
+}
+
+/// False for a rank that is known to have exited with status 0, or to have been asked to.
+fn has_died(symptom: &Symptom) -> bool {
+    match symptom {
+        Symptom::Left { exit, .. } => *exit == Exit::Unknown,
+        _ => true,
+    }
 }
 
 /// The rank whose loss PMIx clients are told of before they are killed.

@@ -17,7 +17,7 @@ use crate::engine::binding::Width;
 use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
 use crate::engine::mapping;
 use crate::engine::placement::{Demand, Held, Placement, Slots};
-use crate::model::{Layout, Proc, Programs, SpawnRequest, Time, WorldId, limits};
+use crate::model::{Layout, OnFailure, Proc, Programs, SpawnRequest, Time, WorldId, limits};
 use crate::wire::control::SpawnStatus;
 use crate::wire::link::{Edge, Note};
 use crate::wire::local::Origin;
@@ -48,7 +48,14 @@ pub struct Rules {
     pub timeout: Option<Duration>,
     pub oversubscribe: bool,
     pub trace: bool,
+    pub on_failure: OnFailure,
     pub descriptors: Descriptors,
+}
+
+impl Rules {
+    fn on_failure_of(&self, request: &SpawnRequest) -> OnFailure {
+        request.on_failure().ok().flatten().unwrap_or(self.on_failure)
+    }
 }
 
 /// The limit on this process's open files, and how many of them spawned worlds may take.
@@ -258,6 +265,7 @@ impl<R> Spawns<R> {
         let mut launch = slots.launch(&order.request, &placed, spawn.parent);
         (spawn.held, spawn.descriptors) = (slots.hold(&placed), descriptors);
         launch.gpus.clone_from(&spawn.held.gpus);
+        launch.continues = self.rules.on_failure_of(&order.request) == OnFailure::Continue;
         if let (true, Some(proc)) = (self.rules.trace, spawn.parent) {
             let mut text = format!("placed {} on {}", spawn.label, launch.hosts.join(","));
             let ignored =
@@ -357,6 +365,8 @@ impl<R> Spawns<R> {
             origin: if world.fork > 0 { Origin::Keeper } else { Origin::Stepd },
             spawn: Some(id),
             awaited: request.parent_waits(),
+            port: request.port(),
+            on_failure: self.rules.on_failure_of(&request),
             // A world is bound in one way, which the first command to name one decides.
             width: request.commands.iter().find_map(mapping::width).unwrap_or(spawn.width),
             gpus: held.gpus,

@@ -7,7 +7,7 @@ use super::roster::Loss;
 use super::world::World;
 use super::worlds::Worlds;
 use crate::engine::launch::LaunchEnd;
-use crate::model::{Exit, Kind, WorldId};
+use crate::model::{Exit, Kind, OnFailure, Time, WorldId};
 use crate::wire::link::Phase;
 use bytes::Bytes;
 use libc::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
@@ -105,12 +105,13 @@ impl Symptom {
         if !world.is_watched() || world.roster().all_are_through() {
             return None;
         }
-        if let Some(rank) = world.departures().missed_in_fence() {
+        let is_news = |rank: &u32| !world.departures().told().contains(rank);
+        if let Some(rank) = world.departures().missed_in_fence().filter(is_news) {
             return Some(Self::missed(world, rank, Waiter::Collective(Kind::Fence)));
         }
         // libpmix hides a fence until all local ranks are in it, and MPICH may wait in shared
         // memory. So it must do as a sign that others have initialised, and go on.
-        let rank = world.departures().first_silent().filter(|_| world.needs_others())?;
+        let rank = *world.departures().silent().first().filter(|_| world.needs_others())?;
         let exit = world.departures().exit(rank)?;
         let left = Self::Left { rank, exit, when: Leaving::BeforeInit };
         Some(Self::of_lost_rank(world, rank).unwrap_or(left))
@@ -140,6 +141,23 @@ impl Symptom {
         }
     }
 
+    /// The ranks that it shows to be dead.
+    pub fn dead_ranks(&self, world: &World) -> Vec<u32> {
+        match *self {
+            Self::NodeLost { node, .. } => world.info().layout.ranks_on(node).collect(),
+            Self::Left { when: Leaving::BeforeInit, .. } => world.departures().silent().into(),
+            _ => self.rank().into_iter().collect(),
+        }
+    }
+
+    /// The node that it is seen on, if it is of one.
+    pub fn node(&self, world: &World) -> Option<u32> {
+        match *self {
+            Self::NodeLost { node, .. } => Some(node),
+            _ => world.info().layout.node_of(self.rank()?),
+        }
+    }
+
     /// Whether one would add nothing to the other, in one world.
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
@@ -156,6 +174,14 @@ pub struct Case {
     pub symptom: Symptom,
     /// The worlds that were connected to it, itself included.
     pub connected: BTreeSet<WorldId>,
+    /// Who else may end for it, and the worlds that this meant then.
+    pub rule: OnFailure,
+    pub reach: BTreeSet<WorldId>,
+    /// Whether the other ranks have been told, and run on.
+    pub survived: bool,
+    pub seen: Time,
+    /// Whether it is of a program whose wrapper is the only task of the family's first step.
+    pub is_of_lone_program: bool,
     /// Whether other ranks were running, which may have crashed of it since.
     pub witnessed: bool,
 }

@@ -16,11 +16,12 @@ use crate::engine::binding::Width;
 use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
 use crate::engine::placement::Slots;
 use crate::model::{
-    Binding, Cpu, Exit, Proc, Programs, Protocol, Settings, Time, WorldId, WorldInfo,
+    Binding, Cpu, Exit, OnFailure, Proc, Programs, Protocol, Settings, Time, WorldId, WorldInfo,
 };
 use crate::wire::control::State;
-use crate::wire::link::{Down, LinkId, NodeId, Phase, Welcome};
+use crate::wire::link::{Deaths, Down, LinkId, NodeId, Phase, Welcome};
 use crate::wire::local::Origin;
+use bytes::Bytes;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,6 +45,9 @@ pub struct Description {
     pub spawn: Option<SpawnId>,
     /// Whether its parent waits for every rank to connect.
     pub awaited: bool,
+    /// Where it does that, if it is one of Open MPI.
+    pub port: Option<Bytes>,
+    pub on_failure: OnFailure,
     /// How its ranks are to be bound, and the GPUs that were chosen for each rank.
     pub width: Option<Width>,
     pub gpus: Vec<Vec<u32>>,
@@ -58,10 +62,23 @@ pub struct Arrival {
     pub cpus: Vec<Cpu>,
 }
 
+/// The latest program of a family's first world, if that has one task. Other worlds keep the default.
+#[derive(Clone, Copy, Default)]
+pub struct Program {
+    /// As in [`crate::wire::link::Up::Begins`].
+    pub number: u32,
+    pub wrapped: bool,
+    /// Whether it has been killed, and its wrapper spared.
+    pub is_killed: bool,
+}
+
 pub struct World {
     info: Arc<WorldInfo>,
     description: Description,
     parent: Option<WorldId>,
+    /// The number of the parent's program that spawned it.
+    pub spawned_by: u32,
+    program: Program,
     born: Time,
     life: Life,
     roster: Roster,
@@ -125,6 +142,8 @@ impl World {
         Self {
             parent: spawned.and_then(|programs| Some(programs.parent?.world)),
             life: spawned.map_or(Life::Running, |_| Life::Starting(info.layout.nodes())),
+            spawned_by: 0,
+            program: Program::default(),
             roster,
             bindings,
             info,
@@ -166,11 +185,15 @@ impl World {
             universe: settings.universe_size.unwrap_or(slots.total().max(self.info.layout.size())),
             apps: self.description.apps.clone(),
             spawned: self.description.spawned.clone(),
-            settings: settings.clone(),
+            settings: Settings { on_failure: self.description.on_failure, ..settings.clone() },
         };
         cx.tell_node(link, Down::Welcome(Box::new(welcome)));
         if self.is_watched() {
             cx.tell_node(link, Down::Watch);
+        }
+        if !self.departures.told().is_empty() {
+            let ranks = self.departures.told().iter().copied().collect();
+            cx.tell_node(link, Down::Dead(self.deaths(ranks)));
         }
         if cx.timers.is_paused() {
             cx.tell_node(link, Down::Pause(true));
@@ -288,6 +311,61 @@ impl World {
         self.start_watch(cx, watched);
     }
 
+    /// A rank's program has ended without finalizing, and its task runs on.
+    pub fn rank_interrupted(&mut self, cx: &mut Context, rank: u32, exit: Exit, epoch: u64) {
+        let watched = self.is_watched();
+        self.departures.interrupt(rank, exit, epoch);
+        self.start_watch(cx, watched);
+    }
+
+    pub fn program_begins(&mut self, number: u32, wrapped: bool) {
+        self.program = Program { number, wrapped, is_killed: false };
+    }
+
+    /// Kills its one program, unless that is through.
+    pub fn kill_program(&mut self, cx: &mut Context, lost: Option<Proc>) {
+        self.program.is_killed |= !self.roster.all_are_through() || self.departures.is_troubled();
+        if self.program.is_killed {
+            self.broadcast(cx, &Down::KillProgram { number: self.program.number, lost });
+        }
+    }
+
+    /// Notes that the survivors are told of these ranks. Absent if none of them is news.
+    pub fn declare_dead(&mut self, ranks: Vec<u32>) -> Option<Deaths> {
+        let ranks = self.departures.tell(ranks);
+        (!ranks.is_empty()).then(|| self.deaths(ranks))
+    }
+
+    pub fn deaths(&self, ranks: Vec<u32>) -> Deaths {
+        Deaths { world: self.id(), epoch: self.departures.epoch_of(&ranks), ranks }
+    }
+
+    /// Whether all its programs are through after a failure, and some task may run another.
+    pub fn can_restart(&self) -> bool {
+        let roster = &self.roster;
+        self.departures.is_troubled()
+            && self.is_live()
+            && roster.all_are_through()
+            && roster.any_is_joined()
+    }
+
+    pub fn restart(&mut self, cx: &mut Context) {
+        self.departures.restart();
+        (self.program.is_killed, self.signalled) = (false, None);
+        let dead = self.departures.told().iter().copied().collect();
+        self.broadcast(cx, &Down::Afresh { dead });
+    }
+
+    /// Whether it has run on without some nodes, and all the others have ended since.
+    pub fn has_only_lost_nodes(&self) -> bool {
+        let roster = &self.roster;
+        self.is_live()
+            && !self.departures.told().is_empty()
+            && roster.all_have_joined()
+            && !roster.any_is_joined()
+            && roster.losses().next().is_some()
+    }
+
     /// Once a rank has ended in a world that uses a protocol, its nodes report ranks that wait.
     pub fn is_watched(&self) -> bool {
         self.protocol.is_some() && self.departures.ranks().len() > 0
@@ -387,7 +465,7 @@ impl World {
         self.departures = Departures::default();
         self.roster.close(cx, slots);
         self.bindings.release_all(slots);
-        for timer in [Timer::Linger, Timer::Vanished, Timer::Reaction] {
+        for timer in [Timer::Linger, Timer::Vanished, Timer::Remains, Timer::Reaction] {
             cx.timers.cancel(timer(self.id()));
         }
     }
@@ -406,6 +484,21 @@ impl World {
 
     pub fn parent(&self) -> Option<WorldId> {
         self.parent
+    }
+
+    pub fn program(&self) -> Program {
+        self.program
+    }
+
+    /// Whether it is a family's first world, and its only task has started the program.
+    pub fn runs_lone_program(&self) -> bool {
+        self.program.wrapped
+    }
+
+    /// Whether that task has not ended.
+    pub fn has_wrapper(&self) -> bool {
+        let task_runs = self.departures.exit(0).is_none() || self.departures.is_interrupted(0);
+        self.runs_lone_program() && self.is_live() && task_runs
     }
 
     pub fn born(&self) -> Time {
@@ -465,6 +558,11 @@ impl World {
         matches!(self.life, Life::Killed(_) | Life::Exited { was: Before::Killed, .. })
     }
 
+    /// Whether it has been killed, or its one program has.
+    pub fn is_doomed(&self) -> bool {
+        self.is_killed() || self.program.is_killed
+    }
+
     fn has_exited(&self) -> bool {
         matches!(self.life, Life::Exited { .. } | Life::Ended)
     }
@@ -484,7 +582,7 @@ impl World {
     /// Whether it has ranks that may be waiting for another's.
     pub fn needs_others(&self) -> bool {
         let communicates = self.protocol.is_some() || self.description.awaited;
-        communicates && !self.is_killed() && !self.roster.all_are_through()
+        communicates && !self.is_doomed() && !self.roster.all_are_through()
     }
 
     pub fn host(&self, node: u32) -> String {

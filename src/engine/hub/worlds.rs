@@ -37,7 +37,9 @@ impl Worlds {
         self.root
     }
 
-    pub fn add(&mut self, world: World) {
+    pub fn add(&mut self, mut world: World) {
+        let parent = world.parent().and_then(|id| self.get(id));
+        world.spawned_by = parent.map_or(0, |parent| parent.program().number);
         self.own.insert(world.id(), world);
     }
 
@@ -150,6 +152,15 @@ impl Worlds {
     /// `top` and its descendants, as far as they have not ended.
     pub fn subtree(&self, top: WorldId) -> Vec<WorldId> {
         self.select(|world| !world.has_ended() && self.is_within(world.id(), top))
+    }
+
+    /// [`Worlds::subtree`], without what earlier programs of the same task have spawned.
+    pub fn offspring(&self, top: WorldId) -> Vec<WorldId> {
+        let program = self.get(top).map_or(0, |world| world.program().number);
+        let is_earlier = |world: &World| world.parent() == Some(top) && world.spawned_by != program;
+        let (earlier, mut worlds) = (self.select(is_earlier), self.subtree(top));
+        worlds.retain(|&id| !earlier.iter().any(|&child| self.is_within(id, child)));
+        worlds
     }
 
     pub fn neighbours(&self, id: WorldId) -> Vec<WorldId> {

@@ -19,7 +19,15 @@ pub enum Timer {
     HangUp(u32),
     /// slurmstepd has not said how a rank ended.
     Status(u32),
+    /// A wrapper has outlived its program, whose status is unknown.
+    Wrapper(u32),
+    /// See whether a wrapped program has ended.
+    Vigil(u32),
+    /// A task's next program stops waiting for the other ranks.
+    Turn(u32),
     Kill,
+    /// With the program's number.
+    KillProgram(u32),
     /// See whether the ranks have stopped.
     Look,
     /// SIGTSTP was not followed by a stop.

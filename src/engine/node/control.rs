@@ -15,7 +15,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 const STOP_TIME: Duration = Duration::from_secs(5);
 
 /// How long PMIx clients have to act on the news of a lost peer.
-const EVENT_TIME: Duration = Duration::from_millis(500);
+pub const EVENT_TIME: Duration = Duration::from_millis(500);
 
 /// Slurm stops a step two seconds after SIGTSTP. A server that is still running this long after
 /// was only sent the signal, as by `scancel`.

@@ -2,7 +2,7 @@
 
 use crate::model::gpu_variables::StepGpus;
 use crate::model::{
-    Binding, Cpu, Exit, Failure, Key, Proc, Program, Reply, Request, WorldId, WorldInfo,
+    Binding, Cpu, Exit, Failure, Key, Notice, Proc, Program, Reply, Request, WorldId, WorldInfo,
 };
 use crate::wire::link::{LinkEnd, LinkId, Message, Note, Task};
 use crate::wire::local::HubContact;
@@ -41,6 +41,15 @@ pub enum Event<T> {
     Closed(LinkId, LinkEnd),
     /// A rank's task has come, bound to these CPUs, and waits for [`Action::Release`].
     Task(u32, Binding),
+    /// Another process speaks for a rank from now on, once it has had [`Action::Admit`].
+    Begins {
+        rank: u32,
+        /// Whether it is not the task itself, and whether its end will then be told unasked.
+        wrapped: bool,
+        is_watched: bool,
+    },
+    /// A wrapped program has ended, after its last request.
+    ProgramEnded(u32, Option<Exit>),
     Request(T, Request),
     UnknownCommand(T, String),
     /// A rank has sent more, and stopped inside a message or between two.
@@ -117,6 +126,12 @@ pub enum Action<T> {
     Ignore(u32),
     /// See whether a task is still there.
     Probe(u32),
+    /// Likewise its wrapped program, for [`Event::ProgramEnded`].
+    ProbeProgram(u32),
+    /// Let a rank's new program reach libpmix.
+    Admit(u32),
+    /// Forget all that the ranks' earlier programs have said.
+    Reset,
 
     /// Load libpmix if need be, and pass it the clients that wait.
     ServePmix,
@@ -127,6 +142,10 @@ pub enum Action<T> {
     Forget(WorldId),
     /// Tell PMIx clients that a peer has failed.
     ReportLost(Proc),
+    /// Have libpmix wait no more for a local rank, which is dead.
+    Exclude(u32),
+    /// Raise another node's event in the local ranks.
+    Raise(Notice),
 
     /// Signal the tasks alone.
     Signal(i32),
@@ -135,6 +154,8 @@ pub enum Action<T> {
     /// Stop those of them that still run.
     Halt,
     Kill,
+    /// Kill a wrapped program and its subprocesses.
+    KillProgram(u32),
     Survey,
     Examine(u64),
 

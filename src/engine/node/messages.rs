@@ -19,6 +19,8 @@ impl<T: Asker> Node<T> {
                     self.lose_hub("the hub has turned this node away".into());
                 }
             }
+            Message::Down(Down::KillProgram { number, lost }) => self.kill_program(number, lost),
+            Message::Down(Down::Notice(notice)) => self.cx.act(Action::Raise(notice)),
             Message::Down(Down::Pause(held)) => self.control.hold(&mut self.cx, held),
             Message::Down(Down::Order { sequence, order }) => self.obey(sequence, order),
             Message::Located(node, place) => {

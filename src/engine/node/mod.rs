@@ -7,6 +7,7 @@ mod context;
 mod control;
 mod interface;
 mod messages;
+mod programs;
 mod ranks;
 mod service;
 mod tasks;
@@ -20,6 +21,7 @@ use crate::model::{Binding, Exit, Proc, Reply, Time, Trace, WorldInfo, limits};
 use crate::wire::link::{Down, Edge, LinkId, Message, Up, Welcome};
 use context::{Context, Timer};
 use control::Control;
+use programs::Programs;
 use service::Service;
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -34,6 +36,7 @@ pub struct Node<T> {
     setup: Setup,
     state: State<T>,
     tasks: Tasks,
+    programs: Programs<T>,
     /// How the tasks are bound that the hub has not been told of.
     unreported: Vec<(u32, Binding)>,
     control: Control,
@@ -59,6 +62,7 @@ impl<T: Asker> Node<T> {
         Self {
             state: State::Dialling(Dialler::default(), Vec::new()),
             tasks: Tasks::new(&mut cx, setup.tasks, setup.orderly),
+            programs: Programs::default(),
             unreported: Vec::new(),
             control: Control::default(),
             spoken: false,
@@ -80,6 +84,7 @@ impl<T: Asker> Node<T> {
         while let Some(timer) = self.cx.timers.expire() {
             self.timer(timer);
         }
+        self.admit_programs();
         self.check_end();
     }
 
@@ -102,6 +107,7 @@ impl<T: Asker> Node<T> {
             }
             (_, event) => self.take(event),
         }
+        self.admit_programs();
         self.check_end();
     }
 
@@ -132,6 +138,10 @@ impl<T: Asker> Node<T> {
             Event::Closed(LinkId::HUB, end) => self.hub_closed(&end),
             Event::Closed(link, end) => self.serve(|service| service.link_closed(link, end)),
             Event::Task(rank, binding) => self.task_came(rank, binding),
+            Event::Begins { rank, wrapped, is_watched } => {
+                self.program_begins(rank, wrapped, is_watched)
+            }
+            Event::ProgramEnded(rank, exit) => self.program_ended(rank, exit),
             Event::Request(asker, request) => self.request(asker, request),
             Event::UnknownCommand(asker, command) => self.unknown_command(asker, &command),
             Event::Progress { rank, mid_message } => self.progress(rank, mid_message),
@@ -171,7 +181,11 @@ impl<T: Asker> Node<T> {
             }
             Timer::HangUp(rank) => self.cx.act(Action::Probe(rank)),
             Timer::Status(rank) => self.died(rank, Some(Exit::Unknown)),
+            Timer::Wrapper(rank) => self.program_ended(rank, Some(Exit::Unknown)),
+            Timer::Vigil(rank) => self.look_for_program(rank),
+            Timer::Turn(_) => {}
             Timer::Kill => self.control.kill(&mut self.cx),
+            Timer::KillProgram(number) => self.kill_program_now(number),
             Timer::Look => self.cx.act(Action::Survey),
             Timer::Thaw => self.control.freeze(&mut self.cx, false),
         }

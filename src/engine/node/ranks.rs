@@ -37,6 +37,10 @@ impl<T: Asker> Node<T> {
     }
 
     pub(super) fn request(&mut self, asker: T, request: Request) {
+        let Some((asker, request)) = self.programs.unless_held(asker.rank(), (asker, request))
+        else {
+            return;
+        };
         self.spoken = true;
         self.refuse_if_alone();
         // A container may have cut a rank off from saying that it runs.
@@ -101,6 +105,9 @@ impl<T: Asker> Node<T> {
     }
 
     pub(super) fn outlived_its_connection(&mut self, rank: u32) {
+        if self.programs.is_wrapped(rank) {
+            return self.serve(|service| service.interrupted(rank, Exit::Unknown));
+        }
         self.serve(|service| {
             if service.phase(rank) == Some(Phase::Active) {
                 service.gone(rank, Exit::Unknown);
@@ -150,7 +157,13 @@ impl<T: Asker> Node<T> {
         } else if !self.control.is_killing() {
             self.fail(format!("{} {exit} before it could run the program", self.name(rank)));
         }
+        // The status of a wrapper says little of a program that has ended unseen.
+        let exit = match exit {
+            Exit::Code(code) if self.cx.timers.is_set(Timer::Wrapper(rank)) => Exit::Wrapped(code),
+            exit => exit,
+        };
         self.serve(|service| service.gone(rank, exit));
+        self.program_ended(rank, Some(exit));
     }
 
     pub(super) fn give_program(&mut self, rank: u32) {

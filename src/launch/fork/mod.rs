@@ -97,7 +97,12 @@ impl Launcher for ForkLauncher {
             environment: heritable.chain(variables).collect(),
             output,
         };
-        let wanted = Box::new(Wanted { spawn, component: launch.component, part });
+        let wanted = Box::new(Wanted {
+            spawn,
+            component: launch.component,
+            continues: launch.continues,
+            part,
+        });
         match self.start_keepers() {
             Ok(keepers) => keepers.post(Event::Start(wanted)),
             Err(complaints) => {

@@ -66,6 +66,9 @@ impl Plan {
         argv.extend(template.family.map(|step| format!("{FAMILY_MARK}{step}").into()));
         argv.extend(fixed.map(OsString::from));
         argv.push("--open-mode=append".into());
+        if launch.continues {
+            argv.extend(["--no-kill", "--kill-on-bad-exit=0", "--wait=0"].map(OsString::from));
+        }
         argv.push(format!("--jobid={}", template.job).into());
         argv.extend(launch.component.map(|index| format!("--het-group={index}").into()));
         argv.push(format!("--job-name={}", launch.name).into());

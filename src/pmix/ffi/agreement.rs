@@ -46,6 +46,7 @@ fn claims() -> Vec<String> {
     claims.extend(fields!(pmix_server_module_t: client_connected, client_finalized, abort));
     claims.extend(fields!(pmix_server_module_t: fence_nb, direct_modex, publish, lookup));
     claims.extend(fields!(pmix_server_module_t: unpublish, spawn, connect, disconnect, log, group));
+    claims.extend(fields!(pmix_server_module_t: notify_event));
     claims
 }
 

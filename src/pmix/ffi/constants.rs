@@ -78,7 +78,10 @@ constants! {
     // How long a name is published, and how far an event goes.
     u8 {
         PMIX_PERSIST_FIRST_READ = 1,
+        PMIX_RANGE_RM = 1,
         PMIX_RANGE_LOCAL = 2,
+        PMIX_RANGE_NAMESPACE = 3,
+        PMIX_RANGE_PROC_LOCAL = 7,
     }
     // The lengths of names, without their NUL.
     usize {
@@ -99,6 +102,7 @@ constants! {
         PMIX_COLLECT_DATA = c"pmix.collect",
         PMIX_CPUSET = c"pmix.cpuset",
         PMIX_EVENT_AFFECTED_PROC = c"pmix.evproc",
+        PMIX_EVENT_DO_NOT_CACHE = c"pmix.evnocache",
         PMIX_EVENT_NON_DEFAULT = c"pmix.evnondef",
         PMIX_GLOBAL_RANK = c"pmix.grank",
         PMIX_GROUP_ASSIGN_CONTEXT_ID = c"pmix.grp.actxid",

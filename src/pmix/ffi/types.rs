@@ -163,7 +163,9 @@ pub struct pmix_server_module_t {
     pub spawn: function!((Procs, Infos, usize, *const pmix_app_t, usize, Spawned, Context) -> Status),
     pub connect: function!((Procs, usize, Infos, usize, Done, Context) -> Status),
     pub disconnect: function!((Procs, usize, Infos, usize, Done, Context) -> Status),
-    pub before_log: [Unused; 6],
+    pub before_notify: [Unused; 3],
+    pub notify_event: function!((Status, Procs, pmix_data_range_t, MutInfos, usize, Done, Context) -> Status),
+    pub before_log: [Unused; 2],
     pub log: function!((Procs, Infos, usize, Infos, usize, Done, Context)),
     pub before_group: [Unused; 7],
     pub group: function!(

@@ -4,6 +4,7 @@
 
 mod client;
 mod collectives;
+mod events;
 mod log;
 mod modex;
 mod names;
@@ -47,6 +48,7 @@ pub fn module() -> Module {
         spawn: Some(spawn::spawn),
         connect: Some(collectives::connect),
         disconnect: Some(collectives::disconnect),
+        notify_event: Some(events::notify),
         log: Some(log::log),
         group: Some(collectives::group),
         ..Default::default()

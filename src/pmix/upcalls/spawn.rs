@@ -10,7 +10,8 @@ use bytes::Bytes;
 use std::ffi::{CStr, c_void};
 
 /// MPI's info keys, and the PMIx keys that libraries turn them into.
-const INFO_KEYS: [(&str, &[&CStr]); 8] = [
+const INFO_KEYS: [(&str, &[&CStr]); 9] = [
+    ("on_failure", &[c"on_failure"]),
     ("host", &[PMIX_HOST, PMIX_ADD_HOST, c"host", c"hosts"]),
     ("hostfile", &[PMIX_HOSTFILE, PMIX_ADD_HOSTFILE, c"hostfile"]),
     ("wdir", &[PMIX_WDIR, c"wdir"]),

@@ -9,6 +9,7 @@ import pytest
 
 CACHE = Path(os.environ.get("BROOD_TEST_CACHE", f"/var/tmp/brood-cache-{os.geteuid()}"))
 SOURCES = Path(__file__).resolve().parent.parent / "programs"
+EXAMPLES = SOURCES.parents[2] / "examples"
 PYTHON = "/usr/bin/python3"
 
 MPIS = ("mpich5", "mpich4", "mpich40", "ompi4", "ompi41", "ompi5", "intel")
@@ -66,12 +67,14 @@ class Programs:
             shutil.copyfile(script, home / "plain" / script.name)
 
     def build(self, name: str, mpi: str) -> Path:
-        """Compiles programs/NAME.c, unless that is done."""
+        """Compiles programs/NAME.c, or else the example of that name, unless that is done."""
         program = self.home / mpi / name
         if not program.exists():
             program.parent.mkdir(exist_ok=True)
             compiler, *flags = _compiler(mpi)
-            command = [compiler, "-O1", "-Wall", "-Werror", "-pthread", "-o", str(program), f"{SOURCES}/{name}.c"]
+            source = SOURCES / f"{name}.c"
+            source = source if source.exists() else EXAMPLES / source.name
+            command = [compiler, "-O1", "-Wall", "-Werror", "-pthread", "-o", str(program), str(source)]
             done = subprocess.run(command + flags, capture_output=True, text=True, check=False)
             if done.returncode:
                 pytest.fail(f"{name}.c does not compile for {mpi} (run `make setup-test`?):\n{done.stderr}", False)

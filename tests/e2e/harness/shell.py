@@ -64,6 +64,13 @@ class Result:
         for pattern in patterns:
             assert re.search(pattern, self.complaints[0]), f"{pattern!r} is not in {self.complaints[0]!r}"
 
+    def complained_in_turn(self, *patterns: str) -> None:
+        """There is one `brood:` line for each regular expression, in their order."""
+        __tracebackhide__ = True
+        assert len(self.complaints) == len(patterns), f"wanted {len(patterns)} brood: lines, got {self.complaints}"
+        for pattern, line in zip(patterns, self.complaints, strict=True):
+            assert re.search(pattern, line), f"{pattern!r} is not in {line!r}"
+
 
 class Running:
     """A snippet that has been started. Its output goes to files, so a stray child cannot hold up `wait`."""

@@ -247,6 +247,12 @@ impl Sim {
             | Action::Introduce(_)
             | Action::Forget(_)
             | Action::ReportLost(_)
+            | Action::ProbeProgram(_)
+            | Action::Admit(_)
+            | Action::Reset
+            | Action::Exclude(_)
+            | Action::Raise(_)
+            | Action::KillProgram(_)
             | Action::ReleaseStepd => {}
         }
     }

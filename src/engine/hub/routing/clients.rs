@@ -1,8 +1,9 @@
 //! What the command line asks.
 
 use super::Hub;
+use super::endings::Killing;
 use crate::engine::hub::diagnosis::KILLED;
-use crate::model::WorldId;
+use crate::model::{OnFailure, WorldId};
 use crate::wire::control::{Answer, Query, Verb};
 use crate::wire::link::{LinkId, Message, Order};
 use std::collections::BTreeSet;
@@ -42,13 +43,24 @@ impl Hub {
     /// The user needs a line only if more ends than was asked for.
     fn terminate(&mut self, top: WorldId) {
         let asked: BTreeSet<_> = self.worlds.subtree(top).into_iter().chain([top]).collect();
-        let victims: BTreeSet<_> =
-            asked.iter().flat_map(|&id| self.worlds.connected_to(id)).collect();
-        let line =
+        let is_bound = |id: &&WorldId| {
+            self.worlds
+                .get(**id)
+                .is_none_or(|world| world.description().on_failure == OnFailure::Family)
+        };
+        let bound = asked.iter().filter(is_bound).flat_map(|&id| self.worlds.connected_to(id));
+        let victims: BTreeSet<_> = bound.chain(asked.iter().copied()).collect();
+        let connected = asked.iter().flat_map(|&id| self.worlds.connected_to(id)).collect();
+        let reason =
             format!("step {top} was terminated on request, so the steps connected to it end too");
-        self.kill_all(&victims, None, &line, KILLED);
+        let spares_wrapper = top != self.worlds.root();
+        self.kill_all(
+            &victims,
+            Killing { lost: None, reason: &reason, status: KILLED, spares_wrapper },
+        );
+        self.announce_victims(&victims, &connected);
         if victims != asked {
-            self.account.say(&mut self.cx, line);
+            self.account.say(&mut self.cx, reason);
         }
     }
 

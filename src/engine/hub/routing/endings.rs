@@ -16,6 +16,16 @@ use std::collections::BTreeSet;
 /// The status of a shell that cannot run a program.
 const NOT_STARTED: u8 = 127;
 
+pub struct Killing<'a> {
+    /// The rank that PMIx clients hear of first.
+    pub lost: Option<Proc>,
+    /// For other hubs.
+    pub reason: &'a str,
+    pub status: u8,
+    /// Whether only the program ends, in a step whose one task has started that.
+    pub spares_wrapper: bool,
+}
+
 impl Hub {
     /// Acts on the failures that are due, and closes the books of each world that is over.
     pub(super) fn end_worlds(&mut self) {
@@ -34,7 +44,9 @@ impl Hub {
                 self.conclude(id);
             }
         }
+        self.restart_worlds();
         self.worlds.prune(|id| self.spawns.parents().any(|parent| parent == id));
+        self.watch_remains();
     }
 
     /// Finds what only a world's end shows: that it never started, or that it was cancelled while
@@ -58,8 +70,9 @@ impl Hub {
     }
 
     fn carry_out(&mut self, decision: Decision) {
-        let Decision { world: id, cause, victims, lost, line, status, outlived, doubtful } =
+        let Decision { world: id, cause, victims, lost, line, status, outlived, doubtful, .. } =
             decision;
+        let Decision { connected, spares_wrapper, survived, .. } = decision;
         let Some(world) = self.worlds.get(id) else { return };
         let is_root = id == self.worlds.root();
         if world.is_unstarted() && !victims.is_empty() {
@@ -91,9 +104,14 @@ impl Hub {
             self.account.note_status(if status > 1 { status } else { KILLED }, true);
         }
         if victims.is_empty() {
-            self.account.note_status(status, !is_root);
+            self.account.note_status(status, !is_root || survived && line.is_some());
         } else {
-            self.kill_all(&victims, lost, line.as_deref().unwrap_or_default(), status.max(1));
+            let reason = line.as_deref().unwrap_or_default();
+            self.kill_all(
+                &victims,
+                Killing { lost, reason, status: status.max(1), spares_wrapper },
+            );
+            self.announce_victims(&victims, &connected);
         }
         let reaction =
             self.cx.timers.is_set(Timer::Reaction(id)) && diagnosis::could_be_reaction(&cause);
@@ -109,20 +127,21 @@ impl Hub {
         }
     }
 
-    /// Kills worlds of any hub. Other hubs are told the `reason`.
-    pub(super) fn kill_all(
-        &mut self,
-        victims: &BTreeSet<WorldId>,
-        lost: Option<Proc>,
-        reason: &str,
-        status: u8,
-    ) {
+    /// Kills worlds of any hub.
+    pub(super) fn kill_all(&mut self, victims: &BTreeSet<WorldId>, killing: Killing) {
+        let Killing { lost, reason, status, spares_wrapper } = killing;
         self.account.note_status(status, true);
         for &id in victims {
             if id == self.worlds.root() && self.worlds.get(id).is_some_and(|root| root.is_live()) {
                 self.account.disregard_own_status();
             }
-            self.kill(id, lost);
+            match self.worlds.get_mut(id).filter(|world| spares_wrapper && world.has_wrapper()) {
+                Some(world) => {
+                    world.kill_program(&mut self.cx, lost);
+                    self.spawns.cancel_all_of(&mut self.cx, &mut self.slots, id);
+                }
+                None => self.kill(id, lost),
+            }
             if let Some(hub) = self.worlds.foreign_hub(id) {
                 let failure = Mesh::Fail { world: id, reason: reason.into(), status };
                 self.mesh.tell(&mut self.cx, hub, failure);
@@ -142,7 +161,7 @@ impl Hub {
         let connected = live.into_iter().flat_map(|id| self.worlds.connected_to(id));
         let victims: BTreeSet<_> = connected.chain(self.spawns.parents()).collect();
         if !victims.is_empty() {
-            self.kill_all(&victims, None, reason, status);
+            self.kill_all(&victims, Killing { lost: None, reason, status, spares_wrapper: false });
         }
         !victims.is_empty()
     }
@@ -159,6 +178,7 @@ impl Hub {
     }
 
     fn conclude(&mut self, id: WorldId) {
+        self.trust_hosts_of(id);
         let Some(world) = self.worlds.get_mut(id) else { return };
         let (cx, slots) = (&mut self.cx, &mut self.slots);
         let spawn = world.description().spawn;

@@ -1,9 +1,11 @@
 //! What the hubs of the job's other steps report.
 
 use super::Hub;
+use super::endings::Killing;
 use crate::engine::hub::diagnosis::KILLED;
-use crate::model::WorldId;
-use crate::wire::link::{LinkId, Mesh};
+use crate::engine::hub::world::World;
+use crate::model::{OnFailure, WorldId};
+use crate::wire::link::{Deaths, LinkId, Mesh};
 
 impl Hub {
     pub(super) fn hub_reports(&mut self, link: LinkId, message: Mesh) {
@@ -35,6 +37,8 @@ impl Hub {
             }
             Mesh::Connect { worlds, on } => self.worlds.set_connected(worlds, on),
             Mesh::Fail { world, reason, status } => self.fail_with_peer(world, &reason, status),
+            Mesh::Dead(deaths, audience) => self.hear_of(&deaths, &audience),
+            Mesh::Notice(notice) => self.relay(&notice, None),
         }
     }
 
@@ -50,11 +54,16 @@ impl Hub {
         }
     }
 
-    /// A world of another hub, to which `id` is connected, has failed.
+    /// A world of another hub, to which `id` is connected, has failed. The two end together only if
+    /// both are set to.
     fn fail_with_peer(&mut self, id: WorldId, reason: &str, status: u8) {
-        if self.worlds.get(id).is_some_and(|world| world.needs_others()) {
+        let is_bound = |world: &World| world.description().on_failure == OnFailure::Family;
+        if self.worlds.get(id).is_some_and(|world| world.needs_others() && is_bound(world)) {
             let line = format!("step {id} ends with a step that it is connected to: {reason}");
-            self.kill_all(&self.worlds.connected_to(id), None, &line, status);
+            let killing = Killing { lost: None, reason: &line, status, spares_wrapper: true };
+            let victims = self.worlds.connected_to(id);
+            self.kill_all(&victims, killing);
+            self.announce_victims(&victims, &victims);
             self.account.say(&mut self.cx, line);
         }
     }
@@ -63,10 +72,13 @@ impl Hub {
         let Some(hub) = self.mesh.link_closed(link) else { return };
         for id in self.worlds.of_hub(hub) {
             let worlds = &self.worlds;
-            for own in worlds.select(|world| worlds.neighbours(world.id()).contains(&id)) {
+            let ranks = worlds.describe(id).map_or(0, |info| info.layout.size());
+            let connected = worlds.select(|world| worlds.neighbours(world.id()).contains(&id));
+            for &own in &connected {
                 self.worlds.set_connected([own, id], false);
                 self.fail_with_peer(own, &format!("the srun of step {id} is gone"), KILLED);
             }
+            self.hear_of(&Deaths { world: id, ranks: (0..ranks).collect(), epoch: 0 }, &connected);
             self.retire(id);
         }
     }

@@ -7,6 +7,7 @@ mod launcher;
 mod nodes;
 mod requests;
 mod signals;
+mod survivors;
 
 use super::account::Account;
 use super::addresses::Addresses;
@@ -56,10 +57,12 @@ pub struct Hub {
 impl Hub {
     pub fn new(setup: Setup) -> Self {
         let Setup { id, layout, description, slots, descriptors, settings, key } = setup;
+        let description = Description { on_failure: settings.on_failure, ..description };
         let rules = Rules {
             timeout: Some(settings.spawn_timeout),
             oversubscribe: settings.oversubscribe,
             trace: settings.trace != Trace::Off,
+            on_failure: settings.on_failure,
             descriptors,
         };
         let mut hub = Self {
@@ -185,6 +188,9 @@ impl Hub {
             }
             Timer::Linger(id) => self.stop_listening(id),
             Timer::Vanished(id) => self.outlived_its_server(id),
+            Timer::Remains(id) if self.worlds.get(id).is_some_and(World::is_live) => {
+                self.kill(id, None)
+            }
             Timer::Spawn(id) => self.spawns.expire(cx, &mut self.slots, id),
             Timer::Stage(id) => {
                 self.spawns.stage_is_overdue(cx, (&mut self.job, &mut self.slots), id);
@@ -198,6 +204,7 @@ impl Hub {
             }
             // Their parts see that they no longer run.
             Timer::Pongs
+            | Timer::Remains(_)
             | Timer::Order(_)
             | Timer::Patience(_)
             | Timer::Inquest(_)
@@ -244,10 +251,6 @@ impl Hub {
         let info = Arc::new(WorldInfo { id, layout, key: self.key });
         self.mesh.tell_all(&mut self.cx, &link::Mesh::World(info.clone()));
         self.worlds.add(World::new(info, description, &mut self.slots, self.cx.now()));
-    }
-
-    fn note(&mut self, id: WorldId, symptom: Symptom) {
-        self.failures.note(&mut self.cx, (&self.worlds, &mut self.job), id, symptom);
     }
 
     /// Users' deadlines stand still, on every node, while any part of the family is suspended.

@@ -7,7 +7,7 @@ use crate::engine::hub::context::Timer;
 use crate::engine::hub::diagnosis;
 use crate::engine::hub::mesh::Deferred;
 use crate::engine::hub::roster::{Loss, Usage};
-use crate::engine::hub::symptom::Symptom;
+use crate::engine::hub::symptom::{Symptom, Waiter};
 use crate::engine::hub::world::{Arrival, World};
 use crate::model::{Exit, Proc, WorldId};
 use crate::wire::link::{Down, LinkEnd, LinkId, NodeId, Phase, Up};
@@ -53,6 +53,7 @@ impl Hub {
         world.join(&mut self.cx, (&self.settings, &mut self.slots), arrival).then_some(())?;
         if let Some(host) = world.roster().host(id.node) {
             self.slots.alias(host, hostname);
+            self.slots.set_doubted(host, false);
         }
         for seeker in world.take_seekers(id.node) {
             self.locate(seeker, id);
@@ -87,6 +88,18 @@ impl Hub {
             Up::Gone { rank, exit, phase, epoch } => {
                 self.rank_ended(from, rank, (exit, phase, epoch));
                 self.check_waiting(id);
+            }
+            Up::Begins { rank, number, wrapped } => {
+                self.program_begins(Proc { world: id, rank }, number, wrapped);
+            }
+            Up::Interrupted { rank, exit, epoch } => {
+                world.rank_interrupted(cx, rank, exit, epoch);
+                self.review_exit(id, rank, exit, Phase::Active);
+                self.check_waiting(id);
+            }
+            Up::Missed { rank, kind } => {
+                let symptom = Symptom::missed(world, rank, Waiter::Collective(kind));
+                self.note(id, symptom);
             }
             Up::Waiting { epoch } => {
                 world.node_waits(epoch);
@@ -141,6 +154,10 @@ impl Hub {
         if let Some(world) = self.worlds.get_mut(id) {
             world.rank_ended(&mut self.cx, &mut self.slots, (from.node, rank), ending);
         }
+        self.review_exit(id, rank, exit, phase);
+    }
+
+    fn review_exit(&mut self, id: WorldId, rank: u32, exit: Exit, phase: Phase) {
         let Some(world) = self.worlds.get(id).filter(|world| !world.is_killed()) else { return };
         if let Some(symptom) = Symptom::of_exit(&self.worlds, world, rank, exit, phase) {
             return self.note(id, symptom);
@@ -167,7 +184,7 @@ impl Hub {
     }
 
     /// A world whose ranks have all finalized or ended is connected to no other.
-    fn node_is_through(&mut self, NodeId { world: id, node }: NodeId, epoch: u64) {
+    pub(super) fn node_is_through(&mut self, NodeId { world: id, node }: NodeId, epoch: u64) {
         let Some(world) = self.worlds.get_mut(id) else { return };
         world.node_is_through(node, epoch);
         if world.roster().all_are_through() {

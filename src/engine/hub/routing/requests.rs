@@ -9,7 +9,7 @@ use crate::engine::hub::directory::Lookup;
 use crate::engine::hub::mesh::Deferred;
 use crate::engine::hub::symptom::{Symptom, Waiter};
 use crate::model::{Collective, Failure, Lifetime, Reply, Request, WorldId, limits};
-use crate::wire::link::{LinkId, Part};
+use crate::wire::link::{LinkId, Mesh, Part};
 
 impl Hub {
     pub(super) fn asked(&mut self, requester: Requester, request: Request) {
@@ -47,7 +47,7 @@ impl Hub {
             return cx.reply(requester, Reply::Failed(Failure::Shutdown));
         };
         let reply = match request {
-            Request::Spawn(_) if world.is_killed() => Reply::Failed(Failure::Shutdown),
+            Request::Spawn(_) if world.is_doomed() => Reply::Failed(Failure::Shutdown),
             Request::Spawn(request) => {
                 let width = world.bindings().width(&self.slots, proc.rank);
                 self.spawns.submit(cx, (requester, Some(proc)), request, None, width);
@@ -85,10 +85,17 @@ impl Hub {
             }
             Request::Log { text, stdout } => {
                 // Ranks that are being killed only echo the reason.
-                if !world.is_killed() {
+                if !world.is_doomed() {
                     cx.act(Action::Print { text, stdout });
                 }
                 Reply::Done
+            }
+            Request::Notify(notice) => {
+                if !notice.is_for_own_world {
+                    self.mesh.tell_all(cx, &Mesh::Notice(notice.clone()));
+                }
+                self.relay(&notice, Some(requester.link));
+                return self.cx.reply(requester, Reply::Done);
             }
             _ => Reply::Failed(Failure::Unsupported),
         };
@@ -104,8 +111,9 @@ impl Hub {
         }
     }
 
-    /// All the worlds in a collective that cannot finish fail together.
+    /// The worlds in a collective that cannot finish count as connected.
     pub(super) fn collective_is_stuck(&mut self, what: &Collective, obstacle: Obstacle) {
+        let dead = if let Obstacle::Ended(proc) = obstacle { Some(proc.rank) } else { None };
         let mut own = what.members.keys().filter_map(|&id| self.worlds.get(id));
         let blamed = match obstacle {
             Obstacle::Ended(proc) => own.find(|world| world.id() == proc.world).map(|world| {
@@ -121,6 +129,13 @@ impl Hub {
         let Some((id, symptom)) = blamed else { return };
         for &other in what.members.keys() {
             self.mesh.connect(&mut self.cx, &mut self.worlds, [id, other], true);
+        }
+        // These worlds may not have been connected when its death was first told.
+        if let (Some(world), Some(rank)) = (self.worlds.get(id), dead)
+            && world.departures().told().contains(&rank)
+        {
+            let audience = what.members.keys().copied().collect();
+            return self.announce(&world.deaths(vec![rank]), &audience);
         }
         self.note(id, symptom);
     }

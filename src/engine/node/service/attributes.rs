@@ -1,7 +1,7 @@
 //! PMI's job attributes, and the node attributes of PMI-2, which a rank may wait for.
 
 use super::{Service, found};
-use crate::model::{Reply, limits, shown};
+use crate::model::{Failure, Reply, limits, ranges, shown};
 use crate::wire::link::Up;
 use bytes::Bytes;
 use std::collections::HashMap;
@@ -23,6 +23,14 @@ impl<T> Attributes<T> {
     pub fn waiting(&self) -> usize {
         self.readers.len()
     }
+
+    pub fn clear(&mut self) {
+        self.of_node.clear();
+    }
+
+    pub fn take_readers(&mut self) -> Vec<T> {
+        self.readers.drain(..).map(|(_, _, ticket)| ticket).collect()
+    }
 }
 
 impl<T> Service<T> {
@@ -38,6 +46,9 @@ impl<T> Service<T> {
         let text = match key {
             b"PMI_process_mapping" => {
                 self.welcome.world.layout.process_mapping(limits::PROCESS_MAPPING)?
+            }
+            b"PMI_dead_processes" => {
+                return Some(ranges(&Vec::from_iter(self.dead.of(self.id()))).into());
             }
             b"universeSize" => self.welcome.universe.to_string(),
             _ => return None,
@@ -71,15 +82,22 @@ impl<T> Service<T> {
         }
     }
 
-    /// Fails the world if ranks wait for an attribute, and the only others that could put it have
-    /// ended or wait in a fence.
+    /// Fails the world, or only the requests, if ranks wait for an attribute and the only others
+    /// that could put it have ended or wait in a fence.
     pub(super) fn check_readers(&mut self) {
         let Some((_, key, _)) = self.attributes.readers.first() else { return };
         let Some((gone, _)) = self.ranks.iter().find(|(_, state)| state.gone) else { return };
         let readers = self.attributes.readers.iter().map(|&(rank, ..)| rank);
         let blocked: Vec<_> =
             self.waits().into_iter().flat_map(|w| w.arrived).chain(readers).collect();
-        if self.ranks.iter().all(|(rank, state)| state.gone || blocked.contains(rank)) {
+        if !self.ranks.iter().all(|(rank, state)| state.gone || blocked.contains(rank)) {
+            return;
+        }
+        if self.continues() {
+            for ticket in self.attributes.take_readers() {
+                self.reply(ticket, Reply::Failed(Failure::Unreachable));
+            }
+        } else {
             let (step, key) = (self.id(), shown(key));
             self.tell(Up::Fail(format!(
                 "rank {gone} of step {step} ended while others wait for the node attribute {key}"

@@ -11,6 +11,7 @@ use crate::engine::tree::{self, Place};
 use crate::model::{Collective, Failure, Group, Kind, Proc, Ranks, Reply, Segment, Time};
 use crate::wire::link::{LinkEnd, LinkId, Message, NodeId, Part, Up, Wait, Welcome};
 use bytes::Bytes;
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
@@ -32,6 +33,9 @@ pub struct Collectives<T> {
     /// When and how the link to the parent ended, with a round on its way up. There is no link to
     /// a parent that has left.
     broken: Option<(Time, Option<LinkEnd>)>,
+    /// How many fresh starts the world has had, and the parts of nodes that have had the next.
+    restarts: u32,
+    early: Vec<(LinkId, Collective, u32, Part)>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -63,6 +67,8 @@ impl<T> Collectives<T> {
             watched: false,
             reported: None,
             broken: None,
+            restarts: 0,
+            early: Vec::new(),
         }
     }
 
@@ -133,6 +139,9 @@ impl<T> Service<T> {
         if !valid {
             return self.reply(ticket, Reply::Failed(Failure::BadRank));
         }
+        if self.dead.any_is_in(&what) {
+            return self.reply(ticket, Reply::Failed(Failure::Unreachable));
+        }
         let since = self.now;
         let ticket = self.collectives.tickets.push(ticket, timeout.map(|time| since + time));
         let source = rank.map_or(Source::Server, Source::Rank);
@@ -141,8 +150,57 @@ impl<T> Service<T> {
         self.check_readers();
     }
 
-    pub(super) fn gathered(&mut self, link: LinkId, what: Collective, node: u32, part: Part) {
-        self.arrive(what, Source::Child(node), part, Waiter::Child(link));
+    pub(super) fn gathered(
+        &mut self,
+        link: LinkId,
+        what: Collective,
+        (node, restarts): (u32, u32),
+        part: Part,
+    ) {
+        match restarts.cmp(&self.collectives.restarts) {
+            Ordering::Greater => self.collectives.early.push((link, what, node, part)),
+            Ordering::Equal if !self.dead.any_is_in(&what) => {
+                self.arrive(what, Source::Child(node), part, Waiter::Child(link));
+            }
+            // The hub tells its sender too.
+            _ => {}
+        }
+    }
+
+    /// Fails those that a dead rank is a member of. One that it has seen through is being released.
+    pub(super) fn abandon_collectives(&mut self) {
+        let (world, dead) = (self.id(), &self.dead);
+        let Collectives { gathering, sent, epoch, broken, .. } = &mut self.collectives;
+        let is_released = |what: &Collective| what.spans(world) && dead.epoch > Some(*epoch);
+        let mut waiters = gathering.abandon(|what, _| dead.any_is_in(what));
+        sent.retain(|what, rounds| {
+            let is_hopeless = dead.any_is_in(what) && !is_released(what);
+            if is_hopeless {
+                waiters
+                    .extend(rounds.drain(..).flatten().map(|(_, waiter)| (what.clone(), waiter)));
+            }
+            !is_hopeless
+        });
+        if !sent.keys().any(|what| what.spans(world)) {
+            *broken = None;
+        }
+        for (what, waiter) in waiters {
+            if let Waiter::Local { .. } = waiter {
+                self.answer(&what, waiter, Err(Failure::Unreachable));
+            }
+        }
+    }
+
+    pub(super) fn restart_collectives(&mut self) {
+        let Collectives { mut tickets, watched, restarts, early, .. } =
+            std::mem::replace(&mut self.collectives, Collectives::new(&self.welcome));
+        (self.collectives.watched, self.collectives.restarts) = (watched, restarts + 1);
+        for (_, ticket) in tickets.remove_where(|_| true) {
+            self.reply(ticket, Reply::Failed(Failure::Shutdown));
+        }
+        for (link, what, node, part) in early {
+            self.gathered(link, what, (node, restarts + 1), part);
+        }
     }
 
     fn arrive(&mut self, what: Collective, source: Source, part: Part, waiter: Waiter) {
@@ -187,7 +245,7 @@ impl<T> Service<T> {
             return self.finish(&what, round, Ok(gather::close(&what.kind, part)));
         }
         self.collectives.sent.entry(what.clone()).or_default().push_back(round);
-        let message = Message::Gather { what, node, part };
+        let message = Message::Gather { what, node, part, restarts: self.collectives.restarts };
         match self.tree_parent().filter(|_| spans) {
             Some(parent) => self.send_to(parent, message),
             None => self.send(LinkId::HUB, message),
@@ -220,6 +278,9 @@ impl<T> Service<T> {
             shares.into_iter().partition(|(waiter, _)| matches!(waiter, Waiter::Child(_)));
         for (waiter, outcome) in children.into_iter().chain(local) {
             self.answer(what, waiter, outcome);
+        }
+        if self.dead.epoch.is_some() {
+            self.abandon_collectives();
         }
         self.check_local_waits();
     }
@@ -302,14 +363,19 @@ impl<T> Service<T> {
         let deserter = endless().filter(|(what, ..)| !what.spans(world)).find_map(|(what, ..)| {
             let mut gone = self.ranks.iter().filter(|(_, state)| state.gone);
             let (rank, _) = gone.find(|&(&rank, _)| what.includes(Proc { world, rank }))?;
-            Some(format!("rank {rank} of step {world} ended while others wait in a {}", what.kind))
+            let kind = what.kind.clone();
+            Some(if self.continues() {
+                Up::Missed { rank: *rank, kind }
+            } else {
+                Up::Fail(format!("rank {rank} of step {world} ended while others wait in a {kind}"))
+            })
         });
         if reported != Some(epoch) && endless().any(|(what, ..)| what.spans(world)) {
             self.collectives.reported = Some(epoch);
             self.tell(Up::Waiting { epoch });
         }
-        if let Some(reason) = deserter {
-            self.tell(Up::Fail(reason));
+        if let Some(news) = deserter {
+            self.tell(news);
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod attributes;
 mod collectives;
+mod deaths;
 mod peers;
 
 use super::Action;
@@ -26,6 +27,9 @@ pub struct Service<T> {
     /// Whether the hub believes that a rank here is using a protocol, and that all are through.
     speaks: bool,
     settled: bool,
+    /// The highest number that a program of the local tasks has had.
+    program: u32,
+    dead: deaths::Dead,
     store: Store,
     attributes: attributes::Attributes<T>,
     collectives: collectives::Collectives<T>,
@@ -44,6 +48,8 @@ pub struct Service<T> {
 struct Rank {
     phase: Phase,
     gone: bool,
+    /// Whether only its program is gone, and not its task.
+    interrupted: bool,
 }
 
 struct Parked<T> {
@@ -55,17 +61,17 @@ struct Parked<T> {
 impl<T> Service<T> {
     pub fn new(welcome: Welcome) -> Self {
         let world = &welcome.world;
-        let mut store = Store::default();
-        for (key, value) in welcome.spawned.iter().flat_map(|spawned| &spawned.preput) {
-            store.preset(key.clone(), value.clone());
-        }
         let ranks = world.layout.ranks_on(welcome.node);
         Self {
             namespace: world.id.namespace().into(),
-            ranks: ranks.map(|rank| (rank, Rank { phase: Phase::Silent, gone: false })).collect(),
+            ranks: ranks
+                .map(|rank| (rank, Rank { phase: Phase::Silent, gone: false, interrupted: false }))
+                .collect(),
             speaks: false,
             settled: false,
-            store,
+            program: 1,
+            dead: deaths::Dead::default(),
+            store: deaths::new_store(&welcome),
             attributes: attributes::Attributes::default(),
             collectives: collectives::Collectives::new(&welcome),
             peers: peers::Peers::default(),
@@ -171,7 +177,8 @@ impl<T> Service<T> {
             | Request::Unpublish(_)
             | Request::Spawn(_)
             | Request::Attach { .. }
-            | Request::Log { .. } => return self.ask(None, rank, request, ticket),
+            | Request::Log { .. }
+            | Request::Notify(_) => return self.ask(None, rank, request, ticket),
         };
         self.reply(ticket, reply);
     }
@@ -179,7 +186,10 @@ impl<T> Service<T> {
     /// Takes a message from the hub or from another node.
     pub fn message(&mut self, link: LinkId, message: Message) {
         match message {
-            Message::Gather { what, node, part } => self.gathered(link, what, node, part),
+            Message::Gather { what, node, part, restarts } => {
+                self.gathered(link, what, (node, restarts), part)
+            }
+            Message::Program(number) => self.peers.note_program(link, number),
             Message::Release { what, outcome } => self.released(&what, outcome),
             Message::Modex(message) => self.modex(link, &message),
             Message::Located(node, address) => self.located(node, address),
@@ -198,23 +208,32 @@ impl<T> Service<T> {
             Message::Down(Down::Described(id, world)) => self.described(id, world),
             Message::Down(Down::Forget(id)) => self.forget(id),
             Message::Down(Down::Watch) => self.start_watching(),
+            Message::Down(Down::Dead(deaths)) => self.bury(deaths),
+            Message::Down(Down::Afresh { dead }) => self.start_afresh(dead),
             other => log::warn!("ignored a message that is not for a node: {other:?}"),
         }
     }
 
     /// A rank's process has ended, or will never speak again.
     pub fn gone(&mut self, rank: u32, exit: Exit) {
-        let Some(state) = self.ranks.get_mut(&rank).filter(|state| !state.gone) else { return };
-        state.gone = true;
-        let (phase, epoch) = (state.phase, self.collectives.epoch());
-        self.tell(Up::Gone { rank, exit, phase, epoch });
+        let has_task = |state: &&mut Rank| !state.gone || state.interrupted;
+        let Some(state) = self.ranks.get_mut(&rank).filter(has_task) else { return };
+        // The end of a task whose program has been told of is no further failure.
+        let phase = if state.interrupted { Phase::Finalized } else { state.phase };
+        (state.gone, state.interrupted) = (true, false);
+        self.tell(Up::Gone { rank, exit, phase, epoch: self.collectives.epoch() });
+        self.review_departure();
+    }
+
+    fn review_departure(&mut self) {
         self.check_local_waits();
         self.check_readers();
         self.check_settled();
     }
 
+    /// Absent for a rank that is gone.
     pub fn phase(&self, rank: u32) -> Option<Phase> {
-        self.ranks.get(&rank).map(|state| state.phase)
+        self.ranks.get(&rank).filter(|state| !state.gone).map(|state| state.phase)
     }
 
     /// The unfinished collectives, and the ranks that have not initialised.
@@ -327,6 +346,7 @@ impl<T> Service<T> {
         if id != self.id() && self.worlds.remove(&id).is_some() {
             // libpmix drops its open gets of a world that it forgets, and must not be answered then.
             self.fail_fetches_from(id);
+            self.dead.forget(id);
             self.actions.push_back(Action::Forget(id));
         }
     }

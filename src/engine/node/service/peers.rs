@@ -16,6 +16,16 @@ pub struct Peers {
     last_link: LinkId,
     /// For each local rank whose data libpmix has been asked for: who waits, with what number.
     wanted: BTreeMap<u32, BTreeMap<LinkId, u64>>,
+    /// The number of the program that each link asks for, unless that is the first.
+    programs: HashMap<LinkId, u32>,
+    /// The link, number and rank of each get for a program that has yet to begin here.
+    early: Vec<(LinkId, u64, u32)>,
+}
+
+impl Peers {
+    pub fn note_program(&mut self, link: LinkId, number: u32) {
+        self.programs.insert(link, number);
+    }
 }
 
 enum Route {
@@ -31,6 +41,8 @@ impl Default for Peers {
             dialled: HashMap::new(),
             last_link: LinkId::HUB,
             wanted: BTreeMap::new(),
+            programs: HashMap::new(),
+            early: Vec::new(),
         }
     }
 }
@@ -39,6 +51,8 @@ impl<T> Service<T> {
     /// A link other than the hub's has closed, or could not be opened.
     pub fn link_closed(&mut self, link: LinkId, end: LinkEnd) {
         self.peers.wanted.values_mut().for_each(|askers| _ = askers.remove(&link));
+        self.peers.programs.remove(&link);
+        self.peers.early.retain(|&(asker, ..)| asker != link);
         if let Some(node) = self.peers.dialled.remove(&link) {
             self.node_lost(node, Some(end));
         }
@@ -60,12 +74,25 @@ impl<T> Service<T> {
 
     /// libpmix is asked once, however long the rank takes and however many want its data.
     fn provide(&mut self, link: LinkId, sequence: u64, rank: u32) {
+        if self.peers.programs.get(&link).is_some_and(|&number| number > self.program) {
+            return self.peers.early.push((link, sequence, rank));
+        }
+        if self.dead.contains(Proc { world: self.id(), rank }) {
+            let reply = modex::reply(sequence, Err(Failure::Unreachable));
+            return self.send(link, Message::Modex(reply));
+        }
         if !self.peers.wanted.contains_key(&rank) {
             self.actions.push_back(Action::Provide(rank));
         }
         // A node asks again only after it has given up on its last request.
         if let Some(old) = self.peers.wanted.entry(rank).or_default().insert(link, sequence) {
             self.send(link, Message::Modex(modex::reply(old, Err(Failure::Timeout))));
+        }
+    }
+
+    pub(super) fn serve_early_gets(&mut self) {
+        for (link, sequence, rank) in std::mem::take(&mut self.peers.early) {
+            self.provide(link, sequence, rank);
         }
     }
 
@@ -101,12 +128,16 @@ impl<T> Service<T> {
 
     fn node_lost(&mut self, node: NodeId, end: Option<LinkEnd>) {
         self.peers.routes.remove(&node);
+        self.fail_requests_to(node);
+        self.tree_node_lost(node, end);
+    }
+
+    pub(super) fn fail_requests_to(&mut self, node: NodeId) {
         let answer = self.tracker.node_lost(node);
         self.answer_fetch(answer);
         for (_, (_, ticket)) in self.asked.remove_where(|(asked, _)| *asked == Some(node)) {
             self.reply(ticket, Reply::Failed(Failure::Unreachable));
         }
-        self.tree_node_lost(node, end);
     }
 
     pub(super) fn fail_fetches_from(&mut self, world: WorldId) {
@@ -123,9 +154,15 @@ impl<T> Service<T> {
         else {
             return self.reply(ticket, Reply::Failed(Failure::BadRank));
         };
+        if self.dead.contains(proc) {
+            return self.reply(ticket, Reply::Failed(Failure::Unreachable));
+        }
         let node = NodeId { world, node };
         let target = Target { namespace: world.namespace().into(), rank };
         if let Some(request) = self.tracker.get(target, node, ticket, self.now, timeout) {
+            if world == self.id() && self.program > 1 {
+                self.send_to(node, Message::Program(self.program));
+            }
             self.send_to(node, Message::Modex(request.message));
         }
     }
