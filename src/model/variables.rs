@@ -56,9 +56,7 @@ pub fn for_pmix(proc: Proc, port: u16, hostname: &str) -> Vec<(&'static str, Str
 /// discovering the hardware would take most of its start-up, for a topology that it shows no one.
 /// It would tell of a lost client only after a second. It also allocates for each key and message,
 /// which a larger cache in malloc speeds up.
-pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 7] = [
-    // Under Slurm, libpmix 4 would crash on an event that a rank raises for other nodes.
-    c"PMIX_MCA_prm=^slurm",
+pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 6] = [
     c"PMIX_MCA_pmix_event_caching_window=0",
     c"PMIX_MCA_psec=native",
     c"PMIX_MCA_gds=hash",

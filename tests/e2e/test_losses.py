@@ -139,3 +139,49 @@ def test_a_fault_at_a_random_moment_ends_the_job_with_its_one_line(sh, start, fa
     )
     done.complained(cause.format(rank=rank))
     assert done.status in {"crash": [139], "server": [1, 15]}.get(fault, [15, 137])
+
+
+# As above, but each rank carries on when a fence fails, until the test says that it is over.
+HARDY_FAMILY = """
+    name = f"{'child' if CHILD else 'parent'}{RANK}"
+    try:
+        pmi = connect(1)
+        pmi.fence()
+        assert name != "parent0" or pmi.spawn(Command(SELF, n=2, host="n1:1,n2:1"), PARENT_ROOT_PORT_NAME="port")
+        pmi.fence()
+        os.symlink(f"{os.getpid()} {os.getppid()} {os.environ['SLURM_STEP_ID']}", name)
+        while CHILD and pmi.call("barrier_in")["rc"] == "0":
+            time.sleep(0.01)
+        await_file("over")
+        pmi.finalize()
+        say(name)
+    except (EOFError, OSError):
+        time.sleep(300)
+"""
+
+
+@pytest.mark.parametrize("rule", ["world", "continue"])
+@pytest.mark.parametrize(
+    "start, fault",
+    [("step", fault) for fault in ("crash", "server", "cancel", "srun")]
+    + [("fork", "crash"), ("fork", "keeper"), ("run", "crash"), ("run", "server")],
+)
+def test_a_fault_in_a_child_at_a_random_moment_spares_whom_the_rule_says(sh, rule, start, fault):
+    draw = random.Random(f"{rule} {start} {fault}")
+    rank, (action, cause) = draw.randrange(2), FAULTS[fault]
+    sh.client(HARDY_FAMILY)
+    sh.allocate()
+    done = sh(
+        f"""
+        ulimit -c 0; BROOD_ON_FAILURE={rule} {STARTS[start]} ./client 2>errors &
+        soon test -L child0 -a -L child1
+        read -r rank stepd step <<<"$(readlink child{rank})"
+        sleep {draw.expovariate(30):.3f}; {action}
+        soon grep -q ^brood: errors
+        touch over; exits failure wait $!; cat errors >&2
+        """,
+        timeout=40,
+    )
+    done.complained(cause.format(rank=rank))
+    sibling = [f"child{1 - rank}"] * (rule == "continue" and fault not in ("cancel", "srun"))
+    assert sorted(done.lines) == [*sibling, "parent0", "parent1"]
