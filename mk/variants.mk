@@ -11,7 +11,7 @@ test-stock: setup-test test-install
 
 test-old-kernel: setup-test test-install
 	$(CC) -Wall -Werror -o '$(CACHE)/old_kernel' tests/e2e/programs/old_kernel.c
-	'$(CACHE)/old_kernel' env $(PYTEST) $(addprefix tests/e2e/test_,failures.py family_endings.py cleanup.py) $(ARGS)
+	'$(CACHE)/old_kernel' env $(PYTEST) $(addprefix tests/e2e/test_,failures.py family_endings.py cleanup.py programs.py) $(ARGS)
 
 test-mpi4py: setup-mpi4py test-install
-	$(PYTEST) tests/e2e/mpi4py_suite.py $(ARGS)
+	$(PYTEST) tests/e2e/test_mpi4py.py $(ARGS)

@@ -15,6 +15,8 @@ from harness.mpi import Programs
 
 # Idle clusters that a worker keeps for later tests.
 KEPT_CLUSTERS = 3
+# It runs only when it is named.
+collect_ignore = ["test_mpi4py.py"]
 FAILED = pytest.StashKey[bool]()
 
 

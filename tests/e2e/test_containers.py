@@ -101,20 +101,21 @@ def container(request, sh):
     return request.getfixturevalue(request.param)
 
 
-# An OCI runtime closes PMI_FD, which leaves only PMIx.
+# An OCI runtime closes PMI_FD, which leaves only the ports.
 keeping_descriptors = pytest.mark.parametrize("container", ["spank", "apptainer"], indirect=True)
 
 
 KINDS = [("spank", "mpich5"), ("spank", "ompi5"), ("apptainer", "mpich5"), ("apptainer", "ompi4")]
 # Before that, Slurm gives such a container none of a task's own variables, under any MPI plugin.
 if RELEASE >= (23, 2):
-    KINDS += [("oci", "ompi5")]
+    KINDS += [("oci", "ompi5"), ("oci", "mpich5")]
 
 
 @pytest.mark.parametrize("container, mpi", KINDS, indirect=["container"])
 def test_mpi_spawns_into_the_parent_s_kind_of_container(sh, container, image):
     shutil.copy(sh.program("spawn"), image / "opt")
-    sh(f"job srun -N2 -n2 {container} /opt/in-image /opt/spawn 2 2").printed("ok")
+    pmi = "port" if container.startswith("--container=") else "fd"
+    sh(f"BROOD_PMI={pmi} job srun -N2 -n2 {container} /opt/in-image /opt/spawn 2 2").printed("ok")
 
 
 @keeping_descriptors

@@ -124,7 +124,7 @@ def test_ps_without_a_job_lists_the_users_own(sh):
         test "$(brood ps --json)" = '[]'
         start_family
         brood ps | grep -c heartbeat
-        brood ps --json | python3 -c 'import json, sys; print(*(job["job"] for job in json.load(sys.stdin)))' | grep -cx $JOB
+        brood ps --json | grep -c "^    .job.: $JOB,$"
         scancel $JOB
     """)
     assert done.lines == ["2", "1"]

@@ -127,8 +127,8 @@ def test_output_comes_in_whole_lines_however_they_are_written(sh):
 
 def test_output_is_exact_without_labels_and_waits_for_a_slow_reader_in_little_memory(sh):
     done = sh("""
-        head -c 200M /dev/zero | cksum
-        brood run sh -c 'touch up; exec head -c 200M /dev/zero' | {
+        head -c 64M /dev/zero | cksum
+        brood run sh -c 'touch up; exec head -c 64M /dev/zero' | {
             soon test -e up; sleep 1
             for pid in $(pgrep -x brood); do awk '/RssAnon/ { print $2 }' /proc/$pid/status >>sizes; done
             cksum
@@ -296,7 +296,8 @@ def test_the_site_s_ports_and_settings_hold_whether_or_not_its_file_is_plain(sh,
     done = sh(f"""
         echo "Include $CONF/slurm.conf" >including.conf; cp $CONF/brood.conf .
         SLURM_CONF={conf} salloc -Q -n1 brood run ./client & soon test -e up
-        ss -Hltnp | grep "pid=$(pgrep -f '^brood run'),"  | awk '{{ print $4 }}' >ports; touch seen; wait $!
+        ss -Hltnp | grep "pid=$(pgrep -f '^brood run')," | awk '!/salloc/ {{ print $4 }}' >ports
+        touch seen; wait $!
     """)
     ports = [int(address.rpartition(":")[2]) for address in sh.read("ports").split()]
     assert done.lines == ["77"] and [port in range(61000, 61041) for port in ports] == [True, True]

@@ -46,6 +46,13 @@ def test_an_event_of_a_rank_reaches_other_nodes(sh):
     assert sh("srun -N2 -n4 $BIN/pmix_events notify", timeout=20).lines == ["ok"] * 4
 
 
+@mpis("mpich5", "mpich4", "ompi4", "ompi5")
+def test_a_survivor_that_finalizes_does_not_end_those_that_still_work(sh):
+    done = sh("srun -K0 -N2 -n3 -m cyclic $BIN/outlive", 3, timeout=20)
+    assert done.lines == ["ok"] * 2
+    assert "rank 2 " in done.complaints[0]
+
+
 @mpis("mpich5", "ompi5")
 def test_an_abort_still_ends_the_callers_world(sh):
     sh("srun -K0 -N2 -n4 $BIN/leave abort 7", 7, timeout=20).complained(r"rank 3\b", "abort")

@@ -3,12 +3,13 @@
 use super::context::{Context, Requester, Timer};
 use super::mesh::Mesh;
 use super::pairing;
+use super::ports::{self, Ports};
 use super::worlds::Worlds;
 use crate::engine::names::Names;
-use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId, limits};
+use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId};
 use crate::wire::link;
 use bytes::Bytes;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// How long a lookup within a family waits before other hubs are sought. Open MPI's parents and
@@ -21,8 +22,7 @@ pub struct Directory {
     /// Those that wait for names.
     lookups: BTreeMap<u64, Lookup>,
     last: u64,
-    /// The latest ports of Open MPI at which the other side has died.
-    closed: VecDeque<Bytes>,
+    ports: Ports,
 }
 
 pub struct Lookup {
@@ -143,9 +143,9 @@ impl Directory {
     /// or have made. `ports` are those of spawns that they took part in.
     pub fn bury(&mut self, cx: &mut Context, is_dead: impl Fn(Proc) -> bool, ports: Vec<Bytes>) {
         let own = self.names.iter().filter(|(name, _)| is_dead(name.publisher));
-        self.closed.extend(own.filter_map(pairing::port_served_by).chain(ports));
-        self.closed.drain(..self.closed.len().saturating_sub(limits::CLOSED_PORTS));
-        self.names.remove_where(|name| is_dead(name.publisher));
+        self.ports.bury(&is_dead, own, ports.clone());
+        let is_stale = |name: &Name| ports.iter().any(|port| ports::is_at(port, &name.key));
+        self.names.remove_where(|name| is_dead(name.publisher) || is_stale(name));
         let fails = |lookup: &Lookup| is_dead(lookup.requester.proc) || self.is_hopeless(lookup);
         let failed = self.lookups.iter().filter(|(_, lookup)| fails(lookup));
         for number in failed.map(|(&number, _)| number).collect::<Vec<_>>() {
@@ -156,8 +156,7 @@ impl Directory {
     }
 
     fn is_hopeless(&self, lookup: &Lookup) -> bool {
-        let mut ports = lookup.keys.iter().filter_map(|key| pairing::port_of(key));
-        ports.any(|port| self.closed.iter().any(|closed| closed == port))
+        lookup.keys.iter().any(|key| self.ports.is_hopeless(key, lookup.requester.proc))
     }
 
     fn take_lookup(&mut self, cx: &mut Context, number: u64) -> Option<Lookup> {
@@ -211,6 +210,7 @@ impl Directory {
             };
             if lifetime == Lifetime::FirstRead {
                 self.take(cx, mesh, &name, reader);
+                self.ports.note_read(key, reader, name.publisher);
             }
             if connects {
                 mesh.connect(cx, worlds, [id, name.publisher.world], true);

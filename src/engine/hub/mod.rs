@@ -12,6 +12,7 @@
 //! | `worlds` | All worlds, and how they are related |
 //! | `spawns` | From a request to a running child |
 //! | `mesh` | The hubs of the job's other steps |
+//! | `pairing`, `ports` | Who meets whom at a port of Open MPI, and who never will |
 //! | `directory`, `collectives` | Publish and lookup; the collectives that no one tree can finish |
 //! | `symptom`, `policy`, `diagnosis`, `failures` | What has gone wrong, who ends for it, and why |
 //! | `account`, `inquests` | The user's lines and exit status; the lines that wait for the last reports |
@@ -34,6 +35,7 @@ mod mesh;
 mod orders;
 mod pairing;
 mod policy;
+mod ports;
 mod roster;
 mod routing;
 pub mod spawns;

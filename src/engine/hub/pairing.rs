@@ -9,11 +9,8 @@ use crate::engine::names::Names;
 use crate::model::{Lifetime, Name, Proc};
 use bytes::Bytes;
 
-const CLIENT: &[u8] = b":connect";
-const SERVER: &[u8] = b":accept";
-
-/// `MPI_MAX_PORT_NAME`.
-const LONGEST_PORT: usize = 1024;
+pub const CLIENT: &[u8] = b":connect";
+pub const SERVER: &[u8] = b":accept";
 
 /// No key from a rank holds a NUL.
 fn addressed(key: &[u8], client: Proc) -> Bytes {
@@ -42,19 +39,4 @@ pub fn pair(names: &Names, read: &Name, reader: Proc) -> Option<[Name; 2]> {
     let own = counterpart(names, &read.key, [CLIENT, SERVER], reader)?;
     let for_client = Name { key: addressed(&own.key, read.publisher), ..own.clone() };
     Some([own, for_client])
-}
-
-/// The port that a key is the server's or a client's name of.
-pub fn port_of(key: &[u8]) -> Option<&[u8]> {
-    key.strip_suffix(SERVER).or(key.strip_suffix(CLIENT))
-}
-
-/// The port, if any, that closes with the publisher of a name: that of its accept, or one that it
-/// has made known.
-pub fn port_served_by((name, lifetime): &(Name, Lifetime)) -> Option<Bytes> {
-    match lifetime {
-        Lifetime::FirstRead => name.key.strip_suffix(SERVER).map(Bytes::copy_from_slice),
-        Lifetime::Step => Some(name.value.bytes().clone()),
-    }
-    .filter(|port| port.len() <= LONGEST_PORT)
 }

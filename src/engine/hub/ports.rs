@@ -1,0 +1,98 @@
+//! The lookups at a port of Open MPI that the dead will never answer.
+//!
+//! Two sides first read each other's `PORT:connect` and `PORT:accept`, and then agree on a
+//! communicator through more names that start with `PORT:`. Each lookup waits for ten minutes.
+
+use super::pairing::{CLIENT, SERVER};
+use crate::model::{Lifetime, Name, Proc, limits};
+use bytes::Bytes;
+use std::collections::VecDeque;
+
+/// `MPI_MAX_PORT_NAME`.
+const LONGEST_PORT: usize = 1024;
+
+/// Both lists keep only their latest entries.
+#[derive(Default)]
+pub struct Ports {
+    /// Those whose server has died, or which were for a spawn of which one side has.
+    closed: VecDeque<Bytes>,
+    meetings: VecDeque<Meeting>,
+}
+
+/// A rank has last met `partner` at a port.
+struct Meeting {
+    port: Bytes,
+    reader: Proc,
+    partner: Proc,
+    is_broken: bool,
+}
+
+impl Ports {
+    /// Notes that a name which is read once has been read.
+    pub fn note_read(&mut self, key: &Bytes, reader: Proc, partner: Proc) {
+        let Some(port) = port_met_at(key).map(|port| key.slice_ref(port)) else { return };
+        self.meetings.retain(|old| old.reader != reader || old.port != port);
+        self.meetings.push_back(Meeting { port, reader, partner, is_broken: false });
+        self.meetings.drain(..self.meetings.len().saturating_sub(limits::CLOSED_PORTS));
+    }
+
+    /// `names` are those of the dead, and `spawns` the ports of spawns that they took part in.
+    pub fn bury<'a>(
+        &mut self,
+        is_dead: impl Fn(Proc) -> bool,
+        names: impl Iterator<Item = &'a (Name, Lifetime)>,
+        spawns: Vec<Bytes>,
+    ) {
+        self.meetings.iter_mut().for_each(|meeting| meeting.is_broken |= is_dead(meeting.partner));
+        // A server has its port in the key of its accept, or has made it known as a value.
+        let served = names.filter_map(|(name, lifetime)| match lifetime {
+            Lifetime::FirstRead => name.key.strip_suffix(SERVER).map(Bytes::copy_from_slice),
+            Lifetime::Step => Some(name.value.bytes().clone()),
+        });
+        let is_port = |port: &Bytes| (1..=LONGEST_PORT).contains(&port.len());
+        self.closed.extend(served.filter(is_port).chain(spawns));
+        self.closed.drain(..self.closed.len().saturating_sub(limits::CLOSED_PORTS));
+    }
+
+    fn is_closed(&self, key: &[u8]) -> bool {
+        self.closed.iter().any(|port| is_at(port, key))
+    }
+
+    /// A server whose client has died may still wait for the next.
+    pub fn is_hopeless(&self, key: &[u8], reader: Proc) -> bool {
+        let has_broken = |meeting: &Meeting| {
+            meeting.is_broken && meeting.reader == reader && is_at(&meeting.port, key)
+        };
+        self.is_closed(key) || port_met_at(key).is_none() && self.meetings.iter().any(has_broken)
+    }
+}
+
+fn port_met_at(key: &[u8]) -> Option<&[u8]> {
+    key.strip_suffix(SERVER).or(key.strip_suffix(CLIENT))
+}
+
+pub fn is_at(port: &[u8], key: &[u8]) -> bool {
+    key.strip_prefix(port).is_some_and(|rest| rest.starts_with(b":"))
+}
+
+#[test]
+fn a_dead_client_breaks_its_meeting_and_a_dead_server_closes_its_port() {
+    use crate::model::{Value, WorldId};
+    let [server, client] =
+        [0, 1].map(|number| Proc { world: WorldId::of_step(7, number), rank: 0 });
+    let mut ports = Ports::default();
+    ports.note_read(&"5.0:1:connect".into(), server, client);
+    assert!(!ports.is_hopeless(b"5.0:1:nextcid:send:0", server));
+    ports.bury(|proc| proc == client, [].iter(), Vec::new());
+    assert!(ports.is_hopeless(b"5.0:1:nextcid:send:0", server));
+    assert!(
+        !ports.is_hopeless(b"5.0:1:connect", server)
+            && !ports.is_hopeless(b"5.0:12:nextcid", server)
+    );
+
+    let name = Name { key: "ocean".into(), value: Value::Text("5.0:1".into()), publisher: server };
+    ports.bury(|proc| proc == server, [(name, Lifetime::Step)].iter(), Vec::new());
+    assert!(
+        ports.is_hopeless(b"5.0:1:accept", client) && !ports.is_hopeless(b"5.0:12:accept", client)
+    );
+}
