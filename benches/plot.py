@@ -14,7 +14,7 @@ MARKERS = {"pmi2": "o", "pmix": "s", "mpiexec": "^", "mpirun": "D"}
 def main(results: str, output: str) -> None:
     table: dict[str, dict[str, float]] = json.loads(Path(results).read_text())
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "brood"})
-    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    figure = Figure(figsize=(8, 8), layout="constrained")
     axes = figure.subplots()
     for peer, colour in COLOURS.items():
         points = [(times[peer] / times["brood"], row) for row, times in enumerate(table.values()) if peer in times]

@@ -35,22 +35,44 @@ FIGURES = [
     ("brood run of a PMI-1 program", "pmi1_init", "wall", ("brood-run", "mpiexec")),
     ("brood run of a PMIx program", "pmix_init", "wall", ("brood-run", "mpirun")),
 ]
+# With real MPI libraries, on 4 nodes only. Those spin while they wait, so they get two ranks on each node.
+MPI_FIGURES = [
+    (f"{name}, {library}", f"{build}/{program}", figure, (ours, peer))
+    for library, build, peer in (("MPICH", "mpich", "mpiexec"), ("Open MPI", "ompi", "mpirun"))
+    for name, program, figure, ours in (
+        ("MPI_Init to exit", "mpi_init", "wall", "brood"),
+        ("MPI_Init to exit, brood run", "mpi_init", "wall", "brood-run"),
+        ("Spawn round", "mpi_spawn_round", "round", "brood"),
+        ("Forked spawn round", "mpi_spawn_round", "round", "brood-fork"),
+    )
+]
+# Every rank gets every rank's key in each round, so at 64 nodes two rounds must do.
+FEWER_ROUNDS = {
+    "pmi2_wireup 6 ring": "pmi2_wireup 2 ring",
+    "pmi1_wireup 6": "pmi1_wireup 2",
+    "pmix_wireup 4": "pmix_wireup 2",
+}
 
 
 def command(launcher: str, program: str, ranks: int) -> list[str]:
-    if "spawn_ready" in program:  # One rank, under each launcher's fastest way to spawn.
+    mpiexec = f"{os.environ['MPICH']}/bin/mpiexec" if "/mpich/" in program else "mpiexec.mpich"
+    if "spawn_ready" in program or "spawn_round" in program:  # One rank, under each launcher's fastest way to spawn.
         return {
+            "brood": ["srun", "--mpi=brood", "-N1", "-n1"],
             "brood-fork": ["env", "BROOD_LAUNCHER=fork", "srun", "--mpi=brood", "-N1", "-n1"],
-            "mpiexec": ["mpiexec.mpich", "-launcher", "fork", "-n", "1"],
+            "mpiexec": [mpiexec, "-launcher", "fork", "-n", "1"],
             "mpirun": ["mpirun.openmpi", "--bind-to", "none", "-n", "1"],
         }[launcher]
+    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+    each = 2 if program.endswith("mpi_init") else ranks // nodes
+    size = ["-n", str(nodes * each)]
     if launcher == "brood-run":
-        return ["brood", "run", "-n", str(ranks), "--ppn", "8"]
+        return ["brood", "run", *size, "--ppn", str(each)]
     if launcher == "mpiexec":
-        return ["mpiexec.mpich", "-n", str(ranks), "-ppn", "8"]
+        return [mpiexec, *size, "-ppn", str(each)]
     if launcher == "mpirun":
-        return ["mpirun.openmpi", "-n", str(ranks), "--map-by", "ppr:8:node", "--bind-to", "none"]
-    return ["srun", f"--mpi={launcher}", "-m", "block"]
+        return ["mpirun.openmpi", *size, "--map-by", f"ppr:{each}:node", "--bind-to", "none"]
+    return ["srun", f"--mpi={launcher}", "-m", "block", *size, f"--ntasks-per-node={each}"]
 
 
 def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
@@ -59,7 +81,15 @@ def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
         time.sleep(0.05)
     # Without this, a spawn under Slurm's pmi2 plugin waits for ever.
     env = os.environ | ({"SLURM_OVERLAP": "1"} if launcher == "pmi2" and "spawn" in program else {})
-    argv = ["timeout", "--foreground", "-k", "3", "30", *command(launcher, program, ranks), *program.split()]
+    argv = [
+        "timeout",
+        "--foreground",
+        "-k",
+        "3",
+        "30" if ranks <= 128 else "120",
+        *command(launcher, program, ranks),
+        *program.split(),
+    ]
     start = time.monotonic()
     done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
     wall = (time.monotonic() - start) * 1000
@@ -71,10 +101,11 @@ def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
 
 
 def main(programs: str, repeats: str, output: str, *only: str) -> int:
-    ranks = int(os.environ["SLURM_NTASKS"])
+    ranks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ["SLURM_JOB_NUM_NODES"])
+    shorter = FEWER_ROUNDS if nodes >= 64 else {}
     rows = [
-        (name, program, figure, [who for who in launchers if who in only or not only])
-        for name, program, figure, launchers in FIGURES
+        (name, shorter.get(program, program), figure, [who for who in launchers if who in only or not only])
+        for name, program, figure, launchers in FIGURES + MPI_FIGURES * (nodes == 4)
         if launchers[0] in only or not only
     ]
     runs = sorted({(who, program) for _, program, _, launchers in rows for who in launchers})
@@ -84,18 +115,17 @@ def main(programs: str, repeats: str, output: str, *only: str) -> int:
             for figure, value in measure(who, f"{programs}/{program}", ranks).items():
                 samples[who, program, figure].append(value)
 
-    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     print(f"\n{nodes} x {ranks // nodes} ranks, medians of {repeats} runs in ms, and each peer's time over brood's")
     table = {}
     for name, program, figure, launchers in rows:
         medians = {who: statistics.median(values) for who in launchers if (values := samples[who, program, figure])}
         times = {"brood" if who == launchers[0] else who: ms for who, ms in medians.items()}
         if len(samples[launchers[0], program, figure]) < int(repeats):
-            print(f"{name:38}a run of brood failed")
+            print(f"{name:40}a run of brood failed")
             continue
         table[name] = times
         peers = (f"{who} {ms:.2f} ({ms / times['brood']:.2f}x)" for who, ms in times.items() if who != "brood")
-        print(f"{name:38}brood {times['brood']:<9.2f}", "".join(f"{peer:28}" for peer in peers).rstrip())
+        print(f"{name:40}brood {times['brood']:<9.2f}", "".join(f"{peer:28}" for peer in peers).rstrip())
     Path(output).write_text(json.dumps(table, indent=1))
     return int(len(table) < len(rows))
 

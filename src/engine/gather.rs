@@ -94,9 +94,12 @@ pub fn ring_segment(part: &Part) -> Segment {
 }
 
 /// The one part that stands for a round further up. Absent if that would be [`too_large`].
-pub fn join<R>(kind: &Kind, round: &Round<R>) -> Option<Part> {
+///
+/// It takes the round's data, except that a ring is later split as it was joined.
+pub fn join<R>(kind: &Kind, round: &mut Round<R>) -> Option<Part> {
     let parts = || round.iter().map(|(part, _)| part);
-    if parts().map(|part| part.data.len()).sum::<usize>() > limits::FENCE_DATA {
+    let length: usize = parts().map(|part| part.data.len()).sum();
+    if length > limits::FENCE_DATA {
         return None;
     }
     let bounded = parts().all(|part| part.bounded);
@@ -109,11 +112,17 @@ pub fn join<R>(kind: &Kind, round: &Round<R>) -> Option<Part> {
         });
         return Some(ring_part(&whole.unwrap_or_default()));
     }
-    let data = match parts().filter(|part| !part.data.is_empty()).collect::<Vec<_>>()[..] {
-        [only] => only.data.clone(),
-        ref all => all.iter().map(|part| &part.data[..]).collect::<Vec<_>>().concat().into(),
-    };
-    Some(Part { data, context, bounded })
+    let lengths = parts().flat_map(|part| &part.lengths).copied().collect();
+    // Each is freed as soon as it has been copied, so that not all are held twice.
+    let mut joined = Vec::new();
+    for data in round.iter_mut().map(|(part, _)| std::mem::take(&mut part.data)) {
+        if data.len() == length {
+            return Some(Part { data, lengths, context, bounded });
+        }
+        joined.reserve_exact(length - joined.len());
+        joined.extend_from_slice(&data);
+    }
+    Some(Part { data: joined.into(), lengths, context, bounded })
 }
 
 pub fn too_large(kind: &Kind, world: WorldId) -> String {

@@ -142,6 +142,18 @@ impl Layout {
         counts
     }
 
+    /// [`Layout::ranks_on`] for every node, in one pass.
+    pub fn ranks_by_node(&self) -> Vec<Vec<u32>> {
+        let mut ranks = vec![Vec::new(); self.nodes() as usize];
+        for block in &self.blocks {
+            for offset in 0..block.nodes * block.each {
+                ranks[(block.first_node + offset / block.each) as usize]
+                    .push(block.first_rank + offset);
+            }
+        }
+        ranks
+    }
+
     /// The ranks of a node, ascending.
     pub fn ranks_on(&self, node: u32) -> impl Iterator<Item = u32> {
         self.blocks

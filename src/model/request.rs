@@ -153,6 +153,8 @@ pub enum Reply {
     /// Everyone's data, and a number that no other collective of the job has.
     Collected {
         data: Bytes,
+        /// How much of it is from each node that has any.
+        lengths: Vec<u32>,
         context: u64,
     },
     Names(Vec<Name>),

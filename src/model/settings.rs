@@ -15,6 +15,8 @@ pub struct Settings {
     pub modex_timeout: Duration,
     pub suspend_grace: Duration,
     pub pmix_library: Option<String>,
+    /// The largest world in which libpmix is told where every rank runs.
+    pub pmix_map_size: u32,
     /// The words to put before each spawned program.
     pub spawn_wrapper: Vec<String>,
     pub trace: Trace,
@@ -87,6 +89,7 @@ impl Default for Settings {
             modex_timeout: Duration::from_secs(60),
             suspend_grace: Duration::from_secs(2),
             pmix_library: None,
+            pmix_map_size: 8192,
             spawn_wrapper: Vec::new(),
             trace: Trace::Off,
             launcher: LauncherKind::Step,
@@ -100,7 +103,7 @@ impl Default for Settings {
 type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
 
 /// Each setting's key, variable and parser.
-const TABLE: [(&str, &str, Setter); 13] = [
+const TABLE: [(&str, &str, Setter); 14] = [
     ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
     ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| {
         let size = text.parse().ok().filter(|size| (1..=i32::MAX as u32).contains(size));
@@ -125,6 +128,9 @@ const TABLE: [(&str, &str, Setter); 13] = [
     ("PmixLibrary", "BROOD_PMIX_LIBRARY", |s, text| {
         let path = (!text.is_empty()).then(|| text.to_owned());
         path.map(|path| s.pmix_library = Some(path)).ok_or("the path of libpmix.so")
+    }),
+    ("PmixMapSize", "BROOD_PMIX_MAP_SIZE", |s, text| {
+        text.parse().map(|size| s.pmix_map_size = size).or(Err("a whole number of ranks"))
     }),
     ("SpawnWrapper", "BROOD_SPAWN_WRAPPER", |s, text| {
         let words = if text == "none" { Some(Vec::new()) } else { shlex::split(text) };

@@ -25,6 +25,9 @@ const RETRY_TIME: Duration = Duration::from_millis(100);
 /// How soon after a write to see whether the other host has acknowledged it.
 const CHECK_TIME: Duration = Duration::from_secs(15);
 
+/// How much is encrypted ahead of the socket. The rest waits in buffers that all links share.
+const WINDOW: usize = 64 << 10;
+
 /// A link counts as stalled after this much silence.
 const STALL_TIME: Duration = Duration::from_secs(3);
 
@@ -76,16 +79,21 @@ impl Link {
     /// Writes what it can, and says whether all is out. A failed write drops its bytes and leaves
     /// the closing to the reader, so that the peer's last words are still heard.
     fn write(&mut self) -> bool {
-        self.session.flush(&mut self.output);
+        self.session.fill(&mut self.output, WINDOW);
         while self.written < self.output.len() {
             let rest = &self.output[self.written..];
             match socket2::SockRef::from(&self.stream).send_with_flags(rest, libc::MSG_NOSIGNAL) {
                 Ok(length) => self.written += length,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
-                Err(_) => break,
+                Err(_) => self.written = self.output.len(),
+            }
+            if self.written == self.output.len() {
+                self.output.clear();
+                self.written = 0;
+                self.session.fill(&mut self.output, WINDOW);
             }
         }
-        (self.output, self.written) = (Vec::new(), 0);
+        self.output = Vec::new();
         !self.session.has_queued()
     }
 }

@@ -7,7 +7,8 @@
 
 use crate::model::{Key, limits, shown};
 use crate::wire::link::{Message, VERSION};
-use crate::wire::{self, Malformed, frame};
+use crate::wire::stream::{self, Outgoing};
+use crate::wire::{Malformed, frame};
 use bytes::BytesMut;
 use snow::{HandshakeState, TransportState};
 
@@ -51,7 +52,7 @@ pub struct Session {
     /// Whether the peer has shown that it holds the key now. A first message could be a replay.
     proven: bool,
     plain_in: BytesMut,
-    plain_out: Vec<u8>,
+    plain_out: Outgoing,
 }
 
 enum State {
@@ -94,7 +95,7 @@ fn hear(noise: &mut HandshakeState, message: &[u8]) -> Result<Result<(), Error>,
 
 impl Session {
     fn new(state: State) -> Self {
-        Self { state, proven: false, plain_in: BytesMut::new(), plain_out: Vec::new() }
+        Self { state, proven: false, plain_in: BytesMut::new(), plain_out: Outgoing::default() }
     }
 
     pub fn accept(key: Key) -> Self {
@@ -118,7 +119,7 @@ impl Session {
 
     /// Queues a message for the next [`Session::flush`]. False if it is too large.
     pub fn send(&mut self, message: &Message) -> bool {
-        frame::put_value(&mut self.plain_out, message, limits::LINK_MESSAGE)
+        self.plain_out.push(message)
     }
 
     pub fn has_queued(&self) -> bool {
@@ -127,13 +128,20 @@ impl Session {
 
     /// Encrypts the queued messages onto `out`, once the handshake is through.
     pub fn flush(&mut self, out: &mut Vec<u8>) {
+        self.fill(out, usize::MAX);
+    }
+
+    /// Likewise, but only until `out` holds `window` bytes.
+    pub fn fill(&mut self, out: &mut Vec<u8>, window: usize) {
         let State::Open(noise) = &mut self.state else { return };
-        for piece in std::mem::take(&mut self.plain_out).chunks(PIECE - TAG) {
+        while out.len() < window
+            && let Some(piece) = self.plain_out.take(PIECE - TAG)
+        {
             out.extend_from_slice(&((piece.len() + TAG) as u32).to_be_bytes());
             let start = out.len();
             out.resize(start + piece.len() + TAG, 0);
             // It fails only for a piece that is too long, or after 2^64 of them.
-            let _ = noise.write_message(piece, &mut out[start..]);
+            let _ = noise.write_message(&piece, &mut out[start..]);
         }
     }
 
@@ -144,12 +152,8 @@ impl Session {
         out: &mut Vec<u8>,
     ) -> Result<Option<Message>, Error> {
         loop {
-            if let Some(body) = frame::take(&mut self.plain_in, limits::LINK_MESSAGE)? {
-                // An idle link must not keep the buffer of its largest message.
-                if self.plain_in.is_empty() {
-                    self.plain_in = BytesMut::new();
-                }
-                return Ok(Some(wire::unpack(&body)?));
+            if let Some(message) = stream::take_message(&mut self.plain_in, PIECE)? {
+                return Ok(Some(message));
             }
             let open = matches!(self.state, State::Open(_));
             let Some(piece) = frame::take(input, if open { PIECE } else { limits::GREETING })?

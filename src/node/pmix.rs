@@ -2,7 +2,9 @@
 
 use super::{Caller, GATE, Route, Server, processes};
 use crate::engine::node::Event;
-use crate::model::{Binding, Notice, OnFailure, Proc, Program, Reply, Request, WorldId, WorldInfo};
+use crate::model::{
+    Binding, Failure, Notice, OnFailure, Proc, Program, Reply, Request, WorldId, WorldInfo,
+};
 use crate::os::events::Mailbox;
 use crate::os::fd;
 use crate::os::procfs::{self, Mapped};
@@ -294,13 +296,18 @@ impl Server {
         own.into_iter().chain(["libpmix.so.2".into(), built.into()]).collect()
     }
 
+    /// Whether what libpmix passes on in a rank's name is not from its present program. It may be
+    /// slower than the kernel, and bring the last words of one that has ended.
+    fn is_bygone(&self, rank: u32) -> bool {
+        let has_ended = |slot: usize| !self.ranks[slot].speaker.is_admitted;
+        self.pmix.ghosts.contains_key(&rank) || self.slot(rank).is_some_and(has_ended)
+    }
+
     pub(super) fn take_upcalls(&mut self) {
         while let Ok(upcall) = self.pmix.upcalls.try_recv() {
             match upcall {
-                Upcall::Request { rank: Some(rank), completion, .. }
-                    if self.pmix.ghosts.contains_key(&rank) =>
-                {
-                    completion.answer(Reply::Done);
+                Upcall::Request { rank: Some(rank), completion, .. } if self.is_bygone(rank) => {
+                    completion.answer(Reply::Failed(Failure::Shutdown));
                 }
                 Upcall::Request { rank, request, completion } => {
                     let rank = rank.unwrap_or(self.ranks[0].rank);

@@ -92,7 +92,7 @@ impl Server {
         let holds = |pid: &i32| procfs::has_socket(*pid, inode);
         Some(task)
             .filter(holds)
-            .or_else(|| procfs::descendants(task).into_iter().find(holds))
+            .or_else(|| procfs::with_descendants([task]).into_iter().skip(1).find(holds))
             .unwrap_or(0)
     }
 }

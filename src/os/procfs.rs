@@ -79,33 +79,42 @@ pub fn descriptors() -> io::Result<Vec<RawFd>> {
 /// `roots`, the members of the process groups that `leaders` lead, and all their descendants.
 /// The groups catch subprocesses whose parents have ended.
 pub fn tree(roots: &[i32], leaders: &[i32]) -> Vec<Stat> {
-    let mut rest: Vec<_> = numbered("/proc").into_iter().flatten().filter_map(stat).collect();
-    let mut found: Vec<_> =
-        rest.extract_if(.., |s| roots.contains(&s.pid) || leaders.contains(&s.group)).collect();
-    loop {
-        let parents: HashSet<_> = found.iter().map(|stat| stat.pid).collect();
-        found.extend(rest.extract_if(.., |stat| parents.contains(&stat.parent)));
-        if found.len() == parents.len() {
-            return found;
-        }
-    }
+    // Asking for a process's group costs far less than reading its state.
+    let is_led = |&pid: &i32| {
+        // SAFETY: it has no memory effects. rustix's cannot give the group 0 of a kernel thread.
+        leaders.contains(&unsafe { libc::getpgid(pid) })
+    };
+    let everyone = (!leaders.is_empty()).then(|| numbered("/proc").ok()).flatten();
+    let members = everyone.into_iter().flatten().filter(is_led);
+    with_descendants(roots.iter().copied().chain(members)).into_iter().filter_map(stat).collect()
 }
 
-/// A process's descendants, the nearest first. This reads far less than [`tree`], if the kernel
-/// lists children.
-pub fn descendants(pid: i32) -> Vec<i32> {
-    if !Path::new("/proc/thread-self/children").exists() {
-        return tree(&[pid], &[]).into_iter().skip(1).map(|stat| stat.pid).collect();
-    }
-    let (mut found, mut visited) = (vec![pid], 0);
+/// These processes, and then their descendants, the nearest first.
+pub fn with_descendants(roots: impl IntoIterator<Item = i32>) -> Vec<i32> {
+    // Not every kernel lists a thread's children.
+    let everyone: Option<Vec<_>> = (!Path::new("/proc/thread-self/children").exists())
+        .then(|| numbered("/proc").into_iter().flatten().filter_map(stat).collect());
+    let children = |parent: i32| match &everyone {
+        Some(all) => all.iter().filter(|stat| stat.parent == parent).map(|stat| stat.pid).collect(),
+        None => listed_children(parent),
+    };
+    let mut seen = HashSet::new();
+    let mut found: Vec<_> = roots.into_iter().filter(|&pid| seen.insert(pid)).collect();
+    let mut visited = 0;
     while let Some(&parent) = found.get(visited) {
-        for thread in numbered(&format!("/proc/{parent}/task")).into_iter().flatten() {
-            let list = std::fs::read_to_string(format!("/proc/{parent}/task/{thread}/children"));
-            found.extend(list.unwrap_or_default().split_whitespace().flat_map(str::parse::<i32>));
-        }
+        found.extend(children(parent).into_iter().filter(|&pid| seen.insert(pid)));
         visited += 1;
     }
-    found.split_off(1)
+    found
+}
+
+fn listed_children(parent: i32) -> Vec<i32> {
+    let mut children = Vec::new();
+    for thread in numbered(&format!("/proc/{parent}/task")).into_iter().flatten() {
+        let list = std::fs::read_to_string(format!("/proc/{parent}/task/{thread}/children"));
+        children.extend(list.unwrap_or_default().split_whitespace().flat_map(str::parse::<i32>));
+    }
+    children
 }
 
 /// The NUL-separated entries of a file such as `environ` or `cmdline`.

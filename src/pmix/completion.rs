@@ -24,7 +24,7 @@ pub enum Callback {
     /// With the members as the ranks have listed them.
     Connect(pmix_op_cbfunc_t, Vec<Proc>),
     Data(pmix_modex_cbfunc_t),
-    /// With this node's own part, as [`fence::part`] gives it.
+    /// With this node's own part.
     Fence(pmix_modex_cbfunc_t, Bytes),
     Names(pmix_lookup_cbfunc_t),
     Spawn(pmix_spawn_cbfunc_t),
@@ -68,10 +68,10 @@ impl Completion {
 
     pub fn answer(self, reply: Reply) {
         let code = if let Reply::Failed(failure) = reply { status(failure) } else { PMIX_SUCCESS };
-        let (data, context) = match &reply {
-            Reply::Value(data) => (data.clone(), 0),
-            Reply::Collected { data, context } => (data.clone(), *context),
-            _ => (Bytes::new(), 0),
+        let (data, lengths, context) = match &reply {
+            Reply::Value(data) => (data.clone(), &[][..], 0),
+            Reply::Collected { data, lengths, context } => (data.clone(), &lengths[..], *context),
+            _ => (Bytes::new(), &[][..], 0),
         };
         // SAFETY: each callback gets the `data` that came with it. What it is lent stays alive
         // until it returns, or else until it calls `release`.
@@ -87,7 +87,7 @@ impl Completion {
                 Callback::Fence(done, _) if code != PMIX_SUCCESS => {
                     fail_fence(done, code, self.data)
                 }
-                Callback::Fence(done, own) => match fence::data_of_others(&data, &own) {
+                Callback::Fence(done, own) => match fence::data_to_store(&data, lengths, &own) {
                     Ok(others) => give_data(done, code, others, self.data),
                     Err(_) => fail_fence(done, status(Failure::Malformed), self.data),
                 },

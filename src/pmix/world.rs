@@ -4,7 +4,7 @@
 use super::ffi::*;
 use super::info::Infos;
 use super::locality;
-use crate::model::WorldInfo;
+use crate::model::{WorldInfo, limits};
 use crate::os::cpus::{Level, Topology};
 use crate::wire::link::Welcome;
 use bytes::Bytes;
@@ -27,17 +27,31 @@ pub struct App {
 /// What a rank can get of its own world without asking anyone.
 pub fn own(welcome: &Welcome, local: &[Local], known: &[App], directory: &[u8]) -> Infos {
     let WorldInfo { id, layout, .. } = &*welcome.world;
-    let procs: Vec<_> = (0..layout.nodes()).map(|node| list(layout.ranks_on(node))).collect();
     let apps = welcome.apps.iter().map(|&(_, appnum)| appnum + 1).max().unwrap_or(1);
 
     let mut infos = Infos::default();
     infos.text(PMIX_JOBID, id.namespace()).u32(PMIX_JOB_NUM_APPS, apps);
     infos.u32(PMIX_JOB_SIZE, layout.size()).u32(PMIX_MAX_PROCS, layout.size());
     infos.u32(PMIX_UNIV_SIZE, welcome.universe).u32(PMIX_NUM_NODES, layout.nodes());
-    infos.text(PMIX_NODE_MAP, format!("raw:{}", layout.names().collect::<Vec<_>>().join(",")));
-    infos.text(PMIX_PROC_MAP, format!("raw:{}", procs.join(";")));
+    // libpmix takes 3 KB for each rank of a map, in the server and again in every client.
+    if layout.size() <= welcome.settings.pmix_map_size {
+        add_map(&mut infos, welcome);
+    } else {
+        // libpmix 4 turns every client away unless it knows something of the last rank.
+        let last = layout.size() - 1;
+        if let Some(node) = layout.node_of(last).filter(|&node| node != welcome.node) {
+            let index = layout.ranks_on(node).count() as u32 - 1;
+            infos.nested(PROC_DATA, place(welcome, node, (index, last)));
+        }
+        infos.text(PMIX_NODE_LIST, layout.names().collect::<Vec<_>>().join(","));
+        layout
+            .process_mapping(limits::PMI_MESSAGE)
+            .map(|mapping| infos.text(PMIX_ANL_MAP, mapping));
+    }
     infos.u32(PMIX_LOCAL_SIZE, local.len() as u32).u32(PMIX_NODE_SIZE, local.len() as u32);
-    infos.text(PMIX_LOCAL_PEERS, &procs[welcome.node as usize]).rank(PMIX_LOCALLDR, local[0].rank);
+    infos
+        .text(PMIX_LOCAL_PEERS, list(local.iter().map(|local| local.rank)))
+        .rank(PMIX_LOCALLDR, local[0].rank);
     if welcome.oversubscribed {
         infos.flag(NODE_OVERSUBSCRIBED);
     }
@@ -49,33 +63,47 @@ pub fn own(welcome: &Welcome, local: &[Local], known: &[App], directory: &[u8]) 
     add_apps(&mut infos, welcome, apps, known);
 
     let (mut topology, mut on_socket) = (Topology::default(), HashMap::new());
-    for node in 0..layout.nodes() {
-        for (index, rank) in (0..).zip(layout.ranks_on(node)) {
-            let (mut own, appnum) = (Infos::default(), welcome.appnum(rank));
-            own.rank(PMIX_RANK, rank).u32(PMIX_APPNUM, appnum).u32(PMIX_NODEID, node);
-            own.u16(PMIX_LOCAL_RANK, index);
-            // What only a rank and its neighbours ask for is left out on other nodes.
-            if node != welcome.node {
-                own.u16(PMIX_NODE_RANK, index);
-                infos.nested(PROC_DATA, own);
-                continue;
-            }
-            let node_rank = welcome.node_ranks.get(index as usize).copied().unwrap_or(index);
-            own.u16(PMIX_NODE_RANK, node_rank).rank(PMIX_GLOBAL_RANK, rank);
-            own.rank(PMIX_APP_RANK, welcome.app_rank(rank));
-            if let Some(parent) = welcome.parent() {
-                own.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
-            }
-            let cpus = &local[index as usize].cpus;
-            add_binding(&mut own, &mut topology, cpus);
-            if let [socket] = topology.parts(Level::Socket, cpus)[..] {
-                let before: &mut u32 = on_socket.entry(socket).or_default();
-                own.u16(PMIX_PACKAGE_RANK, std::mem::replace(before, *before + 1));
-            }
+    for (index, &Local { rank, ref cpus }) in (0..).zip(local) {
+        let mut own = place(welcome, welcome.node, (index, rank));
+        let node_rank = welcome.node_ranks.get(index as usize).copied().unwrap_or(index);
+        own.u16(PMIX_NODE_RANK, node_rank).rank(PMIX_GLOBAL_RANK, rank);
+        own.rank(PMIX_APP_RANK, welcome.app_rank(rank));
+        own.text(PMIX_HOSTNAME, layout.name(welcome.node));
+        if let Some(parent) = welcome.parent() {
+            own.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
+        }
+        add_binding(&mut own, &mut topology, cpus);
+        if let [socket] = topology.parts(Level::Socket, cpus)[..] {
+            let before: &mut u32 = on_socket.entry(socket).or_default();
+            own.u16(PMIX_PACKAGE_RANK, std::mem::replace(before, *before + 1));
+        }
+        infos.nested(PROC_DATA, own);
+    }
+    infos
+}
+
+/// Where every rank runs. What only a rank and its neighbours ask for is left out on other nodes.
+fn add_map(infos: &mut Infos, welcome: &Welcome) {
+    let layout = &welcome.world.layout;
+    let ranks = layout.ranks_by_node();
+    let procs: Vec<_> = ranks.iter().map(|ranks| list(ranks.iter().copied())).collect();
+    infos.text(PMIX_NODE_MAP, format!("raw:{}", layout.names().collect::<Vec<_>>().join(",")));
+    infos.text(PMIX_PROC_MAP, format!("raw:{}", procs.join(";")));
+    for (node, ranks) in (0..).zip(ranks).filter(|&(node, _)| node != welcome.node) {
+        for (index, rank) in (0..).zip(ranks) {
+            let mut own = place(welcome, node, (index, rank));
+            own.u16(PMIX_NODE_RANK, index);
             infos.nested(PROC_DATA, own);
         }
     }
-    infos
+}
+
+/// `index` counts the ranks of its node.
+fn place(welcome: &Welcome, node: u32, (index, rank): (u32, u32)) -> Infos {
+    let mut own = Infos::default();
+    own.rank(PMIX_RANK, rank).u32(PMIX_APPNUM, welcome.appnum(rank)).u32(PMIX_NODEID, node);
+    own.u16(PMIX_LOCAL_RANK, index);
+    own
 }
 
 fn list(ranks: impl Iterator<Item = u32>) -> String {

@@ -95,6 +95,28 @@ pub enum Message {
     FromKeeper(FromKeeper),
 }
 
+impl Message {
+    /// A collective's data, which travels after the rest of its message, so that it need not be
+    /// copied for each link.
+    pub fn bulk(&self) -> Option<&Bytes> {
+        match self {
+            Self::Gather { part, .. }
+            | Self::Release { outcome: Ok(part), .. }
+            | Self::Mesh(Mesh::Part { part, .. }) => Some(&part.data),
+            _ => None,
+        }
+    }
+
+    pub fn bulk_mut(&mut self) -> Option<&mut Bytes> {
+        match self {
+            Self::Gather { part, .. }
+            | Self::Release { outcome: Ok(part), .. }
+            | Self::Mesh(Mesh::Part { part, .. }) => Some(&mut part.data),
+            _ => None,
+        }
+    }
+}
+
 /// The address in a [`Message::Located`] that came from `sender`.
 pub fn as_seen_from(sender: IpAddr, address: SocketAddr) -> SocketAddr {
     if address.ip().is_loopback() { SocketAddr::new(sender, address.port()) } else { address }
@@ -103,6 +125,8 @@ pub fn as_seen_from(sender: IpAddr, address: SocketAddr) -> SocketAddr {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     pub data: Bytes,
+    /// Under PMIx, how much of that is from each node that has any.
+    pub lengths: Vec<u32>,
     /// Set by the hub: a number that no other collective of the job has.
     pub context: u64,
     /// Whether all who wait for it will give up by themselves.

@@ -10,6 +10,7 @@ pub mod local;
 pub mod modex;
 pub mod pmi;
 pub mod spawn;
+pub mod stream;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

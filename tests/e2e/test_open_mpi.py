@@ -228,3 +228,9 @@ def test_several_clients_connect_to_one_port_at_once(sh, clients):
     program(sh, SERVER_AND_CLIENTS)
     done = sh(f"SLURM_OVERLAP=1 job bash -ec '{clients} srun -N1 -n1 $PY program.py server; wait'", timeout=40)
     assert done.lines == ["ok"] * 4
+
+
+@every_open_mpi
+def test_a_world_too_large_for_a_map_of_its_ranks_starts_and_spawns(sh):
+    done = sh("export BROOD_PMIX_MAP_SIZE=1; srun -N2 -n4 $BIN/hello 4; job srun -N2 -n2 $BIN/spawn 2 2")
+    assert done.lines.count("ok") == 2 and done.err == ""

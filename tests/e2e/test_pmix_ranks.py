@@ -68,3 +68,8 @@ def test_the_address_of_an_outer_launchers_server_is_not_passed_on(sh):
     outer = "outer.0;tcp4://127.0.0.1:1"
     env = {"PMIX_SERVER_URI51": outer, "PMIX_SERVER_URI61": outer}
     sh("srun -n2 $BIN/pmix_hello 2", env=env, timeout=20).printed("ok")
+
+
+@every_libpmix
+def test_a_fence_of_several_megabytes_gives_every_rank_every_value(sh):
+    assert sh("srun -N2 -n4 $BIN/pmix_bulk").lines == ["ok"] * 4

@@ -72,14 +72,14 @@ proptest! {
         let (mut sim, world) = started(seed, fanout, block(data.len() as u32, 1));
         for (rank, own) in (0..).zip(&data) {
             let what = Collective::of_world(Kind::Fence, world);
-            sim.post(proc(0, rank), Request::Collect { what, data: fence::part(own), timeout: None });
+            sim.post(proc(0, rank), Request::Collect { what, data: own.clone().into(), timeout: None });
         }
         sim.settle();
         for (node, own) in data.iter().enumerate() {
-            let Some(Reply::Collected { data: all, .. }) = sim.reply(proc(0, node as u32)) else { panic!("no data") };
+            let Some(Reply::Collected { data: all, lengths, .. }) = sim.reply(proc(0, node as u32)) else { panic!("no data") };
             let mut others = data.clone();
             others.remove(data.iter().position(|other| other == own).unwrap());
-            prop_assert_eq!(fence::data_of_others(&all, &fence::part(own)), Ok(others.concat().into()));
+            prop_assert_eq!(fence::data_to_store(&all, &lengths, own), Ok(others.concat().into()));
         }
     }
 
@@ -133,7 +133,7 @@ proptest! {
             sim.settle();
             let replies = ranks.map(|rank| sim.reply(rank));
             prop_assert!(replies.iter().all(|reply| *reply == replies[0]));
-            let Some(Reply::Collected { data, context }) = &replies[0] else { panic!("{replies:?}") };
+            let Some(Reply::Collected { data, context, .. }) = &replies[0] else { panic!("{replies:?}") };
             prop_assert_eq!(data, "abcdef");
             contexts.push(*context);
         }

@@ -67,12 +67,13 @@ impl Collectives {
         cx: &mut Context,
         (worlds, mesh): (&mut Worlds, &Mesh),
         what: &Collective,
-        round: Round<LinkId>,
+        mut round: Round<LinkId>,
     ) -> Result<(), Obstacle> {
         let own = worlds.root();
         self.last_context = self.last_context.wrapping_add(1);
         let context = (u64::from(own.number) + 1) << 32 | u64::from(self.last_context);
-        let part = Part { context, ..gather::join(&what.kind, &round).ok_or(Obstacle::TooLarge)? };
+        let part =
+            Part { context, ..gather::join(&what.kind, &mut round).ok_or(Obstacle::TooLarge)? };
         let others: BTreeSet<_> =
             what.members.keys().filter_map(|&id| worlds.foreign_hub(id)).collect();
         if others.is_empty() {
@@ -98,8 +99,8 @@ impl Collectives {
     ) -> Result<(), Obstacle> {
         let bounded = entry.0.bounded;
         match self.hubs.arrive(what, hub, entry, || hubs) {
-            Ok(Some(round)) => {
-                let whole = gather::join(&what.kind, &round).ok_or(Obstacle::TooLarge)?;
+            Ok(Some(mut round)) => {
+                let whole = gather::join(&what.kind, &mut round).ok_or(Obstacle::TooLarge)?;
                 let nodes = round.into_iter().flat_map(|(_, own)| own).collect();
                 release(cx, worlds, what, nodes, whole);
                 Ok(())

@@ -92,6 +92,7 @@ constants! {
     &CStr {
         PMIX_ADD_HOST = c"pmix.addhost",
         PMIX_ADD_HOSTFILE = c"pmix.addhostfile",
+        PMIX_ANL_MAP = c"pmix.anlmap",
         PMIX_APPLDR = c"pmix.aldr",
         PMIX_APPNUM = c"pmix.appnum",
         PMIX_APP_ARGV = c"pmix.app.argv",
@@ -126,6 +127,7 @@ constants! {
         PMIX_MAPBY = c"pmix.mapby",
         PMIX_MAX_PROCS = c"pmix.max.size",
         PMIX_NODEID = c"pmix.nodeid",
+        PMIX_NODE_LIST = c"pmix.nlist",
         PMIX_NODE_MAP = c"pmix.nmap",
         PMIX_NODE_RANK = c"pmix.nrank",
         PMIX_NODE_SIZE = c"pmix.node.size",

@@ -2,7 +2,7 @@
 
 use super::{ALL_LOCAL, Status, ask};
 use crate::model::{Collective, Failure, Kind, Ranks, Request};
-use crate::os::c::{array, copy_text};
+use crate::os::c::{array, copy_bytes, copy_text};
 use crate::os::guard;
 use crate::pmix::completion::{Callback, GroupPart};
 use crate::pmix::directives::Directives;
@@ -40,7 +40,7 @@ pub unsafe extern "C" fn fence(
 ) -> Status {
     // SAFETY: the pointers are valid for the length of the upcall.
     unsafe {
-        let own = guard(Bytes::new(), || wire::fence::part(array(bytes.cast(), length)));
+        let own = guard(Bytes::new(), || copy_bytes(bytes, length));
         ask(ALL_LOCAL, Callback::Fence(done, own.clone()), data, || {
             let what = collective(Kind::Fence, array(procs, count))?;
             // libpmix 4 and 5 would file another world's data under their own ranks. Direct modex

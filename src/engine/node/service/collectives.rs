@@ -121,7 +121,8 @@ impl<T> Service<T> {
         time: Option<Duration>,
         ticket: T,
     ) {
-        let part = Part { data, context: 0, bounded: time.is_some() };
+        let lengths = Vec::from_iter((!data.is_empty()).then_some(data.len() as u32));
+        let part = Part { data, lengths, context: 0, bounded: time.is_some() };
         self.enter(what, None, part, time, ticket);
     }
 
@@ -230,13 +231,9 @@ impl<T> Service<T> {
         if let Kind::Barrier(_) = what.kind {
             round[0].0.data = self.store.contribution(spans);
         }
-        let Some(part) = gather::join(&what.kind, &round) else {
+        let Some(part) = gather::join(&what.kind, &mut round) else {
             return self.tell(Up::Fail(gather::too_large(&what.kind, world)));
         };
-        // Only the result is needed from here on, except that a ring is split as it was joined.
-        if what.kind != Kind::Ring {
-            round.iter_mut().for_each(|(part, _)| part.data = Bytes::new());
-        }
         let layout = &self.welcome.world.layout;
         let complete = matches!(what.kind, Kind::Barrier(_) | Kind::Ring | Kind::Fence)
             && what.members.len() == 1
@@ -296,7 +293,9 @@ impl<T> Service<T> {
             (Err(failure), _) => Reply::Failed(failure),
             (Ok(_), Kind::Barrier(_)) => Reply::Done,
             (Ok(part), Kind::Ring) => Reply::Ring(gather::ring_segment(&part)),
-            (Ok(Part { data, context, .. }), _) => Reply::Collected { data, context },
+            (Ok(Part { data, lengths, context, .. }), _) => {
+                Reply::Collected { data, lengths, context }
+            }
         };
         if let Some(ticket) = ticket {
             self.reply(ticket, reply);

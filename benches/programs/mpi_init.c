@@ -1,0 +1,9 @@
+/* What every MPI program does at least. */
+#include <mpi.h>
+
+int main(int argc, char **argv)
+{
+	MPI_Init(&argc, &argv);
+	MPI_Barrier(MPI_COMM_WORLD);
+	return MPI_Finalize();
+}
