@@ -9,6 +9,7 @@ mod door;
 mod launch;
 mod logger;
 mod pmix;
+mod pmix_host;
 mod port;
 mod processes;
 mod program;
@@ -104,7 +105,7 @@ struct Server {
     /// Whether PMI-1 clients are offered group barriers.
     groups: Option<bool>,
     has_served_pmi: bool,
-    pmix: pmix::Host,
+    pmix: pmix_host::Host,
     cleanup: CleanupList,
 }
 
@@ -155,7 +156,7 @@ impl Server {
         watch(poll.registry(), &signals, SIGNALS)?;
         let mut net = Links::new(poll.registry(), first.contact.key, Role::Node)?;
         net.listen(ports::listen(0)?)?;
-        let pmix = pmix::Host::new(poll.registry(), &mailbox)?;
+        let pmix = pmix_host::Host::new(poll.registry(), &mailbox)?;
         logger::install(mailbox);
         let reserved = std::env::var("SLURM_STEP_RESV_PORTS").ok();
         let attributes = reserved.map(|ports| ("mpi_reserved_ports".into(), ports.into()));
