@@ -160,7 +160,7 @@ impl Failures {
     }
 
     /// Whether two cases may have one cause. Deaths that a world survives do so only if their node
-    /// was lost, or if the whole world has ended at once.
+    /// was lost, or if the whole world has left or been killed at once.
     fn are_related(&self, trigger: &Case, other: &Case, worlds: &Worlds) -> bool {
         let Some(world) = worlds.get(trigger.world).filter(|_| trigger.survived) else {
             return trigger.reach.contains(&other.world) || other.reach.contains(&trigger.world);
@@ -170,8 +170,10 @@ impl Failures {
             case.world == trigger.world
                 && (is_over || case.symptom.node(world) == trigger.symptom.node(world))
         };
+        let is_crash = matches!(trigger.symptom, Symptom::Crashed { .. });
+        let is_alike = other.symptom.is_like(&trigger.symptom) && !is_crash;
         other.number == trigger.number
-            || is_near(other) && is_over && other.seen.abs_diff(trigger.seen) < AT_ONCE
+            || is_near(other) && is_over && is_alike && other.seen.abs_diff(trigger.seen) < AT_ONCE
             || is_near(other) && self.cases.iter().any(|case| is_near(case) && is_loss(case))
     }
 
