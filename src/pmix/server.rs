@@ -300,19 +300,10 @@ impl Server {
     }
 
     fn notify(&self, code: i32, (source, range): (Proc, u8), infos: Infos) {
-        let (items, count, source) =
-            (infos.items.as_ptr(), infos.items.len(), info::to_proc(source));
-        // SAFETY: libpmix copies the source, and the array stays alive until it is released.
-        unsafe {
-            (self.api.notify)(
-                code,
-                &raw const source,
-                range,
-                items,
-                count,
-                Some(release),
-                completion::lend(infos),
-            )
-        };
+        let sources = vec![info::to_proc(source)];
+        let (items, count, source) = (infos.items.as_ptr(), infos.items.len(), sources.as_ptr());
+        let lent = completion::lend((infos, sources));
+        // SAFETY: both stay alive until they are released. libpmix 6 copies neither before it returns.
+        unsafe { (self.api.notify)(code, source, range, items, count, Some(release), lent) };
     }
 }

@@ -33,7 +33,7 @@ def test_a_notebooks_cell_is_run_again_after_a_worker_has_crashed(sh):
 
         manager, client = start_new_kernel()
         cell = open("cell.py").read()
-        client.execute("import os\\n" + cell.replace("abs, range(100)", "os._exit, [5]"))
+        client.execute("import signal\\n" + cell.replace("abs, range(100)", "signal.raise_signal, [9]"))
         while manager.is_alive():
             time.sleep(0.05)
         manager.restart_kernel(now=True)
@@ -42,9 +42,9 @@ def test_a_notebooks_cell_is_run_again_after_a_worker_has_crashed(sh):
         manager.shutdown_kernel()
         """,
     )
-    done = sh("TMPDIR=$PWD BROOD_PMI=port job srun -N1 -n1 python server.py", 5, timeout=60)
+    done = sh("TMPDIR=$PWD BROOD_PMI=port job srun -N1 -n1 python server.py", 137, timeout=60)
     done.printed("4950")
-    done.complained(r"of step \d+\.1 .* exited with status 5")
+    done.complained(r"of step \d+\.1 .* was killed by signal 9")
 
 
 @mpis("ompi4")
