@@ -138,6 +138,10 @@ class Shell:
             self.program(name, self.mpi if place == "BIN" else "plain")
         command = self.cluster.enter(host, self.dir)
         assert ROOT or user != "stranger", "a test with a second user needs @pytest.mark.root"
+        if self.cluster.config.stock and user == "user":
+            # A slurmstepd takes on the user's id for a moment as it starts its tasks. If another node's pmix plugin
+            # connects just then, MUNGE refuses the credential, which is for root alone, and the job hangs.
+            user = "root"
         if ROOT and user != "root":
             account = pwd.getpwnam(ACCOUNTS[user])
             command += ["setpriv", f"--reuid={account.pw_uid}", f"--regid={account.pw_gid}", "--clear-groups"]
