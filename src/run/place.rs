@@ -4,7 +4,7 @@ use super::Options;
 use crate::engine::keepers::Event;
 use crate::engine::placement::Slots;
 use crate::launch::fork::{self, Srun};
-use crate::launch::{SrunOptions, allocation};
+use crate::launch::{SrunOptions, allocation, gres};
 use crate::model::{Allocation, GpuRule, Host, LOCAL_JOB, Settings, TaskNeeds, WorldId, limits};
 use crate::net::rendezvous::Cluster;
 use crate::os::{self, cpus, own};
@@ -42,9 +42,15 @@ fn job_variable(name: &str) -> Option<String> {
     variable(&format!("{name}{}", if is_heterogeneous { "_HET_GROUP_0" } else { "" }))
 }
 
-/// A number that the job has been asked with. That of GPUs may follow their type.
+/// A number that the job has been asked with.
 fn job_count(name: &str) -> Option<u32> {
-    job_variable(name)?.rsplit(':').next()?.parse().ok().filter(|&count| count > 0)
+    job_variable(name)?.parse().ok().filter(|&count| count > 0)
+}
+
+/// How many GPUs the job has asked for each task. `read` gives one of the job's variables.
+fn gpus_per_task(read: impl Fn(&str) -> Option<String>) -> Option<u32> {
+    let (gpus, tres) = (read("SLURM_GPUS_PER_TASK"), read("SLURM_TRES_PER_TASK"));
+    gres::gpus_per_task(gpus.as_deref(), tres.as_deref())
 }
 
 impl Place {
@@ -77,7 +83,7 @@ impl Place {
         let lacks_variables = job.is_some()
             && ["SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"].map(job_variable).contains(&None);
         let all =
-            lacks_variables || options.gpus_per_task.or(job_count("SLURM_GPUS_PER_TASK")).is_some();
+            lacks_variables || options.gpus_per_task.or(gpus_per_task(job_variable)).is_some();
         keepers.post(Event::Gather { component, all });
 
         let hellos = keepers.gathered(settings.start_timeout);
@@ -116,8 +122,8 @@ fn srun(job: u32, name: &str) -> Srun {
             SrunOptions { arguments: vec![name.clone().into()], ..Default::default() };
         // Such a job gives a step GPUs by its tasks, of which the keepers' has one on each node.
         let suffix = component.map(|index| format!("_HET_GROUP_{index}")).unwrap_or_default();
-        let asked = |name| variable(&format!("{name}{suffix}"));
-        if asked("SLURM_GPUS_PER_TASK").or(asked("SLURM_NTASKS_PER_GPU")).is_some() {
+        let asked = |name: &str| variable(&format!("{name}{suffix}"));
+        if gpus_per_task(asked).is_some() || asked("SLURM_NTASKS_PER_GPU").is_some() {
             options.take_all_gpus("");
         }
         options
@@ -132,7 +138,7 @@ fn survey(
     keepers: &[Hello],
 ) -> Result<(WorldId, Slots), String> {
     let of_job = |name| job.and(job_count(name));
-    let gpus = options.gpus_per_task.or(of_job("SLURM_GPUS_PER_TASK"));
+    let gpus = options.gpus_per_task.or(job.and(gpus_per_task(job_variable)));
     let mut needs = TaskNeeds::default();
     needs.cpus = options.cpus_per_task.or(of_job("SLURM_CPUS_PER_TASK")).unwrap_or(1);
     needs.gpus = gpus.map_or(needs.gpus, |count| GpuRule::Each { count, tasks: 1 });

@@ -6,6 +6,7 @@
 
 use crate::engine::launch::Launch;
 use crate::launch::SrunOptions;
+use crate::launch::gres::{gpu_items, kind_and_count};
 use crate::model::gpu_variables::OPEN_GPUS;
 use crate::model::{GpuRule, Share, parse_ranges, split_pair, variable};
 use crate::os::procfs;
@@ -83,29 +84,10 @@ impl Request {
     }
 }
 
-/// What follows `gpu` in each such item of a list like `gres/gpu:a100:2,nic:1` or `cpu=2,gres/gpu=1`.
-fn gpu_items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',').filter_map(|item| match without_prefix(item).strip_prefix("gpu")? {
-        "" => Some("1"),
-        rest => rest.strip_prefix([':', '=']),
-    })
-}
-
-fn without_prefix(item: &str) -> &str {
-    item.trim_start_matches("gres/").trim_start_matches("gres:")
-}
-
 /// Such a list without its GPUs.
 pub fn without_gpus(list: &str) -> String {
     let others = list.split(',').filter(|item| gpu_items(item).next().is_none());
     others.collect::<Vec<_>>().join(",")
-}
-
-/// Reads `2`, `a100` or `a100:2`.
-fn kind_and_count(text: &str) -> (String, u32) {
-    let (kind, last) = text.rsplit_once([':', '=']).unwrap_or(("", text));
-    let (kind, count) = last.parse().map_or((text, 1), |count| (kind, count));
-    (if kind.is_empty() { String::new() } else { format!("{kind}:") }, count)
 }
 
 /// Reads the value of `--gpu-bind`.
