@@ -88,18 +88,13 @@ impl Host {
     }
 
     pub fn reset(&mut self) {
-        self.connections
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|rank| self.hang_up(rank));
+        self.connections.keys().for_each(|&rank| self.hang_up(rank));
         (self.connections, self.ghosts, self.lost, self.excluded) = Default::default();
         self.is_stale = true;
     }
 
     /// Closes the connection of a program that has ended, which a subprocess may still hold.
-    pub fn hang_up(&mut self, rank: u32) {
+    pub fn hang_up(&self, rank: u32) {
         self.connections.get(&rank).map(|stream| stream.shutdown(Shutdown::Both));
     }
 

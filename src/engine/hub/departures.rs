@@ -49,6 +49,11 @@ impl Departures {
         self.troubled = true;
     }
 
+    /// Whether a rank's task has not ended, though its program may have.
+    pub fn task_runs(&self, rank: u32) -> bool {
+        self.exit(rank).is_none() || self.is_interrupted(rank)
+    }
+
     pub fn is_interrupted(&self, rank: u32) -> bool {
         self.interrupted.contains(&rank)
     }

@@ -94,18 +94,16 @@ pub fn victims(case: &Case, others: &[Case], worlds: &Worlds) -> BTreeSet<WorldI
     let Some(world) = worlds.get(case.world) else { return BTreeSet::new() };
     let descendants = worlds.offspring(case.world);
     let has_descendants = descendants.len() > 1;
+    let is_last = case.world == worlds.root() && world.info().layout.size() == 1;
     // A shell that runs on must not be left with the workers of a program that is gone.
     let strands_workers = case.is_of_lone_program && has_descendants && has_died(&case.symptom);
     let (fatal, takes_descendants) = match case.symptom {
         _ if world.is_unstarted() || strands_workers => (true, true),
-        _ if case.survived => {
-            let is_last = case.world == worlds.root() && world.info().layout.size() == 1;
-            (is_last && has_descendants && has_died(&case.symptom), true)
-        }
+        _ if case.survived => (is_last && has_descendants && has_died(&case.symptom), true),
         Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_)
             if case.rule == OnFailure::Continue =>
         {
-            (true, case.world == worlds.root() && world.info().layout.size() == 1)
+            (true, is_last)
         }
         Symptom::NodeLost { .. } | Symptom::LaunchEnded(_) => (true, true),
         Symptom::Killed { .. } => (is_missed(case, worlds) || has_descendants, true),

@@ -486,6 +486,11 @@ impl World {
         self.parent
     }
 
+    /// Whether it ends with the worlds that it is connected to.
+    pub fn ends_with_family(&self) -> bool {
+        self.description.on_failure == OnFailure::Family
+    }
+
     pub fn program(&self) -> Program {
         self.program
     }
@@ -497,8 +502,7 @@ impl World {
 
     /// Whether that task has not ended.
     pub fn has_wrapper(&self) -> bool {
-        let task_runs = self.departures.exit(0).is_none() || self.departures.is_interrupted(0);
-        self.runs_lone_program() && self.is_live() && task_runs
+        self.runs_lone_program() && self.is_live() && self.departures.task_runs(0)
     }
 
     pub fn born(&self) -> Time {

@@ -3,7 +3,8 @@
 use super::Hub;
 use super::endings::Killing;
 use crate::engine::hub::diagnosis::KILLED;
-use crate::model::{OnFailure, WorldId};
+use crate::engine::hub::world::World;
+use crate::model::WorldId;
 use crate::wire::control::{Answer, Query, Verb};
 use crate::wire::link::{LinkId, Message, Order};
 use std::collections::BTreeSet;
@@ -43,11 +44,7 @@ impl Hub {
     /// The user needs a line only if more ends than was asked for.
     fn terminate(&mut self, top: WorldId) {
         let asked: BTreeSet<_> = self.worlds.subtree(top).into_iter().chain([top]).collect();
-        let is_bound = |id: &&WorldId| {
-            self.worlds
-                .get(**id)
-                .is_none_or(|world| world.description().on_failure == OnFailure::Family)
-        };
+        let is_bound = |id: &&WorldId| self.worlds.get(**id).is_none_or(World::ends_with_family);
         let bound = asked.iter().filter(is_bound).flat_map(|&id| self.worlds.connected_to(id));
         let victims: BTreeSet<_> = bound.chain(asked.iter().copied()).collect();
         let connected = asked.iter().flat_map(|&id| self.worlds.connected_to(id)).collect();

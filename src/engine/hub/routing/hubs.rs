@@ -3,8 +3,7 @@
 use super::Hub;
 use super::endings::Killing;
 use crate::engine::hub::diagnosis::KILLED;
-use crate::engine::hub::world::World;
-use crate::model::{OnFailure, WorldId};
+use crate::model::WorldId;
 use crate::wire::link::{Deaths, LinkId, Mesh};
 
 impl Hub {
@@ -57,8 +56,8 @@ impl Hub {
     /// A world of another hub, to which `id` is connected, has failed. The two end together only if
     /// both are set to.
     fn fail_with_peer(&mut self, id: WorldId, reason: &str, status: u8) {
-        let is_bound = |world: &World| world.description().on_failure == OnFailure::Family;
-        if self.worlds.get(id).is_some_and(|world| world.needs_others() && is_bound(world)) {
+        if self.worlds.get(id).is_some_and(|world| world.needs_others() && world.ends_with_family())
+        {
             let line = format!("step {id} ends with a step that it is connected to: {reason}");
             let killing = Killing { lost: None, reason: &line, status, spares_wrapper: true };
             let victims = self.worlds.connected_to(id);

@@ -36,7 +36,7 @@ impl Hub {
     fn do_without(&mut self, lost @ NodeId { world: id, node }: NodeId) {
         let Some(world) = self.worlds.get_mut(id) else { return };
         for rank in world.info().clone().layout.ranks_on(node) {
-            if world.departures().exit(rank).is_none() || world.departures().is_interrupted(rank) {
+            if world.departures().task_runs(rank) {
                 let ending = (Exit::Unknown, Phase::Active, 0);
                 world.rank_ended(&mut self.cx, &mut self.slots, (node, rank), ending);
             }
