@@ -68,6 +68,18 @@ proptest! {
         prop_assert_eq!(sim.said, ["rank 5 of step 7.0 on n3 aborted with code 42"]);
     }
 
+    /// Forked worlds all end when their keepers' step is cancelled, and are heard of in any order.
+    #[test]
+    fn worlds_that_are_cancelled_together_give_the_status_of_a_cancel(seed: u64, late in 1_u32..3) {
+        let mut sim = three_generations(seed);
+        sim.kill_server(proc(late, 0));
+        sim.settle();
+        sim.cancel(step(late - 1));
+        sim.wait(3);
+        prop_assert!(matches!(sim.verdicts[&0], FinalStatus::Override(137) | FinalStatus::Fallback(137)));
+        sim.said_once(&format!("step 7.{} was cancelled", late - 1));
+    }
+
     #[test]
     fn a_cancelled_step_is_reported_once(seed: u64, world in 0_u32..3) {
         let mut sim = three_generations(seed);

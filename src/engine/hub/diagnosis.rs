@@ -3,6 +3,7 @@
 use super::roster::Loss;
 use super::symptom::{Case, Leaving, Symptom, Waiter};
 use super::world::World;
+use super::worlds::Worlds;
 use crate::model::{Exit, shown};
 
 /// The status of a process that SIGKILL ended.
@@ -10,9 +11,14 @@ pub const KILLED: u8 = 137;
 
 /// The first symptom explains those after it, with two exceptions. A rank that merely left explains
 /// least. And whatever takes a whole node or launch with it may show in a rank first.
-pub fn likeliest<'a>(cases: impl Iterator<Item = &'a Case> + Clone) -> Option<&'a Case> {
+pub fn likeliest<'a>(
+    cases: impl Iterator<Item = &'a Case> + Clone,
+    worlds: &Worlds,
+) -> Option<&'a Case> {
     let sweep = |case: &Case| match case.symptom {
-        Symptom::LaunchEnded(_) | Symptom::NodeLost { loss: Loss::Stepd | Loss::CutOff, .. } => 3,
+        Symptom::LaunchEnded(_) | Symptom::NodeLost { loss: Loss::Stepd | Loss::CutOff, .. } => 4,
+        // One cancel takes all forked worlds. The first of them to be over tells its status.
+        Symptom::NodeLost { .. } if case.is_over(worlds) => 3,
         Symptom::NodeLost { .. } => 2,
         Symptom::Killed { .. } => 1,
         _ => 0,

@@ -106,7 +106,7 @@ impl Failures {
         let earlier = self.cases.iter().find(is_earlier);
         let trigger = earlier.or(decisive).or_else(|| self.ripe(cx, worlds, job))?;
         let related = || self.cases.iter().filter(|case| self.are_related(trigger, case, worlds));
-        let cause = diagnosis::likeliest(related())?;
+        let cause = diagnosis::likeliest(related(), worlds)?;
         let world = worlds.get(cause.world)?;
 
         // Slurm signals every step of an ending job itself.
@@ -165,21 +165,26 @@ impl Failures {
         let Some(world) = worlds.get(trigger.world).filter(|_| trigger.survived) else {
             return trigger.reach.contains(&other.world) || other.reach.contains(&trigger.world);
         };
-        let is_over = policy::is_over(trigger, worlds);
+        if other.number == trigger.number {
+            return true;
+        }
+        let is_over = trigger.is_over(worlds);
         let is_near = |case: &Case| {
             case.world == trigger.world
                 && (is_over || case.symptom.node(world) == trigger.symptom.node(world))
         };
-        let is_crash = matches!(trigger.symptom, Symptom::Crashed { .. });
-        let is_alike = other.symptom.is_like(&trigger.symptom) && !is_crash;
-        other.number == trigger.number
-            || is_near(other) && is_over && is_alike && other.seen.abs_diff(trigger.seen) < AT_ONCE
-            || is_near(other) && self.cases.iter().any(|case| is_near(case) && is_loss(case))
+        let node_was_lost = || self.cases.iter().any(|case| is_near(case) && is_loss(case));
+        let ended_together = is_over
+            && other.symptom.is_like(&trigger.symptom)
+            && !matches!(trigger.symptom, Symptom::Crashed { .. })
+            && other.seen.abs_diff(trigger.seen) < AT_ONCE;
+        is_near(other) && (ended_together || node_was_lost())
     }
 
     /// The likeliest case, once the controller has had its say and patience is at an end.
     fn ripe(&self, cx: &Context, worlds: &Worlds, job: &Job) -> Option<&Case> {
-        let case = diagnosis::likeliest(self.cases.iter()).filter(|_| !job.is_awaited(cx))?;
+        let case =
+            diagnosis::likeliest(self.cases.iter(), worlds).filter(|_| !job.is_awaited(cx))?;
         let patient = cx.timers.is_set(Timer::Patience(case.number)) && job.ending().is_none();
         (!patient || !policy::is_worth_waiting(case, worlds)).then_some(case)
     }

@@ -41,7 +41,7 @@ pub fn reach(rule: OnFailure, id: WorldId, worlds: &Worlds) -> BTreeSet<WorldId>
 pub fn is_decisive(case: &Case, worlds: &Worlds) -> bool {
     match case.symptom {
         Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_) => true,
-        Symptom::NodeLost { loss: Loss::Server, .. } => is_over(case, worlds),
+        Symptom::NodeLost { loss: Loss::Server, .. } => case.is_over(worlds),
         Symptom::NodeLost { .. } => true,
         _ => false,
     }
@@ -71,14 +71,10 @@ pub fn is_worth_waiting(case: &Case, worlds: &Worlds) -> bool {
         // Its wrapper has outlived it, so the step was not cancelled.
         Symptom::Killed { rank, .. } if case.is_of_lone_program => {
             let is_spared = |world: &World| world.departures().is_interrupted(rank);
-            !is_over(case, worlds) && !worlds.get(case.world).is_some_and(is_spared)
+            !case.is_over(worlds) && !worlds.get(case.world).is_some_and(is_spared)
         }
-        _ => !is_over(case, worlds),
+        _ => !case.is_over(worlds),
     }
-}
-
-pub fn is_over(case: &Case, worlds: &Worlds) -> bool {
-    worlds.get(case.world).is_none_or(|world| world.outcome().is_some())
 }
 
 /// Whether ranks of a world that was connected may be waiting for others.
@@ -89,35 +85,59 @@ pub fn is_missed(case: &Case, worlds: &Worlds) -> bool {
     })
 }
 
+/// Who ends for a case.
+#[derive(Clone, Copy, PartialEq)]
+enum Toll {
+    Nobody,
+    /// The world ends, and so do those that the rule ties to it.
+    World,
+    /// Its descendants end too, even if they are no longer connected.
+    WithDescendants,
+}
+
+fn toll(case: &Case, world: &World, worlds: &Worlds) -> Toll {
+    let has_descendants = worlds.offspring(case.world).len() > 1;
+    // Nobody is left to use the workers of the first step's only task.
+    let is_only_task = case.world == worlds.root() && world.info().layout.size() == 1;
+    let is_their_master = case.is_of_lone_program || case.survived && is_only_task;
+    if world.is_unstarted() || is_their_master && has_descendants && has_died(&case.symptom) {
+        return Toll::WithDescendants;
+    }
+    if case.survived {
+        return Toll::Nobody;
+    }
+    let only_if = |is_needed: bool, toll: Toll| if is_needed { toll } else { Toll::Nobody };
+    match (&case.symptom, case.rule) {
+        (
+            Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_),
+            OnFailure::Continue,
+        ) => {
+            if is_only_task {
+                Toll::WithDescendants
+            } else {
+                Toll::World
+            }
+        }
+        (Symptom::NodeLost { .. } | Symptom::LaunchEnded(_), _) => Toll::WithDescendants,
+        (Symptom::Killed { .. }, _) | (Symptom::Crashed { .. }, OnFailure::World) => {
+            only_if(is_missed(case, worlds) || has_descendants, Toll::WithDescendants)
+        }
+        (Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::Missed { .. }, _) => Toll::World,
+        (Symptom::Crashed { .. } | Symptom::Left { .. }, _) => {
+            only_if(is_missed(case, worlds), Toll::World)
+        }
+    }
+}
+
 /// The worlds, of any hub, that must end. `others` are the other open cases.
 pub fn victims(case: &Case, others: &[Case], worlds: &Worlds) -> BTreeSet<WorldId> {
     let Some(world) = worlds.get(case.world) else { return BTreeSet::new() };
-    let descendants = worlds.offspring(case.world);
-    let has_descendants = descendants.len() > 1;
-    let is_last = case.world == worlds.root() && world.info().layout.size() == 1;
-    // A shell that runs on must not be left with the workers of a program that is gone.
-    let strands_workers = case.is_of_lone_program && has_descendants && has_died(&case.symptom);
-    let (fatal, takes_descendants) = match case.symptom {
-        _ if world.is_unstarted() || strands_workers => (true, true),
-        _ if case.survived => (is_last && has_descendants && has_died(&case.symptom), true),
-        Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_)
-            if case.rule == OnFailure::Continue =>
-        {
-            (true, is_last)
-        }
-        Symptom::NodeLost { .. } | Symptom::LaunchEnded(_) => (true, true),
-        Symptom::Killed { .. } => (is_missed(case, worlds) || has_descendants, true),
-        Symptom::Crashed { .. } if case.rule == OnFailure::World => {
-            (is_missed(case, worlds) || has_descendants, true)
-        }
-        Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::Missed { .. } => (true, false),
-        Symptom::Crashed { .. } | Symptom::Left { .. } => (is_missed(case, worlds), false),
-    };
-    match case.rule {
-        _ if !fatal => return BTreeSet::new(),
-        OnFailure::Continue if !takes_descendants => return BTreeSet::from([case.world]),
-        OnFailure::World | OnFailure::Continue => return descendants.into_iter().collect(),
-        OnFailure::Family => {}
+    let (toll, descendants) = (toll(case, world, worlds), worlds.offspring(case.world));
+    match (case.rule, toll) {
+        (_, Toll::Nobody) => return BTreeSet::new(),
+        (OnFailure::Continue, Toll::World) => return BTreeSet::from([case.world]),
+        (OnFailure::World | OnFailure::Continue, _) => return descendants.into_iter().collect(),
+        (OnFailure::Family, _) => {}
     }
     // A world that was connected and has finalized since runs on, unless it has only crashed.
     let mut victims = case.connected.clone();
@@ -126,7 +146,7 @@ pub fn victims(case: &Case, others: &[Case], worlds: &Worlds) -> BTreeSet<WorldI
             || worlds.get(id).is_none_or(World::needs_others)
     });
     victims.extend(worlds.connected_to(case.world));
-    if takes_descendants {
+    if toll == Toll::WithDescendants {
         victims.extend(descendants);
     }
     victims

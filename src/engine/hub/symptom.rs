@@ -185,3 +185,10 @@ pub struct Case {
     /// Whether other ranks were running, which may have crashed of it since.
     pub witnessed: bool,
 }
+
+impl Case {
+    /// Whether its world has ended since.
+    pub fn is_over(&self, worlds: &Worlds) -> bool {
+        worlds.get(self.world).is_none_or(|world| world.outcome().is_some())
+    }
+}
