@@ -39,6 +39,11 @@ pub fn components() -> Vec<Option<u32>> {
     count.map_or(vec![None], |count| (0..count).map(Some).collect())
 }
 
+/// What one of the job's variables is called for a component.
+pub fn variable_name(name: &str, component: Option<u32>) -> String {
+    component.map_or_else(|| name.into(), |index| format!("{name}_HET_GROUP_{index}"))
+}
+
 /// A slot is room for one task of a host's `cpus_per_task`. A job that asked for fewer tasks than
 /// that, as one on whole nodes may, has as many slots as it asked for.
 pub fn first_hosts(
@@ -55,8 +60,7 @@ pub fn first_hosts(
 
     let mut hosts = Vec::new();
     for component in components() {
-        let suffix = component.map(|index| format!("_HET_GROUP_{index}")).unwrap_or_default();
-        let of_job = |name: &str| inherited(&format!("{name}{suffix}")).filter(|_| in_job);
+        let of_job = |name: &str| inherited(&variable_name(name, component)).filter(|_| in_job);
         let listed = || {
             let names = node_names(&of_job("SLURM_JOB_NODELIST")?)?;
             let cpus = counts(&of_job("SLURM_JOB_CPUS_PER_NODE")?)?;

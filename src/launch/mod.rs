@@ -4,7 +4,6 @@
 pub mod allocation;
 pub mod environment;
 pub mod fork;
-pub mod gres;
 pub mod job;
 pub mod prepare;
 pub mod script;

@@ -4,6 +4,7 @@
 mod binding;
 mod collective;
 pub mod gpu_variables;
+pub mod gres;
 mod hosts;
 mod ids;
 mod layout;

@@ -185,6 +185,11 @@ fn timeout(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Settings {
+    /// Whether the other ranks run on when one dies.
+    pub fn continues(&self) -> bool {
+        self.on_failure == OnFailure::Continue
+    }
+
     /// Applies a file in the style of `slurm.conf`: `Key=Value` in any letter case, `#` comments
     /// and optional double quotes. An error starts with the line's number.
     pub fn read_file(&mut self, text: &[u8]) -> Result<(), String> {

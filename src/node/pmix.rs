@@ -1,14 +1,20 @@
 //! The node server's side of PMIx: loading libpmix at the first connection, and its upcalls.
 
 use super::pmix_host::{Client, State};
+use super::rank::Rank;
 use super::{Caller, Route, Server, processes};
 use crate::engine::node::Event;
-use crate::model::{Binding, Failure, OnFailure, Program, Reply, Request};
+use crate::model::{Binding, Failure, Program, Reply, Request};
 use crate::os::procfs::{self, Mapped};
 use crate::pmix::{self, App, Greeting, Local, Setup, Upcall};
 use crate::wire::link::Welcome;
 use std::io;
 use std::path::PathBuf;
+
+/// Whether the engine has admitted the client's program, if that is a rank's.
+fn may_begin(client: &Client, ranks: &[Rank]) -> bool {
+    client.slot.is_none_or(|slot| ranks[slot].speaker.is_admitted)
+}
 
 impl Server {
     pub(super) fn open_gate(&mut self) -> io::Result<()> {
@@ -41,12 +47,12 @@ impl Server {
 
     /// Passes libpmix the clients whose programs may begin.
     pub(super) fn serve_pmix(&mut self) -> Result<(), String> {
-        let speaker = |client: &Client| client.slot.map(|slot| &self.ranks[slot].speaker);
-        let is_current =
-            |client: &Client| speaker(client).is_none_or(|own| own.serial == client.serial);
+        let is_current = |client: &Client| {
+            client.slot.is_none_or(|slot| self.ranks[slot].speaker.serial == client.serial)
+        };
         self.pmix.clients.retain(is_current);
-        let may_begin = |client: &Client| speaker(client).is_none_or(|own| own.is_admitted);
-        let Some(first) = self.pmix.clients.iter().find(|client| may_begin(client)) else {
+        let Some(first) = self.pmix.clients.iter().find(|client| may_begin(client, &self.ranks))
+        else {
             return Ok(());
         };
         if self.pmix.is_stale && !matches!(self.pmix.state, State::Failed) {
@@ -55,10 +61,8 @@ impl Server {
         if self.pmix.ready_server().is_none() {
             return Ok(());
         }
-        let ranks = &self.ranks;
-        let may_begin =
-            |client: &mut Client| client.slot.is_none_or(|slot| ranks[slot].speaker.is_admitted);
-        for client in self.pmix.clients.extract_if(.., may_begin).collect::<Vec<_>>() {
+        let ready = self.pmix.clients.extract_if(.., |client| may_begin(client, &self.ranks));
+        for client in ready.collect::<Vec<_>>() {
             let is_helper = self.pmix.is_helper(&client);
             self.pmix.server().map_or(Ok(()), |server| server.admit(client.stream, is_helper))?;
         }
@@ -152,9 +156,7 @@ impl Server {
                 }
                 Upcall::Provided { rank, outcome } => self.handle(Event::Provided(rank, outcome)),
                 Upcall::Lost(rank) if self.pmix.confirm_loss(rank) => {
-                    let continues =
-                        |welcome: &Welcome| welcome.settings.on_failure == OnFailure::Continue;
-                    if self.node.welcome().is_some_and(continues) {
+                    if self.node.welcome().is_some_and(|welcome| welcome.settings.continues()) {
                         self.pmix.server().inspect(|server| server.strike_out(rank));
                     }
                     self.handle(Event::HungUp(rank));

@@ -5,7 +5,7 @@ use crate::engine::hub::Description;
 use crate::engine::launch::Launch;
 use crate::engine::placement::{Demand, Slots};
 use crate::launch::prepare;
-use crate::model::{HostSlots, OnFailure, SpawnRequest, expand_range};
+use crate::model::{HostSlots, SpawnRequest, expand_range};
 use crate::os::{own, procfs};
 use crate::wire::local::Origin;
 use std::sync::Arc;
@@ -59,7 +59,7 @@ pub fn place(
     // The world takes its slots and GPUs itself, once the hub has it.
     let held = slots.hold(&placement);
     slots.release(&held);
-    let continues = place.settings.on_failure == OnFailure::Continue;
+    let continues = place.settings.continues();
     let launch = Launch { continues, ..slots.launch(&request, &placement, None) };
     let description = Description {
         program: request.name(),

@@ -4,8 +4,9 @@ use super::Options;
 use crate::engine::keepers::Event;
 use crate::engine::placement::Slots;
 use crate::launch::fork::{self, Srun};
-use crate::launch::{SrunOptions, allocation, gres};
-use crate::model::{Allocation, GpuRule, Host, LOCAL_JOB, Settings, TaskNeeds, WorldId, limits};
+use crate::launch::{SrunOptions, allocation};
+use crate::model::{Allocation, GpuRule, Host, LOCAL_JOB, Settings, TaskNeeds, WorldId};
+use crate::model::{gres, limits};
 use crate::net::rendezvous::Cluster;
 use crate::os::{self, cpus, own};
 use crate::slurm::{Site, commands};
@@ -38,8 +39,11 @@ fn variable(name: &str) -> Option<String> {
 
 /// In a heterogeneous job, that of the first component.
 fn job_variable(name: &str) -> Option<String> {
-    let is_heterogeneous = variable("SLURM_HET_SIZE").is_some();
-    variable(&format!("{name}{}", if is_heterogeneous { "_HET_GROUP_0" } else { "" }))
+    variable(&allocation::variable_name(name, first_component()))
+}
+
+fn first_component() -> Option<u32> {
+    allocation::components().first().copied().flatten()
 }
 
 /// A number that the job has been asked with.
@@ -73,21 +77,19 @@ impl Place {
             ports: site.cluster.ports.clone(),
             srun: job.map(|job| srun(job, name)),
             executable: std::env::current_exe().map_err(failed)?,
-
             descriptor_limit: own::descriptor_limit(),
         };
         own::allow_all_descriptors();
         let keepers = fork::Handle::start(setup).map_err(failed)?;
-        let component = job.and(allocation::components().first().copied().flatten());
+        let component = job.and(first_component());
         // Only the keepers can tell what their nodes have, if the job's variables do not.
         let lacks_variables = job.is_some()
             && ["SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"].map(job_variable).contains(&None);
-        let all =
-            lacks_variables || options.gpus_per_task.or(gpus_per_task(job_variable)).is_some();
-        keepers.post(Event::Gather { component, all });
+        let gpus = options.gpus_per_task.or(job.and(gpus_per_task(job_variable)));
+        keepers.post(Event::Gather { component, all: lacks_variables || gpus.is_some() });
 
         let hellos = keepers.gathered(settings.start_timeout);
-        let (root, slots) = match hellos.and_then(|hellos| survey(options, job, &hellos)) {
+        let (root, slots) = match hellos.and_then(|hellos| survey(options, job, gpus, &hellos)) {
             Ok(found) => found,
             Err(reason) => {
                 keepers.finish();
@@ -121,8 +123,7 @@ fn srun(job: u32, name: &str) -> Srun {
         let mut options =
             SrunOptions { arguments: vec![name.clone().into()], ..Default::default() };
         // Such a job gives a step GPUs by its tasks, of which the keepers' has one on each node.
-        let suffix = component.map(|index| format!("_HET_GROUP_{index}")).unwrap_or_default();
-        let asked = |name: &str| variable(&format!("{name}{suffix}"));
+        let asked = |name: &str| variable(&allocation::variable_name(name, component));
         if gpus_per_task(asked).is_some() || asked("SLURM_NTASKS_PER_GPU").is_some() {
             options.take_all_gpus("");
         }
@@ -135,13 +136,13 @@ fn srun(job: u32, name: &str) -> Srun {
 fn survey(
     options: &Options,
     job: Option<u32>,
+    gpus_per_task: Option<u32>,
     keepers: &[Hello],
 ) -> Result<(WorldId, Slots), String> {
     let of_job = |name| job.and(job_count(name));
-    let gpus = options.gpus_per_task.or(job.and(gpus_per_task(job_variable)));
     let mut needs = TaskNeeds::default();
     needs.cpus = options.cpus_per_task.or(of_job("SLURM_CPUS_PER_TASK")).unwrap_or(1);
-    needs.gpus = gpus.map_or(needs.gpus, |count| GpuRule::Each { count, tasks: 1 });
+    needs.gpus = gpus_per_task.map_or(needs.gpus, |count| GpuRule::Each { count, tasks: 1 });
     if options.gpus_per_task.is_some() && keepers.iter().all(|keeper| keeper.gpus.is_empty()) {
         return Err("--gpus-per-task needs a job that has GPUs".into());
     }

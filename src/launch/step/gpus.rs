@@ -6,8 +6,8 @@
 
 use crate::engine::launch::Launch;
 use crate::launch::SrunOptions;
-use crate::launch::gres::{gpu_items, kind_and_count};
 use crate::model::gpu_variables::OPEN_GPUS;
+use crate::model::gres::{gpu_items, kind_and_count};
 use crate::model::{GpuRule, Share, parse_ranges, split_pair, variable};
 use crate::os::procfs;
 use crate::slurm::options::Options;

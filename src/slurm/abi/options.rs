@@ -5,6 +5,7 @@
 
 use super::conf::conf;
 use super::library::{function, take};
+use crate::model::gres;
 use crate::os::{c::symbol, guard};
 use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
@@ -123,16 +124,16 @@ impl Options {
     /// What follows `resource` in a list such as `--tres-per-task=cpu=2,gres/gpu:1`.
     pub fn of_resource(&self, option: &str, resource: &str) -> Option<&str> {
         self.get(option)?.to_str()?.split([',', '+']).find_map(|item| {
-            let item = item.trim_start_matches("gres/").trim_start_matches("gres:");
-            item.strip_prefix(resource)?.strip_prefix([':', '='])
+            gres::without_prefix(item).strip_prefix(resource)?.strip_prefix([':', '='])
         })
     }
 
     /// What `--tres-bind` says of a resource.
     pub fn of_binding(&self, resource: &str) -> Option<&str> {
         let items = self.get("tres-bind")?.to_str()?.split('+');
-        let mut items = items.map(|item| item.trim_start_matches("gres/"));
-        items.find_map(|item| item.strip_prefix(resource)?.strip_prefix(':'))
+        items
+            .map(gres::without_prefix)
+            .find_map(|item| item.strip_prefix(resource)?.strip_prefix(':'))
     }
 
     pub fn cpus_per_task(&self) -> u32 {

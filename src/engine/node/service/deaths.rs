@@ -2,7 +2,7 @@
 
 use super::{Action, Service};
 use crate::engine::store::Store;
-use crate::model::{Collective, Exit, Failure, OnFailure, Proc, Reply, WorldId};
+use crate::model::{Collective, Exit, Failure, Proc, Reply, WorldId};
 use crate::wire::link::{Deaths, NodeId, Phase, Up, Welcome};
 use std::collections::{BTreeSet, HashMap};
 
@@ -44,7 +44,7 @@ pub fn new_store(welcome: &Welcome) -> Store {
 
 impl<T> Service<T> {
     pub(super) fn continues(&self) -> bool {
-        self.welcome.settings.on_failure == OnFailure::Continue
+        self.welcome.settings.continues()
     }
 
     /// Tells the ranks, and fails all that waits for the dead.

@@ -8,7 +8,8 @@ pub fn gpu_items(list: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-fn without_prefix(item: &str) -> &str {
+/// The item of such a list, from its resource's name on.
+pub fn without_prefix(item: &str) -> &str {
     item.trim_start_matches("gres/").trim_start_matches("gres:")
 }
 
