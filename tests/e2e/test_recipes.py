@@ -83,3 +83,18 @@ def test_gdb_shows_where_a_child_has_crashed(sh):
     done = sh("job srun -N1 -n1 python parent.py", "failure", timeout=60)
     assert re.search(r"^#\d+ .*ffi_call", done.out, re.MULTILINE)
     done.complained(r"rank 0 of step \d+\.1 ")
+
+
+@pytest.mark.root  # Many kernels let nobody else attach.
+@mpis("mpich5")
+def test_gdb_attaches_to_a_running_child(sh):
+    script = """
+        start_family
+        read -r _ _ pid node _ < <(brood ps -l $JOB | awk -v child=$JOB.1 '$1 == child' | tail -1)
+        attach="srun --mpi=none --overlap --jobid=$JOB -N1 -n1 -w $node --pty gdb -batch -ex backtrace -p $pid"
+        script -qec "$attach" /dev/null
+        all_beat
+        scancel $JOB
+    """
+    done = sh(script, user="root")
+    assert re.search(r"^#\d+ .* in .*main", done.out, re.MULTILINE)
