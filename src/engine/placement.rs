@@ -1,5 +1,5 @@
-//! Where spawned processes go: free slots first, then the least loaded nodes. It never waits for
-//! room, since the parent that holds the room may be waiting for its children.
+//! Where spawned processes go: free slots first, then the least loaded nodes. They are not queued
+//! for room, since the parent that holds the room may be waiting for its children.
 
 use super::binding::Ledger;
 use super::launch::Launch;

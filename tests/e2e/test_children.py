@@ -100,14 +100,13 @@ def test_without_oversubscription_a_spawn_needs_free_slots_which_return(sh):
             assert pmi.spawn(shell("until [ -e stop ]; do sleep 0.05; done", n=2))
             assert not pmi.spawn(shell("echo too many"))
             touch("stop")
-            until(lambda: " sh " not in os.popen("brood ps").read())
-            until(lambda: pmi.spawn(shell("echo ok", n=2)))
+            assert pmi.spawn(shell("echo ok", n=2))
         pmi.fence()
         pmi.finalize()
     """)
     done = sh(f"BROOD_OVERSUBSCRIBE=0 {FOUR_SLOTS} ./client")
     assert done.lines == ["ok", "ok"]
-    assert "BROOD_OVERSUBSCRIBE" in done.complaints[0]
+    done.complained("BROOD_OVERSUBSCRIBE")
 
 
 @pytest.mark.parametrize("oversubscribe, soft, size", [(0, "1:5", 2), (0, "1,4,5", 1), (1, "1:5", 5), (1, "1:3", 3)])

@@ -55,8 +55,26 @@ fn slots_and_records_come_back_after_each_of_many_spawns() {
         sim.finish(child, 0);
     }
     assert_eq!((status(&mut sim), sim.next_deadline()), (before, None));
-    assert_eq!(sim.ask(proc(0, 0), spawn_of("child", 5)), NOT_SPAWNED);
+    sim.post(proc(0, 0), spawn_of("child", 5));
+    sim.wait(3);
+    assert_eq!(sim.reply(proc(0, 0)), NOT_SPAWNED);
     sim.said_once("BROOD_OVERSUBSCRIBE");
+}
+
+#[test]
+fn a_substitute_gets_the_slot_of_a_rank_whose_death_is_reported_late() {
+    let mut sim = Sim::default();
+    (sim.settings.oversubscribe, sim.settings.on_failure) = (false, OnFailure::Continue);
+    let mut sim = parent(sim);
+    sim.spawn(proc(0, 0), 4);
+    let server = sim.server(proc(0, 3));
+    sim.stop(server);
+    sim.exit(proc(0, 3), Exit::Signal(9));
+    assert_eq!(sim.ask(proc(0, 0), spawn_of("child", 1)), None);
+    sim.resume(server);
+    sim.settle();
+    assert!(matches!(sim.reply(proc(0, 0)), Some(Reply::Spawned { .. })), "{:?}", sim.said);
+    assert_eq!(sim.slurm.launches[1], ["n2"]);
 }
 
 #[test]

@@ -28,6 +28,10 @@ use std::time::Duration;
 /// A launch that takes this long to get its world may be waiting for a suspended job.
 const SLOW_LAUNCH: Duration = Duration::from_secs(1);
 
+/// How long a spawn that may not oversubscribe waits for slots. A parent can learn of a rank's end
+/// from its sockets, before that rank's node has reported it.
+const SLOT_TIME: Duration = Duration::from_secs(2);
+
 /// How long a launch that has failed waits to hear whether the job has changed.
 const CHECK_TIME: Duration = Duration::from_secs(5);
 
@@ -86,13 +90,15 @@ struct Spawn<R> {
     descriptors: u64,
     /// Whether a signal has stopped its launch.
     stopped: bool,
+    /// Whether it has found too few slots free, and so begun to wait for them.
+    lacked_slots: bool,
 }
 
 enum Stage {
     Queued(Box<SpawnRequest>),
     /// The site's policy sees it, and its host files are read.
     Preparing,
-    /// It waits for its turn, or for its parent to be resumed.
+    /// It waits for its turn, for slots, or for its parent to be resumed.
     Ready(Order),
     Launching {
         order: Order,
@@ -186,6 +192,7 @@ impl<R> Spawns<R> {
             held: Held::default(),
             descriptors: 0,
             stopped: false,
+            lacked_slots: false,
         };
         self.spawns.insert(self.last, spawn);
         if let Some(timeout) = self.rules.timeout {
@@ -253,6 +260,16 @@ impl<R> Spawns<R> {
         home: usize,
     ) -> bool {
         let placed = slots.place(&order.demands, home, self.rules.oversubscribe);
+        let lacks_slots = placed.is_err() && slots.place(&order.demands, home, true).is_ok();
+        if let Some(spawn) = self.spawns.get_mut(&id).filter(|_| lacks_slots) {
+            if !std::mem::replace(&mut spawn.lacked_slots, true) {
+                cx.timers.set(Timer::Stage(id), SLOT_TIME);
+            }
+            if cx.timers.is_set(Timer::Stage(id)) {
+                spawn.stage = Stage::Ready(order);
+                return false;
+            }
+        }
         let admitted = placed.and_then(|placed| Ok((self.descriptors_for(&placed)?, placed)));
         let (descriptors, placed) = match admitted {
             Ok(admitted) => admitted,
