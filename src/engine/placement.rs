@@ -140,6 +140,13 @@ impl Slots {
         self.iter().map(|(host, _)| host.slots).sum()
     }
 
+    /// The slots that are free, on hosts that are not doubted.
+    pub fn free(&self) -> u32 {
+        let usable = self.present().filter(|host| !self.doubted.contains(host));
+        let free = usable.map(|host| self.host(host).slots.saturating_sub(self.load[host]));
+        free.fold(0, u32::saturating_add)
+    }
+
     pub fn host(&self, index: usize) -> &Host {
         &self.allocation.hosts[index]
     }

@@ -70,6 +70,12 @@ impl fmt::Debug for Program {
 }
 
 impl SpawnRequest {
+    /// How many its commands ask for in all.
+    pub fn processes(&self) -> u32 {
+        let sizes = self.commands.iter().map(|c| u32::try_from(c.processes).unwrap_or(0));
+        sizes.fold(0, u32::saturating_add)
+    }
+
     /// Says what makes the request impossible on any cluster.
     pub fn check(&self) -> Result<(), String> {
         if self.commands.is_empty() {

@@ -70,6 +70,9 @@ impl Server {
                 let examination = Examination { stepd_is_stopped, tasks, stalled };
                 self.node.handle(Event::Examined(sequence, examination));
             }
+            Action::FindDying(number) => {
+                self.node.handle(Event::Dying(number, processes::dying(&self.ranks)));
+            }
 
             Action::ReleaseStepd => self.stepd_may_go = true,
             Action::Leave => self.leave_by = Some(self.now + FAREWELL_TIME),

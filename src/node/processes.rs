@@ -33,6 +33,16 @@ pub fn describe(ranks: &[Rank]) -> Vec<Task> {
     ranks.iter().filter(|rank| !rank.ended).map(describe).collect()
 }
 
+pub fn dying(ranks: &[Rank]) -> Vec<u32> {
+    let dying = ranks.iter().filter(|rank| rank.ended || is_dying(rank.process.pid));
+    dying.map(|rank| rank.rank).collect()
+}
+
+/// Of a process that exits without a status, only the main thread may have left.
+fn is_dying(pid: i32) -> bool {
+    procfs::stat(pid).is_none_or(|stat| stat.is_exiting() && stat.exit_status != 0)
+}
+
 pub fn signal_all(ranks: &[Rank], signal: i32) {
     all(ranks).iter().for_each(|stat| process::signal(stat.pid, signal));
 }
@@ -57,11 +67,9 @@ pub fn kill(ranks: &[Rank]) {
 impl Server {
     pub(super) fn kill_ranks(&mut self) {
         if !std::mem::replace(&mut self.has_killed, true) {
-            // Without a status, only its main thread has left.
-            let is_dying = |stat: procfs::Stat| stat.is_exiting() && stat.exit_status != 0;
             for rank in &mut self.ranks {
                 let pid = rank.speaker.wrapped.as_ref().unwrap_or(&rank.process).pid;
-                rank.died_unaided = procfs::stat(pid).is_none_or(is_dying);
+                rank.died_unaided = is_dying(pid);
             }
         }
         kill(&self.ranks);

@@ -233,6 +233,8 @@ pub enum Up {
         findings: Findings,
     },
     Trace(Note),
+    /// Answers [`Down::RollCall`].
+    Present(u64),
 }
 
 /// One entry of a trace.
@@ -311,6 +313,8 @@ pub enum Down {
         dead: Vec<u32>,
     },
     Notice(Notice),
+    /// Answered once every task that is dying now has been reported.
+    RollCall(u64),
 }
 
 /// Ranks that no one must wait for any more.

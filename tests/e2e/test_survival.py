@@ -142,6 +142,26 @@ def test_open_mpi_replaces_every_rank_in_turn_in_the_slot_that_it_had(sh):
     assert len(done.complaints) == 4 and all("killed by signal 9" in line for line in done.complaints)
 
 
+@launchers
+@pytest.mark.parametrize("oversubscribe", [0, 1])
+def test_a_substitute_gets_the_slot_of_a_rank_whose_node_is_slow_to_report_its_death(sh, oversubscribe):
+    sh.client("""
+        pmi = connect()
+        os.symlink(str(os.getpid()), f"rank{RANK}")
+        await_file("dead")
+        assert pmi.spawn(shell("echo $SLURMD_NODENAME"))
+        pmi.finalize()
+    """)
+    script = f"""
+        BROOD_ON_FAILURE=continue BROOD_OVERSUBSCRIBE={oversubscribe} salloc -Q -N2 -n2 srun ./client &
+        soon test -L rank0 -a -L rank1
+        server=$(server_of $(readlink rank1))
+        kill -STOP $server; kill -KILL $(readlink rank1); touch dead
+        sleep 0.3; kill -CONT $server; wait $!
+    """
+    assert sh(script, 137).lines == ["n2"]
+
+
 @mpis("ompi5")
 @pytest.mark.root
 @pytest.mark.cluster(nodes=3, fresh=True)

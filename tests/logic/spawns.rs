@@ -61,20 +61,36 @@ fn slots_and_records_come_back_after_each_of_many_spawns() {
     sim.said_once("BROOD_OVERSUBSCRIBE");
 }
 
-#[test]
-fn a_substitute_gets_the_slot_of_a_rank_whose_death_is_reported_late() {
+/// A family that fills its slots and outlives its dead. The second node of its parent is stopped.
+fn full_family(oversubscribe: bool) -> (Sim, Actor) {
     let mut sim = Sim::default();
-    (sim.settings.oversubscribe, sim.settings.on_failure) = (false, OnFailure::Continue);
+    (sim.settings.oversubscribe, sim.settings.on_failure) = (oversubscribe, OnFailure::Continue);
     let mut sim = parent(sim);
     sim.spawn(proc(0, 0), 4);
     let server = sim.server(proc(0, 3));
     sim.stop(server);
-    sim.exit(proc(0, 3), Exit::Signal(9));
-    assert_eq!(sim.ask(proc(0, 0), spawn_of("child", 1)), None);
-    sim.resume(server);
-    sim.settle();
+    (sim, server)
+}
+
+#[test]
+fn a_substitute_gets_the_slot_of_a_rank_whose_death_is_reported_late() {
+    for oversubscribe in [false, true] {
+        let (mut sim, server) = full_family(oversubscribe);
+        sim.exit(proc(0, 3), Exit::Signal(9));
+        assert_eq!(sim.ask(proc(0, 0), spawn_of("child", 1)), None);
+        sim.resume(server);
+        sim.settle();
+        assert!(matches!(sim.reply(proc(0, 0)), Some(Reply::Spawned { .. })), "{:?}", sim.said);
+        assert_eq!(sim.slurm.launches[1], ["n2"]);
+    }
+}
+
+#[test]
+fn a_spawn_beyond_the_slots_waits_only_briefly_for_a_node_that_does_not_answer() {
+    let (mut sim, _) = full_family(true);
+    sim.post(proc(0, 0), spawn_of("child", 1));
+    sim.wait(3);
     assert!(matches!(sim.reply(proc(0, 0)), Some(Reply::Spawned { .. })), "{:?}", sim.said);
-    assert_eq!(sim.slurm.launches[1], ["n2"]);
 }
 
 #[test]

@@ -24,6 +24,8 @@ pub enum Timer {
     Spawn(SpawnId),
     /// The spawn has stayed in its stage for too long.
     Stage(SpawnId),
+    /// The nodes must have answered it.
+    RollCall(u64),
     Lookup(u64),
     /// The job's other hubs are to be sought, or must have answered.
     Search,

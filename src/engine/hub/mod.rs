@@ -10,7 +10,7 @@
 //! | `addresses` | Where nodes reach each other |
 //! | `roster`, `bindings`, `departures`, `world` | One world: its nodes, its cores and GPUs, its ranks that have ended, and its life |
 //! | `worlds` | All worlds, and how they are related |
-//! | `spawns` | From a request to a running child |
+//! | `spawns`, `roll_calls` | From a request to a running child; whether a slot is about to come free for it |
 //! | `mesh` | The hubs of the job's other steps |
 //! | `pairing`, `ports` | Who meets whom at a port of Open MPI, and who never will |
 //! | `directory`, `collectives` | Publish and lookup; the collectives that no one tree can finish |
@@ -36,6 +36,7 @@ mod orders;
 mod pairing;
 mod policy;
 mod ports;
+mod roll_calls;
 mod roster;
 mod routing;
 pub mod spawns;

@@ -177,12 +177,11 @@ impl<R> Spawns<R> {
         width: Option<Width>,
     ) -> SpawnId {
         self.last += 1;
-        let sizes = request.commands.iter().map(|c| u32::try_from(c.processes).unwrap_or(0));
         let spawn = Spawn {
             requester: Some(requester),
             parent,
             label: request.programs(),
-            processes: sizes.fold(0, u32::saturating_add),
+            processes: request.processes(),
             since: cx.now(),
             stage: match demands {
                 Some(demands) => Stage::Ready(Order { request, demands }),

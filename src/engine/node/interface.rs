@@ -82,6 +82,8 @@ pub enum Event<T> {
     Warned,
     Surveyed(Survey),
     Examined(u64, Examination),
+    /// Answers [`Action::FindDying`]: the ranks whose tasks are exiting, or have exited unnoticed.
+    Dying(u64, Vec<u32>),
     /// The server cannot go on, for this reason.
     Failed(String),
     Log(String),
@@ -158,6 +160,8 @@ pub enum Action<T> {
     KillProgram(u32),
     Survey,
     Examine(u64),
+    /// For the roll call of this number.
+    FindDying(u64),
 
     ReleaseStepd,
     /// Exit, once the links have sent what they hold.

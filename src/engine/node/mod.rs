@@ -39,6 +39,8 @@ pub struct Node<T> {
     programs: Programs<T>,
     /// How the tasks are bound that the hub has not been told of.
     unreported: Vec<(u32, Binding)>,
+    /// Those that are not yet answered, each with the ranks that were dying when it came.
+    roll_calls: Vec<(u64, Vec<u32>)>,
     control: Control,
     /// Whether a rank has used PMI, and whether one has used PMIx.
     spoken: bool,
@@ -64,6 +66,7 @@ impl<T: Asker> Node<T> {
             tasks: Tasks::new(&mut cx, setup.tasks, setup.orderly),
             programs: Programs::default(),
             unreported: Vec::new(),
+            roll_calls: Vec::new(),
             control: Control::default(),
             spoken: false,
             pmix: false,
@@ -159,6 +162,10 @@ impl<T: Asker> Node<T> {
             Event::Warned => self.cx.tell(Up::Warned),
             Event::Surveyed(survey) => self.control.surveyed(&mut self.cx, &survey),
             Event::Examined(sequence, examination) => self.examined(sequence, &examination),
+            Event::Dying(number, ranks) => {
+                self.roll_calls.push((number, ranks));
+                self.answer_roll_calls();
+            }
             Event::Failed(reason) => self.fail(reason),
             Event::Log(line) => self.cx.tell(Up::Log(line)),
         }

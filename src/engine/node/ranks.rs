@@ -118,6 +118,15 @@ impl<T: Asker> Node<T> {
     pub(super) fn died(&mut self, rank: u32, exit: Option<Exit>) {
         if let Some(exit) = self.tasks.died(&mut self.cx, rank, exit) {
             self.report_exit(rank, exit);
+            self.answer_roll_calls();
+        }
+    }
+
+    pub(super) fn answer_roll_calls(&mut self) {
+        let is_due =
+            |(_, dying): &mut (u64, Vec<u32>)| dying.iter().all(|&rank| self.tasks.has_ended(rank));
+        for (number, _) in self.roll_calls.extract_if(.., is_due) {
+            self.cx.tell(Up::Present(number));
         }
     }
 

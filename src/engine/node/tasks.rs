@@ -97,6 +97,11 @@ impl Tasks {
         self.tasks.get(&rank).is_some_and(|task| task.life == Life::Running)
     }
 
+    /// Whether it has ended, and that has been reported.
+    pub fn has_ended(&self, rank: u32) -> bool {
+        self.tasks.get(&rank).is_some_and(|task| task.life == Life::Ended)
+    }
+
     /// Gives the exit to report, unless that has been done or must wait for slurmstepd.
     pub fn died<T>(&mut self, cx: &mut Context<T>, rank: u32, exit: Option<Exit>) -> Option<Exit> {
         let task = self.tasks.get_mut(&rank).filter(|task| task.life != Life::Ended)?;

@@ -239,6 +239,11 @@ impl Sim {
             Action::Examine(sequence) => {
                 self.tell_server(index, Event::Examined(sequence, Examination::default()));
             }
+            Action::FindDying(number) => {
+                let dying = server.tasks_in(|task| task == Task::Ended).into_iter();
+                let dying = dying.map(|task| task.rank).collect();
+                self.tell_server(index, Event::Dying(number, dying));
+            }
             Action::Probe(rank) => self.tell_server(index, Event::Alive(rank)),
             Action::Leave => self.end_server(index),
             Action::Trace(_)

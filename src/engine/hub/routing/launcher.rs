@@ -43,9 +43,9 @@ impl Hub {
     }
 
     pub(super) fn advance_spawns(&mut self) {
-        let (worlds, orders) = (&self.worlds, &self.orders);
+        let (worlds, orders, roll_calls) = (&self.worlds, &self.orders, &self.roll_calls);
         let home = |parent: Option<Proc>| {
-            let Proc { world: id, rank } = parent?;
+            let Proc { world: id, rank } = parent.filter(|&parent| !roll_calls.hold(parent))?;
             let world = worlds.get(id).filter(|world| !world.is_paused())?;
             let node = world.info().layout.node_of(rank)?;
             (!orders.concern(worlds, id)).then(|| world.roster().host(node).unwrap_or(0))

@@ -20,6 +20,7 @@ use super::inquests::Inquests;
 use super::job::Job;
 use super::mesh::{Deferred, Mesh};
 use super::orders::Orders;
+use super::roll_calls::RollCalls;
 use super::spawns::{Rules, Spawns};
 use super::symptom::Symptom;
 use super::world::{Description, World};
@@ -42,6 +43,7 @@ pub struct Hub {
     addresses: Addresses,
     worlds: Worlds,
     spawns: Spawns<Requester>,
+    roll_calls: RollCalls,
     mesh: Mesh,
     directory: Directory,
     collectives: Collectives,
@@ -73,6 +75,7 @@ impl Hub {
             addresses: Addresses::default(),
             worlds: Worlds::new(id),
             spawns: Spawns::new(rules),
+            roll_calls: RollCalls::default(),
             mesh: Mesh::new(id),
             directory: Directory::default(),
             collectives: Collectives::default(),
@@ -170,6 +173,7 @@ impl Hub {
     fn link_closed(&mut self, link: LinkId, end: &LinkEnd) {
         self.node_closed(link, end);
         self.hub_closed(link);
+        self.roll_calls.link_closed(&mut self.cx, link);
         self.orders.link_closed(&mut self.cx, link);
     }
 
@@ -195,6 +199,7 @@ impl Hub {
             Timer::Stage(id) => {
                 self.spawns.stage_is_overdue(cx, (&mut self.job, &mut self.slots), id);
             }
+            Timer::RollCall(number) => self.roll_calls.end(cx, number),
             Timer::Lookup(number) => self.directory.expire(cx, number),
             Timer::Search => self.mesh.defer(Deferred::Lookups),
             Timer::JobCheck => self.job.ask(cx),

@@ -136,6 +136,7 @@ impl Hub {
             Up::Obeyed { sequence, findings } => {
                 self.orders.obeyed((link, from), sequence, findings);
             }
+            Up::Present(number) => self.roll_calls.answered(cx, link, number),
             Up::Trace(note) => cx.act(Action::Trace(note)),
         }
     }

@@ -49,6 +49,9 @@ impl Hub {
         let reply = match request {
             Request::Spawn(_) if world.is_doomed() => Reply::Failed(Failure::Shutdown),
             Request::Spawn(request) => {
+                if request.processes() > self.slots.free() {
+                    self.roll_calls.begin(cx, &self.worlds, proc);
+                }
                 let width = world.bindings().width(&self.slots, proc.rank);
                 self.spawns.submit(cx, (requester, Some(proc)), request, None, width);
                 return;
