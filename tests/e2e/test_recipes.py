@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import CACHE, mpis
+from release import RELEASE
 
 RECIPES = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 
@@ -75,6 +76,8 @@ def test_dask_gets_its_result_without_a_worker_that_has_died(sh):
 
 @mpis("mpich5", "ompi5")
 def test_gdb_shows_where_a_child_has_crashed(sh):
+    if RELEASE[:2] == (25, 5):
+        sh.write("under-gdb", sh.read("under-gdb").replace("exec gdb", "exec env --default-signal=CHLD gdb"))
     sh.write("child.py", "from mpi4py import MPI; import ctypes; ctypes.string_at(0)")
     parent = (
         'from mpi4py import MPI; import sys; MPI.COMM_SELF.Spawn("./under-gdb", [sys.executable, "child.py"]).recv()'
