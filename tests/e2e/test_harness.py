@@ -1,6 +1,7 @@
 """The harness notices what other tests rely on it to notice."""
 
 import os
+import signal
 
 import pytest
 
@@ -22,6 +23,14 @@ def test_jobs_run_as_an_ordinary_user_without_capabilities(sh):
     user, capabilities = sh("srun id -u; grep CapEff /proc/self/status").lines
     assert int(user) != 0
     assert int(capabilities.split()[1], 16) == 0
+
+
+def test_a_signal_that_pytest_ignores_reaches_a_snippet(sh):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        sh("sh -c 'kill -HUP $$'; exit $?", 128 + signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_wrong_status_fails_the_test(sh):

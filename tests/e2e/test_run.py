@@ -173,6 +173,16 @@ def test_a_signal_does_what_it_does_to_srun(sh, signal):
     assert (ours.status, sorted(ours.lines)) == (theirs.status, sorted(theirs.lines))
 
 
+def test_a_hangup_is_left_alone_under_nohup(sh):
+    sh.client("""
+        import signal
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(5))
+        touch("up")
+        time.sleep(300)
+    """)
+    sh("job bash -c 'nohup brood run -n 1 ./client & soon test -e up; kill -HUP $!; kill -USR1 $!; wait $!'", 5)
+
+
 def test_a_second_ctrl_c_kills_and_a_timeout_does(sh):
     deaf = "sh -c 'trap \"\" INT; touch up; sleep 300'"
     sh(f"brood run {deaf} & soon test -e up; while kill -INT $! 2>/dev/null; do sleep 0.1; done; wait $!", 137)

@@ -16,6 +16,8 @@ CONF = "/run/brood-cluster/etc"
 DAEMONS = {"munged", "slurmctld", "slurmscriptd", "slurmd"}
 # How long what has ended may take to disappear.
 SETTLING_SECONDS = 20
+# Whoever starts the tests may ignore signals, as `nohup` and a script's `&` do, and children inherit that.
+WITH_DEFAULT_SIGNALS = ["env", "--default-signal"]
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,8 @@ class Cluster:
             write_script_or_text(self._home / name, text)
         # The command prints its environment, then holds the cluster until our end of the pipe closes.
         self._process = subprocess.Popen(
-            [f"{prefix}/bin/brood", "cluster", "--private-tmp", f"--keep-logs={self.logs}", *config.arguments()]
-            + ["--", "sh", "-c", "env -0; echo; exec cat"],
+            [*WITH_DEFAULT_SIGNALS, f"{prefix}/bin/brood", "cluster", "--private-tmp", f"--keep-logs={self.logs}"]
+            + [*config.arguments(), "--", "sh", "-c", "env -0; echo; exec cat"],
             env={"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"},
             cwd=self._home,
             stdin=subprocess.PIPE,
@@ -113,7 +115,7 @@ class Cluster:
         words = ["nsenter", f"--target={self._init}", "--pid"]
         words += [] if ROOT else ["--user", "--preserve-credentials"]
         words += [f"--{kind}={self._hosts}/{host}/{kind}" for kind in ("net", "uts", "ipc")]
-        return [*words, f"--mount={self._hosts}/{host}/mnt", "env", f"--chdir={directory}"]
+        return [*words, f"--mount={self._hosts}/{host}/mnt", *WITH_DEFAULT_SIGNALS, f"--chdir={directory}"]
 
     def admin(self, *command: str) -> str:
         """Runs a command as Slurm's administrator, and returns its output."""
