@@ -30,9 +30,16 @@ def test_a_sweep_that_is_killed_is_done_again(sh):
         """
         soon test -e started
         # So much to remove that the sweep can be caught at it.
-        cd /tmp/brood-* && seq 200000 | xargs mkdir
+        cd /tmp/brood-*
+        mkdir padding
+        seq -f padding/%g 200000 | xargs mkdir
         pkill -KILL -f 'brood [n]ode'
-        until pkill -KILL -f 'brood [s]weep'; do :; done
+        until pkill -STOP -f 'brood [s]weep'; do :; done
+        # The next sweep has a deadline, so it gets only the step's own files.
+        mv padding /tmp/padding
+        # Slurm may have killed it already, as it ends the step.
+        pkill -KILL -f 'brood [s]weep' || true
+        rm -r /tmp/padding
         """,
         host="n1",
     )
