@@ -20,6 +20,7 @@ pub mod os;
 pub mod pmix;
 pub mod run;
 pub mod slurm;
+pub mod stacks;
 pub mod wire;
 
 #[cfg(feature = "plugin")]

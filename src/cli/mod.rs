@@ -11,6 +11,7 @@ mod manual;
 mod mpiexec;
 mod ps;
 mod run;
+mod stacks;
 mod wait;
 
 use crate::client::Target;
@@ -49,6 +50,7 @@ enum Command {
         words: Vec<OsString>,
     },
     Ps(ps::Options),
+    Stacks(stacks::Options),
     /// Send a signal to every rank of a step and of its descendants
     Signal {
         /// A name such as USR1, or a number
@@ -73,6 +75,9 @@ enum Command {
     /// The node server, which the plugin starts
     #[command(hide = true)]
     Node,
+    /// Reads the stacks of a node's ranks for their server
+    #[command(hide = true)]
+    ReadStacks,
     /// Forks a family's ranks on one node
     #[command(hide = true)]
     Keeper,
@@ -130,6 +135,7 @@ pub fn main() -> ExitCode {
         (Some(word), None) if word == "node" => Command::Node,
         (Some(word), None) if word == "exec" => Command::Exec,
         (Some(word), None) if word == "keeper" => Command::Keeper,
+        (Some(word), None) if word == "read-stacks" => Command::ReadStacks,
         // The parser would drop a `--`.
         (Some(word), first) if word == "mpiexec" => {
             Command::Mpiexec { words: first.into_iter().chain(arguments).collect() }
@@ -142,6 +148,8 @@ pub fn main() -> ExitCode {
         Command::Keeper => report(crate::keeper::run()),
         Command::Adopt { port, pid } => run::exit_code(crate::run::singleton::adopt(port, pid)),
         Command::Ps(options) => report(ps::run(&options)),
+        Command::Stacks(options) => report(stacks::run(&options)),
+        Command::ReadStacks => report(read_stacks()),
         Command::Signal { signal, step } => {
             report(control::run(&step.target, Verb::Signal(signal)))
         }
@@ -181,6 +189,15 @@ fn serve_node() -> io::Result<()> {
     let [door, list_in, list_out] = SERVER_FDS.map(|number| unsafe { fd::inherited(number) });
     let refusal = |_| io::Error::other("`brood node` is started by the plugin, not by hand");
     node::run([door.map_err(refusal)?, list_in.map_err(refusal)?, list_out.map_err(refusal)?])
+}
+
+#[allow(unsafe_code)]
+fn read_stacks() -> io::Result<()> {
+    // SAFETY: the process has opened nothing yet, so these can only be what it was started with.
+    let [server, keeper] = [3, 4].map(|number| unsafe { fd::inherited(number) });
+    let refusal =
+        |_| io::Error::other("`brood read-stacks` is started by a node server: use `brood stacks`");
+    crate::stacks::run(server.map_err(refusal)?.into(), keeper.ok())
 }
 
 fn report(outcome: Result<(), impl std::fmt::Display>) -> ExitCode {

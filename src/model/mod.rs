@@ -13,6 +13,7 @@ pub mod output;
 mod request;
 mod settings;
 mod spawn;
+pub mod stacks;
 mod text;
 pub mod variables;
 mod world;

@@ -70,6 +70,7 @@ impl Server {
                 let examination = Examination { stepd_is_stopped, tasks, stalled };
                 self.node.handle(Event::Examined(sequence, examination));
             }
+            Action::ReadStacks { sequence, all } => self.read_stacks(sequence, all),
             Action::FindDying(number) => {
                 self.node.handle(Event::Dying(number, processes::dying(&self.ranks)));
             }

@@ -14,6 +14,7 @@ mod port;
 mod processes;
 mod program;
 mod rank;
+mod stacks;
 pub mod start;
 pub mod sweep;
 pub mod task;
@@ -84,6 +85,7 @@ struct Server {
     signals: SignalFd,
     net: Links,
     log: Receiver<logger::Entry>,
+    stacks: (Mailbox<stacks::Read>, Receiver<stacks::Read>),
 
     /// slurmstepd's pid, whether it tells of the tasks that it reaps, and whether it may go on.
     stepd: i32,
@@ -157,6 +159,7 @@ impl Server {
         let mut net = Links::new(poll.registry(), first.contact.key, Role::Node)?;
         net.listen(ports::listen(0)?)?;
         let pmix = pmix_host::Host::new(poll.registry(), &mailbox)?;
+        let stacks = mailbox.another();
         logger::install(mailbox);
         let reserved = std::env::var("SLURM_STEP_RESV_PORTS").ok();
         let attributes = reserved.map(|ports| ("mpi_reserved_ports".into(), ports.into()));
@@ -186,6 +189,7 @@ impl Server {
             signals,
             net,
             log,
+            stacks,
             stepd: rustix::process::Pid::as_raw(rustix::process::getppid()),
             orderly: first.orderly,
             stepd_may_go: false,
@@ -226,6 +230,7 @@ impl Server {
             self.take_news();
             self.take_upcalls();
             self.take_log();
+            self.take_stacks();
             self.node.expire();
         }
         Ok(())

@@ -116,7 +116,7 @@ impl Rank {
 
     /// Lets the task go on to its program.
     pub fn release(&self, pmix_port: u16) {
-        let answer = Ok::<_, String>(pmix_port);
+        let answer = Ok::<_, String>((pmix_port, std::process::id() as i32));
         let waiting = self.socket.as_ref().filter(|_| self.origin != Origin::Singleton);
         waiting.map(|socket| fd::send_value(socket, &answer));
     }

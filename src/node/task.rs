@@ -82,11 +82,15 @@ fn call_in(door: BorrowedFd, call: TaskCall) -> io::Result<Result<Connection, St
     if !(0..SERVER_TIME.as_secs()).any(answered) {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    let answer: Result<u16, String> = fd::receive_value(&socket, limits::GREETING)?;
+    let answer: Result<(u16, i32), String> = fd::receive_value(&socket, limits::GREETING)?;
     let socket = rustix::io::fcntl_dupfd_cloexec(&socket, PMI_FD).unwrap_or(socket.into());
     fd::bequeath(&socket)?;
     let pmi_port = pmi_port.map(|address| address.port());
-    Ok(answer.map(|pmix_port| Connection { socket, proc, pmix_port, pmi_port }))
+    Ok(answer.map(|(pmix_port, server)| {
+        // For `brood stacks`.
+        os::ptrace::allow_tracer(server);
+        Connection { socket, proc, pmix_port, pmi_port }
+    }))
 }
 
 impl Connection {

@@ -10,6 +10,7 @@ pub mod own;
 pub mod peer;
 pub mod process;
 pub mod procfs;
+pub mod ptrace;
 pub mod signal;
 pub mod start;
 pub mod tcp;

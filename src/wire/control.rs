@@ -1,5 +1,6 @@
 //! What the command line asks a hub, and how anyone who is entitled gets a hub's key.
 
+use crate::model::stacks::Group;
 use crate::model::{Key, Protocol, WorldId};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -14,6 +15,12 @@ pub enum Query {
     Wait {
         step: Option<WorldId>,
         except: Option<WorldId>,
+    },
+    /// Of `step` and its descendants, or else of the whole family. `all` asks for every frame of
+    /// every thread.
+    Stacks {
+        step: Option<WorldId>,
+        all: bool,
     },
 }
 
@@ -32,6 +39,7 @@ pub enum Answer {
     /// The step is not of this family.
     Unknown,
     Refused(String),
+    Stacks(Vec<Group>),
 }
 
 /// A family as `brood ps` shows it.

@@ -2,6 +2,7 @@
 
 use super::control::{Answer, Query};
 use super::keeper::{FromKeeper, ToKeeper};
+use crate::model::stacks::Merged;
 use crate::model::{
     Binding, Collective, Cpu, Exit, Failure, Kind, Lifetime, Name, Notice, Proc, Programs,
     Protocol, Reply, Request, Settings, WorldId, WorldInfo,
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/7");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/8");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -254,7 +255,7 @@ pub enum Edge {
     Moment,
 }
 
-/// A node's answer to [`Order::Inspect`].
+/// A node's answer to [`Order::Inspect`] or [`Order::Stacks`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Findings {
     pub waits: Vec<Wait>,
@@ -263,6 +264,7 @@ pub struct Findings {
     /// Lines for the user.
     pub problems: Vec<String>,
     pub tasks: Vec<Task>,
+    pub stacks: Merged,
 }
 
 /// A task that runs, and the CPUs that it may run on.
@@ -335,6 +337,10 @@ pub enum Order {
     Suspend,
     Resume,
     Inspect,
+    /// With whether every frame of every thread is wanted.
+    Stacks {
+        all: bool,
+    },
 }
 
 /// The hub's answer to [`Up::Join`].

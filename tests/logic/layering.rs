@@ -7,7 +7,7 @@ const LAYERS: [&[&str]; 9] = [
     &["model"],
     &["wire"],
     &["engine", "os"],
-    &["net", "pmix"],
+    &["net", "pmix", "stacks"],
     &["slurm"],
     &["launch", "hooks"],
     &["hub", "node", "client"],

@@ -16,7 +16,7 @@
 //! | `directory`, `collectives` | Publish and lookup; the collectives that no one tree can finish |
 //! | `symptom`, `policy`, `diagnosis`, `failures` | What has gone wrong, who ends for it, and why |
 //! | `account`, `inquests` | The user's lines and exit status; the lines that wait for the last reports |
-//! | `status`, `orders` | What the command line asks |
+//! | `status`, `stacks`, `orders` | What the command line asks |
 //!
 //! The routing itself is in `routing`, with a file for each source of events.
 
@@ -40,6 +40,7 @@ mod roll_calls;
 mod roster;
 mod routing;
 pub mod spawns;
+mod stacks;
 mod status;
 mod symptom;
 mod world;

@@ -1,4 +1,5 @@
-//! What the command line asks: to signal, suspend, resume, inspect or wait for worlds.
+//! What the command line asks: to signal, suspend, resume, inspect or wait for worlds, or for their
+//! stacks.
 //!
 //! | From | signal | suspend | resume | terminate |
 //! |---|---|---|---|---|
@@ -12,9 +13,12 @@
 use super::context::{Context, Requester, Timer};
 use super::job::Job;
 use super::spawns::Spawns;
+use super::stacks::{self, Census};
 use super::status::Inspection;
+use super::world::World;
 use super::worlds::Worlds;
 use crate::model::WorldId;
+use crate::model::stacks::Group;
 use crate::wire::control::{Answer, State};
 use crate::wire::link::{Down, Findings, LinkId, Message, NodeId, Order};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -44,15 +48,21 @@ struct Queued {
 }
 
 struct Round {
-    client: LinkId,
     unanswered: BTreeSet<LinkId>,
     purpose: Purpose,
 }
 
 enum Purpose {
-    ActOn(WorldId),
-    /// With what the nodes have said so far.
-    Inspect(Inspection),
+    ActOn(LinkId, WorldId),
+    /// These two hold what the nodes have said so far.
+    Inspect(LinkId, Inspection),
+    Stacks(LinkId, Census),
+}
+
+/// What a round has found out, with the client that has asked.
+pub enum Outcome {
+    Inspected(LinkId, Inspection),
+    Stacks(LinkId, Vec<Group>),
 }
 
 struct Waiter {
@@ -77,8 +87,25 @@ impl Orders {
         self.last += 1;
         let awake = worlds.iter().filter(|world| world.state() != State::Frozen);
         let unanswered = awake.flat_map(|world| world.roster().links()).collect();
-        let round = Round { client, unanswered, purpose: Purpose::Inspect(Inspection::default()) };
+        let round = Round { unanswered, purpose: Purpose::Inspect(client, Inspection::default()) };
         self.send(cx, self.last, Order::Inspect, round);
+    }
+
+    /// Of `top` and its descendants. This waits for no other order, and holds back no spawn.
+    pub fn read_stacks(
+        &mut self,
+        cx: &mut Context,
+        worlds: &Worlds,
+        client: LinkId,
+        (top, all): (WorldId, bool),
+    ) {
+        self.last += 1;
+        let census = Census::new(worlds, top);
+        let asked = |world: &&World| census.covers(world.id()) && world.state() != State::Frozen;
+        let unanswered = worlds.iter().filter(asked).flat_map(|world| world.roster().links());
+        let round =
+            Round { unanswered: unanswered.collect(), purpose: Purpose::Stacks(client, census) };
+        self.send(cx, self.last, Order::Stacks { all }, round);
     }
 
     /// Answers once `top` and its descendants have ended, apart from `except`.
@@ -89,8 +116,10 @@ impl Orders {
     pub fn obeyed(&mut self, (link, node): (LinkId, NodeId), sequence: u64, findings: Findings) {
         if let Some(round) = self.rounds.get_mut(&sequence) {
             round.unanswered.remove(&link);
-            if let Purpose::Inspect(inspection) = &mut round.purpose {
-                inspection.add(node.world, findings);
+            match &mut round.purpose {
+                Purpose::ActOn(..) => {}
+                Purpose::Inspect(_, inspection) => inspection.add(node.world, findings),
+                Purpose::Stacks(_, census) => census.add(node.world, findings.stacks),
             }
         }
     }
@@ -115,19 +144,19 @@ impl Orders {
 
     fn busy_with(&self) -> Option<WorldId> {
         self.rounds.values().find_map(|round| match round.purpose {
-            Purpose::ActOn(top) => Some(top),
-            Purpose::Inspect(_) => None,
+            Purpose::ActOn(_, top) => Some(top),
+            _ => None,
         })
     }
 
-    /// Does all that is due. Gives the inspections that are complete, each with its client.
+    /// Does all that is due. Gives what the rounds that are complete have found out.
     pub fn advance(
         &mut self,
         cx: &mut Context,
         worlds: &mut Worlds,
         (spawns, job): (&Spawns<Requester>, &Job),
-    ) -> Vec<(LinkId, Inspection)> {
-        let mut inspections = self.end_rounds(cx, worlds, job);
+    ) -> Vec<Outcome> {
+        let mut outcomes = self.end_rounds(cx, worlds, job);
         while let Some(&Queued { number, client, top, order }) = self.queue.front() {
             let outcome = match targets(worlds, job, top, order) {
                 Ok(_) if self.busy_with().is_some() || is_launching(worlds, spawns, top) => {
@@ -144,9 +173,9 @@ impl Orders {
             match outcome {
                 Ok(targets) => {
                     let unanswered = apply(worlds, &targets, order);
-                    let round = Round { client, unanswered, purpose: Purpose::ActOn(top) };
+                    let round = Round { unanswered, purpose: Purpose::ActOn(client, top) };
                     self.send(cx, number, order, round);
-                    inspections.extend(self.end_rounds(cx, worlds, job));
+                    outcomes.extend(self.end_rounds(cx, worlds, job));
                 }
                 Err(reason) => cx.send(client, Message::Answer(Answer::Refused(reason))),
             }
@@ -158,12 +187,13 @@ impl Orders {
         for waiter in self.waiters.extract_if(.., over) {
             cx.send(waiter.client, Message::Answer(Answer::Done));
         }
-        inspections
+        outcomes
     }
 
     fn send(&mut self, cx: &mut Context, sequence: u64, order: Order, round: Round) {
         let time = match order {
             Order::Inspect => INSPECTION_TIME,
+            Order::Stacks { .. } => stacks::ANSWER_TIME,
             _ => ORDER_TIME + self.suspend_grace,
         };
         cx.timers.set(Timer::Order(sequence), time);
@@ -173,15 +203,10 @@ impl Orders {
         self.rounds.insert(sequence, round);
     }
 
-    fn end_rounds(
-        &mut self,
-        cx: &mut Context,
-        worlds: &Worlds,
-        job: &Job,
-    ) -> Vec<(LinkId, Inspection)> {
-        let mut inspections = Vec::new();
+    fn end_rounds(&mut self, cx: &mut Context, worlds: &Worlds, job: &Job) -> Vec<Outcome> {
+        let mut outcomes = Vec::new();
         for (number, round) in std::mem::take(&mut self.rounds) {
-            let needs_job = matches!(round.purpose, Purpose::Inspect(_)) && job.is_awaited(cx);
+            let needs_job = matches!(round.purpose, Purpose::Inspect(..)) && job.is_awaited(cx);
             let complete = round.unanswered.is_empty() && !needs_job;
             if !complete && cx.timers.is_set(Timer::Order(number)) {
                 self.rounds.insert(number, round);
@@ -190,21 +215,25 @@ impl Orders {
             cx.timers.cancel(Timer::Order(number));
             let mut silent = round.unanswered.iter().filter_map(|&link| worlds.node_at(link));
             match round.purpose {
-                Purpose::Inspect(mut inspection) => {
+                Purpose::Inspect(client, mut inspection) => {
                     inspection.add_unanswered(silent);
-                    inspections.push((round.client, inspection));
+                    outcomes.push(Outcome::Inspected(client, inspection));
                 }
-                Purpose::ActOn(_) => {
+                Purpose::Stacks(client, census) => {
+                    let groups = census.into_groups(worlds, &silent.collect());
+                    outcomes.push(Outcome::Stacks(client, groups));
+                }
+                Purpose::ActOn(client, _) => {
                     let refusal = silent.find_map(|NodeId { world, node }| {
                         let host = worlds.get(world)?.host(node);
                         Some(format!("node {host} of step {world} did not confirm in time"))
                     });
                     let answer = refusal.map_or(Answer::Done, Answer::Refused);
-                    cx.send(round.client, Message::Answer(answer));
+                    cx.send(client, Message::Answer(answer));
                 }
             }
         }
-        inspections
+        outcomes
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Inspection {
 
 impl Inspection {
     pub fn add(&mut self, world: WorldId, findings: Findings) {
-        let Findings { waits, silent, problems, tasks } = findings;
+        let Findings { waits, silent, problems, tasks, .. } = findings;
         self.tasks
             .entry(world)
             .or_default()

@@ -1,6 +1,7 @@
 //! What a node's engine is told, and what it asks for.
 
 use crate::model::gpu_variables::StepGpus;
+use crate::model::stacks::Merged;
 use crate::model::{
     Binding, Cpu, Exit, Failure, Key, Notice, Proc, Program, Reply, Request, WorldId, WorldInfo,
 };
@@ -82,6 +83,7 @@ pub enum Event<T> {
     Warned,
     Surveyed(Survey),
     Examined(u64, Examination),
+    StacksRead(u64, Merged),
     /// Answers [`Action::FindDying`]: the ranks whose tasks are exiting, or have exited unnoticed.
     Dying(u64, Vec<u32>),
     /// The server cannot go on, for this reason.
@@ -160,6 +162,11 @@ pub enum Action<T> {
     KillProgram(u32),
     Survey,
     Examine(u64),
+    /// For [`Event::StacksRead`], which may take seconds to come.
+    ReadStacks {
+        sequence: u64,
+        all: bool,
+    },
     /// For the roll call of this number.
     FindDying(u64),
 

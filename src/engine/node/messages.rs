@@ -3,7 +3,8 @@
 use super::context::Timer;
 use super::service::Service;
 use super::{Action, Asker, Event, Examination, Node, State, control, uplink};
-use crate::wire::link::{self, Down, LinkEnd, LinkId, Message, Order, Up, Welcome};
+use crate::model::stacks::Merged;
+use crate::wire::link::{self, Down, Findings, LinkEnd, LinkId, Message, Order, Up, Welcome};
 use crate::wire::local::Origin;
 
 impl<T: Asker> Node<T> {
@@ -74,6 +75,7 @@ impl<T: Asker> Node<T> {
         let grace = self.welcome().map(|welcome| welcome.settings.suspend_grace);
         match order {
             Order::Inspect => self.cx.act(Action::Examine(sequence)),
+            Order::Stacks { all } => self.cx.act(Action::ReadStacks { sequence, all }),
             Order::Signal(signal) => {
                 self.cx.act(Action::Signal(signal));
                 control::confirm(&mut self.cx, sequence);
@@ -104,6 +106,11 @@ impl<T: Asker> Node<T> {
             let seconds = silence.as_secs();
             findings.problems.push(format!("{host} has had no answer from {peer} for {seconds} s"));
         }
+        self.cx.tell(Up::Obeyed { sequence, findings });
+    }
+
+    pub(super) fn stacks_read(&mut self, sequence: u64, stacks: Merged) {
+        let findings = Findings { stacks, ..Findings::default() };
         self.cx.tell(Up::Obeyed { sequence, findings });
     }
 

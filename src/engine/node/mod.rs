@@ -162,6 +162,7 @@ impl<T: Asker> Node<T> {
             Event::Warned => self.cx.tell(Up::Warned),
             Event::Surveyed(survey) => self.control.surveyed(&mut self.cx, &survey),
             Event::Examined(sequence, examination) => self.examined(sequence, &examination),
+            Event::StacksRead(sequence, stacks) => self.stacks_read(sequence, stacks),
             Event::Dying(number, ranks) => {
                 self.roll_calls.push((number, ranks));
                 self.answer_roll_calls();

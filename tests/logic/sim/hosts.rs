@@ -4,6 +4,7 @@ use super::net::{Delivery, FIRST_HUB_PORT, LOCAL};
 use super::{Actor, Asker, KEY, Sim};
 use slurm_brood::engine::node::{Action, Event, Examination, Node, Setup, Survey};
 use slurm_brood::model::Pmi;
+use slurm_brood::model::stacks::{Merged, RankSet, Stack};
 use slurm_brood::model::*;
 use slurm_brood::wire::link::{Message, NodeId, Up};
 use slurm_brood::wire::local::{HubContact, Origin};
@@ -238,6 +239,13 @@ impl Sim {
             }
             Action::Examine(sequence) => {
                 self.tell_server(index, Event::Examined(sequence, Examination::default()));
+            }
+            Action::ReadStacks { sequence, .. } => {
+                let mut stacks = Merged::default();
+                for &rank in server.tasks.keys() {
+                    stacks.add(Stack::of_note("runs"), &RankSet::of(rank));
+                }
+                self.tell_server(index, Event::StacksRead(sequence, stacks));
             }
             Action::FindDying(number) => {
                 let dying = server.tasks_in(|task| task == Task::Ended).into_iter();

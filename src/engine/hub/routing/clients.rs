@@ -3,6 +3,7 @@
 use super::Hub;
 use super::endings::Killing;
 use crate::engine::hub::diagnosis::KILLED;
+use crate::engine::hub::orders::Outcome;
 use crate::engine::hub::world::World;
 use crate::model::WorldId;
 use crate::wire::control::{Answer, Query, Verb};
@@ -17,10 +18,16 @@ impl Hub {
                 self.job.ask(cx);
                 self.orders.inspect(cx, &self.worlds, client);
             }
-            Query::Control(id, _) | Query::Wait { step: Some(id), .. }
+            Query::Control(id, _)
+            | Query::Wait { step: Some(id), .. }
+            | Query::Stacks { step: Some(id), .. }
                 if self.worlds.get(id).is_none() =>
             {
                 cx.send(client, Message::Answer(Answer::Unknown));
+            }
+            Query::Stacks { step, all } => {
+                let top = step.unwrap_or(self.worlds.root());
+                self.orders.read_stacks(cx, &self.worlds, client, (top, all));
             }
             Query::Wait { step, except } => {
                 self.orders.wait(client, step.unwrap_or(self.worlds.root()), except);
@@ -63,10 +70,18 @@ impl Hub {
 
     pub(super) fn advance_orders(&mut self) {
         let parts = (&self.spawns, &self.job);
-        for (client, inspection) in self.orders.advance(&mut self.cx, &mut self.worlds, parts) {
-            let (family, shared) = ((&self.worlds, &self.spawns), (&self.slots, &self.directory));
-            let status = inspection.into_status(self.cx.now(), family, shared);
-            self.cx.send(client, Message::Answer(Answer::Status(status)));
+        for outcome in self.orders.advance(&mut self.cx, &mut self.worlds, parts) {
+            match outcome {
+                Outcome::Inspected(client, inspection) => {
+                    let family = (&self.worlds, &self.spawns);
+                    let shared = (&self.slots, &self.directory);
+                    let status = inspection.into_status(self.cx.now(), family, shared);
+                    self.cx.send(client, Message::Answer(Answer::Status(status)));
+                }
+                Outcome::Stacks(client, groups) => {
+                    self.cx.send(client, Message::Answer(Answer::Stacks(groups)));
+                }
+            }
         }
     }
 }
