@@ -9,6 +9,9 @@ use crate::model::stacks::{Frame, Place};
 /// Of a deeper stack, this many frames are shown at each end.
 const ENDS: usize = 100;
 
+/// No MPI library goes deeper than this.
+const MPI_DEPTH: usize = 64;
+
 const UNNAMED: &str = "??";
 
 pub struct Folded {
@@ -18,39 +21,33 @@ pub struct Folded {
 
 /// `python` has the frames of the interpreter, the innermost first. `all` folds nothing.
 pub fn fold(trail: &Trail, mut python: Vec<Frame>, all: bool) -> Folded {
-    let mut calls = &trail.calls[..];
-    let mpi = mpi_call(calls);
-    let is_in_mpi = mpi.is_some();
+    let mut calls = if all { &trail.calls } else { without_start_up(&trail.calls, trail.is_whole) };
     let mut frames = Vec::new();
-    if !all {
-        calls = without_start_up(calls, trail.is_whole);
-        if let Some((index, function)) = mpi {
-            frames.push(Frame { function, place: Place::Omitted });
-            calls = calls.get(index + 1..).unwrap_or_default();
-        } else if let Some(caller) = calls.iter().position(|call| call.role != Role::Runtime) {
+    while let Some(call) = calls.first() {
+        let is_innermost = std::ptr::eq(call, &trail.calls[0]);
+        let (own, length) = if call.returns_from_signal {
+            (vec![gap("signal")], 1)
+        } else if call.role == Role::Python && !python.is_empty() {
+            // Python's frames stand for the interpreter's, and for all that lies between those.
+            let last = calls.iter().rposition(|call| call.role == Role::Python).unwrap_or(0);
+            (std::mem::take(&mut python), if all { 0 } else { last + 1 })
+        } else if all {
+            (name(call, is_innermost), 1)
+        } else if let Some((index, function)) = mpi_call(calls) {
+            (vec![Frame { function, place: Place::Omitted }], index + 1)
+        } else if let Some(caller) = caller_of_runtime(calls) {
             // A line says more than the name of the library's function, and changes less.
-            let has_line = match calls[caller].role {
-                Role::Python if !python.is_empty() => true,
-                _ => name(&calls[caller], false).iter().any(is_source),
-            };
-            if let Some(entry) = caller.checked_sub(1).filter(|_| !has_line) {
-                frames.push(Frame { function: function(&calls[entry]), place: Place::Omitted });
-            }
-            calls = &calls[caller..];
-        }
-    }
-
-    // Python's frames stand for the interpreter's, and for all that lies between those.
-    let is_interpreter = |call: &Code| call.role == Role::Python && !python.is_empty();
-    let first = calls.iter().position(is_interpreter).unwrap_or(calls.len());
-    let last = calls.iter().rposition(is_interpreter).unwrap_or(calls.len());
-    for (index, call) in calls.iter().enumerate() {
-        if index == first {
-            frames.append(&mut python);
-        }
-        if all || !(first..=last).contains(&index) && call.role != Role::Binding {
-            frames.extend(name(call, std::ptr::eq(call, &trail.calls[0])));
-        }
+            let has_line = calls[caller].role == Role::Python && !python.is_empty()
+                || name(&calls[caller], false).iter().any(is_source);
+            let entry = || Frame { function: function(&calls[caller - 1]), place: Place::Omitted };
+            ((!has_line).then(entry).into_iter().collect(), caller)
+        } else if call.role == Role::Binding && !is_innermost {
+            (Vec::new(), 1)
+        } else {
+            (name(call, is_innermost), 1)
+        };
+        frames.extend(own);
+        calls = &calls[length..];
     }
     if !trail.is_whole {
         frames.append(&mut python);
@@ -60,12 +57,19 @@ pub fn fold(trail: &Trail, mut python: Vec<Frame>, all: bool) -> Folded {
         let between = ENDS..frames.len() - ENDS;
         frames.splice(between, [gap("more frames")]);
     }
-    Folded { frames, is_in_mpi }
+    Folded { frames, is_in_mpi: mpi_call(&trail.calls).is_some() }
+}
+
+/// If the first calls are within the C library or its likes: the one that has called that.
+fn caller_of_runtime(calls: &[Code]) -> Option<usize> {
+    let is_outside = |call: &Code| call.role != Role::Runtime || call.returns_from_signal;
+    calls.iter().position(is_outside).filter(|&caller| caller > 0)
 }
 
 /// The call that the user's code has made into MPI, with its name. If MPI has called the program
 /// back, as for a reduction of its own, only a call from there counts.
 fn mpi_call(calls: &[Code]) -> Option<(usize, String)> {
+    let calls = &calls[..calls.len().min(MPI_DEPTH)];
     let is_shared = calls.iter().any(|call| call.role == Role::Mpi);
     let is_users = |call: &Code| is_shared && matches!(call.role, Role::Program | Role::Python);
     let inner = &calls[..calls.iter().position(is_users).unwrap_or(calls.len())];

@@ -34,12 +34,13 @@ pub struct Mapping {
 }
 
 /// What is at an address.
-#[derive(Clone)]
 pub struct Code<'a> {
     pub path: &'a Path,
     pub role: Role,
     /// The file and the address in its own terms, unless it cannot be read.
     pub object: Option<(&'static Object, u64)>,
+    /// Whether a signal's handler returns to here. The unwinder finds that out.
+    pub returns_from_signal: bool,
 }
 
 pub fn has_mpi(pid: i32) -> bool {
@@ -110,7 +111,7 @@ impl<'a> Maps<'a> {
             role => role,
         };
         let object = object.and_then(|object| Some((object, object.address_of(offset)?)));
-        Some(Code { path: &mapping.path, role, object })
+        Some(Code { path: &mapping.path, role, object, returns_from_signal: false })
     }
 
     pub fn object(&self, mapping: &Mapping, memory: &Memory) -> Option<&'static Object> {

@@ -75,6 +75,8 @@ pub fn mpi_call(symbol: &str, role: Role) -> Option<String> {
     let (prefix, name) = public.trim_end_matches('_').split_once('_')?;
     let name =
         ["_f08ts", "_f08", "_fts"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name);
+    // MPI 4's variants for large counts.
+    let name = name.strip_suffix("_c").unwrap_or(name);
     let (first, rest) = name.split_at_checked(1).filter(|_| matches!(prefix, "mpi" | "mpix"))?;
     Some(format!("{}_{}{rest}", prefix.to_ascii_uppercase(), first.to_ascii_uppercase()))
 }
@@ -104,6 +106,7 @@ mod tests {
             "PMPI_COMM_DUP",
             "mpi_comm_dup_f08_",
             "ompi_comm_dup_f",
+            "PMPI_Comm_dup_c",
             "PMPI_Comm_dup.cold",
         ] {
             assert_eq!(mpi_call(symbol, Role::Mpi).as_deref(), Some("MPI_Comm_dup"), "{symbol}");

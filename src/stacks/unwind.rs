@@ -13,7 +13,7 @@ use addr2line::gimli::{
 };
 
 /// A runaway recursion is followed this far.
-const DEPTH: usize = 1 << 16;
+const DEPTH: usize = 1 << 13;
 
 /// A damaged expression may loop.
 const EXPRESSION_STEPS: u32 = 1000;
@@ -52,7 +52,8 @@ pub fn walk<'a>(
     {
         let callee = Callee { registers: &registers, word };
         let described = code.object.and_then(|(object, at)| callee.step(object, at, &mut context));
-        calls.push(code);
+        let returns_from_signal = matches!(described, Some(Step::Caller(_, true)));
+        calls.push(Code { returns_from_signal, ..code });
         let (caller, by_signal) = match described.unwrap_or_else(|| callee.follow_frame_pointer()) {
             Step::Caller(caller, by_signal) if caller.pc != 0 => (*caller, by_signal),
             Step::Caller(..) | Step::Outermost => return Trail { calls, is_whole: true },
