@@ -1,8 +1,9 @@
 # make test-stock        the fence and abort tests on Slurm's own plugins, which so judge what the tests expect
 # make test-old-kernel   the failure tests without the system calls that came after Linux 4.18
 # make test-mpi4py       mpi4py's own tests of spawn, connect and futures. Not part of `make test`, for its length.
+# make test-pythons      `brood stacks` on every version of Python that it reads. Not part of it either.
 
-.PHONY: test-stock test-old-kernel test-mpi4py
+.PHONY: test-stock test-old-kernel test-mpi4py test-pythons
 
 test:: test-stock test-old-kernel
 
@@ -15,3 +16,6 @@ test-old-kernel: setup-test test-install
 
 test-mpi4py: setup-mpi4py test-install
 	$(PYTEST) tests/e2e/test_mpi4py.py $(ARGS)
+
+test-pythons: setup-pythons test-install
+	$(PYTEST) tests/e2e/test_stacks.py -k thread_of_python $(ARGS)

@@ -119,6 +119,21 @@ def test_mpi_spawns_into_the_parent_s_kind_of_container(sh, container, image):
 
 
 @keeping_descriptors
+def test_stacks_are_named_from_files_that_only_the_container_has(sh, container, image):
+    shutil.copy(sh.program("hard_to_read"), image / "opt")
+    shutil.copy(next(Path("/usr/lib").glob("*-linux-gnu/libc.so.6")), image / "opt")
+    sh.allocate()
+    sh(f"""
+        srun --jobid=$JOB -N2 -n2 {container} /opt/in-image env LD_LIBRARY_PATH=/opt /opt/hard_to_read idle &
+        is_read() {{ brood stacks $JOB --all >got 2>&1 && grep -q 'ranks 0-1$' got && grep -q ' usleep ' got; }}
+        soon is_read
+        grep -q ' await_go ' got
+        touch go
+        wait $!
+    """)
+
+
+@keeping_descriptors
 def test_a_child_in_a_container_gets_its_words_directory_and_variables_unchanged(sh, container):
     sh.write("sub dir/tool", '#!/bin/sh\nprintf "[%s]" "$PWD" "$ODD" "$@"; echo; exec /opt/in-image true')
     sh.client(r"""

@@ -126,3 +126,21 @@ fn a_wait_misses_no_child_that_is_about_to_start_and_skips_its_own_step() {
     sim.finish(step(2), 0);
     assert_eq!(sim.answers, [Answer::Done]);
 }
+
+#[test]
+fn stacks_are_merged_across_nodes_and_a_silent_node_is_named_in_time() {
+    let mut sim = Sim::default();
+    let world = sim.srun(block(4, 2));
+    sim.init(world);
+    sim.stop(sim.server(proc(0, 2)));
+    assert_eq!(sim.query(Query::Stacks { step: None, all: false }), None);
+    sim.wait(10);
+    let Some(Answer::Stacks(groups)) = sim.answers.pop() else { panic!("no answer") };
+    let lines = [
+        format!("{world} ranks 2-3 (n2)"),
+        "  [not read: its node did not answer within 10 s]".into(),
+        format!("{world} ranks 0-1,4-7"),
+        "  [runs]".into(),
+    ];
+    assert_eq!(stacks::text(&groups).lines().collect::<Vec<_>>(), lines);
+}

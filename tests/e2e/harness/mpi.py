@@ -40,7 +40,7 @@ def _pmix(which: str) -> list[str]:
     return subprocess.check_output(["pkg-config", which, "pmix"], text=True).split()
 
 
-def _compiler(mpi: str) -> list[str]:
+def compiler_for(mpi: str) -> list[str]:
     """The compiler, then the flags that follow the source file."""
     home = CACHE / mpi
     installed = [f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-Wl,--allow-shlib-undefined"]
@@ -71,7 +71,7 @@ class Programs:
         program = self.home / mpi / name
         if not program.exists():
             program.parent.mkdir(exist_ok=True)
-            compiler, *flags = _compiler(mpi)
+            compiler, *flags = compiler_for(mpi)
             source = SOURCES / f"{name}.c"
             source = source if source.exists() else EXAMPLES / source.name
             command = [compiler, "-O1", "-Wall", "-Werror", "-pthread", "-o", str(program), str(source)]
