@@ -78,6 +78,10 @@ enum Command {
     /// Reads the stacks of a node's ranks for their server
     #[command(hide = true)]
     ReadStacks,
+    #[cfg(feature = "plugin")]
+    /// The hub of an asynchronous step, which the plugin starts
+    #[command(hide = true)]
+    Hub,
     /// Forks a family's ranks on one node
     #[command(hide = true)]
     Keeper,
@@ -166,6 +170,8 @@ pub fn main() -> ExitCode {
         Command::Hooks(options) => report(hooks::run(&options)),
         #[cfg(feature = "plugin")]
         Command::Cluster(options) => cluster::run(&options),
+        #[cfg(feature = "plugin")]
+        Command::Hub => report(crate::plugin::unattended::hub::run()),
         Command::Node => report(serve_node()),
         Command::Exec => {
             report(node::trampoline::run());

@@ -6,6 +6,7 @@
 
 mod output;
 mod trace;
+pub mod unattended;
 mod visitors;
 
 use crate::engine::hub::spawns::Descriptors;
@@ -67,6 +68,7 @@ struct Driver {
     launcher: Box<dyn Launcher + Send>,
     inbox: Receiver<Event>,
     visitors: Visitors,
+    observe: Box<dyn FnMut(&Event) + Send>,
     signals: UnixStream,
     output: Output,
     in_srun: bool,
@@ -94,6 +96,15 @@ pub fn start(
     setup: Setup,
     make_launcher: impl FnOnce(Reporter) -> Box<dyn Launcher + Send>,
 ) -> io::Result<Handle> {
+    start_observed(setup, |_| {}, make_launcher)
+}
+
+/// `observe` is shown each event before the engine is.
+fn start_observed(
+    setup: Setup,
+    observe: impl FnMut(&Event) + Send + 'static,
+    make_launcher: impl FnOnce(Reporter) -> Box<dyn Launcher + Send>,
+) -> io::Result<Handle> {
     let Setup { engine, listener, key_server, caller } = setup;
     let poll = Poll::new()?;
     let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
@@ -106,7 +117,7 @@ pub fn start(
     net.listen(listener)?;
     let mut driver = Driver {
         net,
-
+        observe: Box::new(observe),
         visitors: Visitors::new(key_server, (poll.registry(), VISITORS), &mailbox)?,
         output: Output::new(&engine.settings.trace)?,
         in_srun: engine.description.origin == Origin::Stepd,
@@ -177,6 +188,7 @@ impl Driver {
             events.extend(self.inbox.try_iter());
             let news = self.net.take_news();
             events.extend(news.into_iter().filter_map(|news| self.interpret(news)));
+            events.iter().for_each(&mut self.observe);
             self.hub.advance(now, events);
             while let Some(action) = self.hub.next_action() {
                 self.act(action, now);

@@ -1,14 +1,17 @@
 //! Gives the family's key to those who may have it, without making the loop wait for them.
 
 use crate::model::limits;
-use crate::net::Links;
-use crate::net::rendezvous::{BUSY, KeyServer};
+use crate::net::ports::Reclaimer;
+use crate::net::rendezvous::KeyServer;
+use crate::net::search::BUSY;
+use crate::net::{Links, locate};
 use crate::os::events::{Mailbox, rewatch, watch};
 use crate::os::worker::Worker;
 use crate::wire::link::LinkId;
 use crossbeam_channel::Receiver;
 use mio::{Registry, Token};
 use std::io;
+use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
@@ -17,13 +20,14 @@ type Answer = (LinkId, Option<Vec<u8>>);
 
 pub struct Visitors {
     keys: Arc<KeyServer>,
-    /// If a stranger has taken its name, visitors see whose it is and knock at the port instead.
     socket: Option<UnixListener>,
     token: Token,
     /// Talks to munged.
     worker: Worker,
     mailbox: Mailbox<Answer>,
     answers: Receiver<Answer>,
+    reclaimed: Receiver<TcpListener>,
+    _reclaimer: Option<Reclaimer>,
 }
 
 impl Visitors {
@@ -34,9 +38,21 @@ impl Visitors {
     ) -> io::Result<Self> {
         let socket = keys.listen().ok();
         socket.as_ref().map(|socket| watch(registry, socket, token)).transpose()?;
+        let ((listeners, reclaimed), ports) = (loops_mailbox.another(), keys.cluster.ports.clone());
+        let deliver = move |listener| listeners.post(listener);
+        let _reclaimer = Reclaimer::start((keys.root, ports), keys.port, deliver)?;
         let (mailbox, answers) = loops_mailbox.another();
         let worker = Worker::new("brood munge", limits::WAITING_KEY_REQUESTS);
-        Ok(Self { keys: keys.into(), socket, token, worker, mailbox, answers })
+        Ok(Self {
+            keys: keys.into(),
+            socket,
+            token,
+            worker,
+            mailbox,
+            answers,
+            reclaimed,
+            _reclaimer,
+        })
     }
 
     /// Answers some of those at the Unix socket, and has the loop woken for the rest.
@@ -50,6 +66,9 @@ impl Visitors {
     }
 
     pub fn knocked(&mut self, net: &mut Links, link: LinkId, credential: Vec<u8>) {
+        if let Some(answer) = locate::answer(&self.keys.key, self.keys.port, &credential) {
+            return net.turn_away(link, Some(&answer));
+        }
         let (keys, mailbox) = (self.keys.clone(), self.mailbox.clone());
         if !self.worker.submit(1, move || mailbox.post((link, keys.answer_knock(&credential)))) {
             net.turn_away(link, Some(BUSY));
@@ -59,6 +78,9 @@ impl Visitors {
     pub fn send_answers(&self, net: &mut Links) {
         for (link, answer) in self.answers.try_iter() {
             net.turn_away(link, answer.as_deref());
+        }
+        for listener in self.reclaimed.try_iter() {
+            let _ = net.listen(listener);
         }
     }
 }

@@ -2,12 +2,12 @@
 
 use super::{Reporter, delegate};
 use crate::engine::launch::Report;
-use crate::model::{LOCAL_JOB, WorldId};
+use crate::model::{LOCAL_JOB, WorldId, node_names};
 use crate::net::rendezvous::{Cluster, Found, Search};
 use crate::os;
 use crate::slurm::{self, Error, JobRecord, Site, StepId, StepRecord};
 use std::collections::BTreeMap;
-use std::net::ToSocketAddrs;
+use std::net::{IpAddr, ToSocketAddrs};
 
 /// Marks a child step's command line, which Slurm records, with the step whose hub it belongs to.
 pub const FAMILY_MARK: &str = "--comment=brood-family:";
@@ -92,20 +92,54 @@ pub fn families(steps: &[StepRecord]) -> Vec<Family> {
 
 impl Family {
     pub fn find(&self, cluster: &Cluster) -> Found {
-        let StepRecord { owner, srun_host, .. } = &self.steps[0];
-        Search { cluster, root: self.root.world(), owner: *owner }.find(|| {
-            if self.root.job == LOCAL_JOB {
-                return Ok(Vec::new());
-            }
-            let addresses = (srun_host.as_str(), 0).to_socket_addrs().map_err(|_| {
-                format!(
-                    "cannot resolve {srun_host}, where the srun of step {} runs: run this there",
-                    self.root
-                )
-            })?;
-            Ok(addresses.map(|address| address.ip()).collect())
-        })
+        let first = &self.steps[0];
+        let search = Search { cluster, root: self.root.world(), owner: first.owner };
+        if self.root.job == LOCAL_JOB {
+            return search.find(|| Ok(Vec::new()));
+        }
+        let at_srun = || search.find(|| self.resolve(&first.srun_host));
+        // A step has no nodes while it waits for resources.
+        let in_step = || match node_names(&first.nodes).into_iter().flatten().next() {
+            Some(node) => search.find(|| self.resolve_node(&node)),
+            None => Ok(None),
+        };
+        match first.command_line.as_str() {
+            // Slurm's commands do not show it.
+            "" => or_try(at_srun(), in_step),
+            line if may_be_asynchronous(line) => or_try(in_step(), at_srun),
+            _ => at_srun(),
+        }
     }
+
+    fn resolve_node(&self, name: &str) -> Result<Vec<IpAddr>, String> {
+        #[cfg(feature = "plugin")]
+        if let Some(address) = slurm::node_address(name) {
+            return Ok(vec![address]);
+        }
+        self.resolve(name)
+    }
+
+    fn resolve(&self, host: &str) -> Result<Vec<IpAddr>, String> {
+        let addresses = (host, 0).to_socket_addrs().map_err(|_| {
+            let root = self.root;
+            format!("cannot resolve {host}, where the srun of step {root} runs: run this there")
+        })?;
+        Ok(addresses.map(|address| address.ip()).collect())
+    }
+}
+
+/// What goes wrong in the less likely place says nothing.
+fn or_try(likely: Found, elsewhere: impl FnOnce() -> Found) -> Found {
+    if matches!(likely, Ok(Some(_))) {
+        return likely;
+    }
+    elsewhere().ok().flatten().map_or(likely, |found| Ok(Some(found)))
+}
+
+/// The hub of such a step is on its first node. Slurm's record tells only by the command line, on
+/// which the word may be cut short, or be an argument of the program.
+fn may_be_asynchronous(command_line: &str) -> bool {
+    command_line.split(' ').any(|word| word.len() >= "--as".len() && "--async".starts_with(word))
 }
 
 /// The first step of the family that a step belongs to, if it is one of brood's.

@@ -45,7 +45,7 @@ pub enum LinkEvent {
 /// Owns the tokens below [`Links::FREE_TOKENS`].
 pub struct Links {
     registry: Registry,
-    listener: Option<TcpListener>,
+    listeners: Vec<TcpListener>,
     key: Key,
     role: Role,
     links: HashMap<LinkId, Link>,
@@ -105,7 +105,7 @@ impl Links {
     pub fn new(registry: &Registry, key: Key, role: Role) -> io::Result<Self> {
         Ok(Self {
             registry: registry.try_clone()?,
-            listener: None,
+            listeners: Vec::new(),
             key,
             role,
             links: HashMap::new(),
@@ -124,12 +124,14 @@ impl Links {
 
     /// Without this, it only dials.
     pub fn listen(&mut self, listener: std::net::TcpListener) -> io::Result<()> {
-        let listener = self.listener.insert(TcpListener::from_std(listener));
-        self.registry.register(listener, Self::LISTENER, Interest::READABLE)
+        let mut listener = TcpListener::from_std(listener);
+        self.registry.register(&mut listener, Self::LISTENER, Interest::READABLE)?;
+        self.listeners.push(listener);
+        Ok(())
     }
 
     pub fn port(&self) -> u16 {
-        let address = self.listener.as_ref().and_then(|listener| listener.local_addr().ok());
+        let address = self.listeners.first().and_then(|listener| listener.local_addr().ok());
         address.map_or(0, |address| address.port())
     }
 
@@ -236,7 +238,7 @@ impl Links {
 
     /// Closes the listener and every link.
     pub fn close_all(&mut self) {
-        self.listener = None;
+        self.listeners.clear();
         self.links.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close(id));
     }
 
@@ -265,11 +267,14 @@ impl Links {
         Ok(())
     }
 
-    /// Takes a bounded number at a time, so that a flood cannot starve the links.
     fn accept(&mut self) {
+        (0..self.listeners.len()).for_each(|index| self.accept_from(index));
+    }
+
+    /// Takes a bounded number at a time, so that a flood cannot starve the links.
+    fn accept_from(&mut self, listener: usize) {
         for _ in 0..limits::ACCEPTS_PER_TURN {
-            let Some(listener) = &self.listener else { return };
-            match listener.accept() {
+            match self.listeners[listener].accept() {
                 Ok((stream, peer)) => {
                     let (id, session) = (self.last_accepted.advance(), Session::accept(self.key));
                     if self.add(id, stream, peer.ip(), session, Vec::new()).is_ok() {

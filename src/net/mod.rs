@@ -2,9 +2,12 @@
 
 mod blocking;
 mod links;
+pub mod locate;
 pub mod munge;
+mod names;
 pub mod ports;
 pub mod rendezvous;
+pub mod search;
 pub mod session;
 pub mod strangers;
 

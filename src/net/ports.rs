@@ -3,15 +3,24 @@
 //! Slurm's record of a step names the host of its `srun` and no port. So a hub takes the first
 //! free port of a sequence that follows from its step's id, and a seeker tries the same sequence.
 
+use super::search::CLOSED_PORTS;
 use crate::model::{WorldId, limits};
+use crate::os::signal;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 /// Without `SrunPortRange`: Linux's default ephemeral ports, which `srun` then uses too.
 pub const DEFAULT_RANGE: RangeInclusive<u16> = 32768..=60999;
+
+/// Reads `60001-63000`. Slurm shows `0-0` for none.
+pub fn parse_range(text: &str) -> Option<RangeInclusive<u16>> {
+    let (low, high) = text.split_once('-')?;
+    Some(low.parse().ok().filter(|&low| low > 0)?..=high.parse().ok()?)
+}
 
 /// Listens on every address, IPv4 and IPv6. Port 0 is any.
 pub fn listen(port: u16) -> io::Result<TcpListener> {
@@ -50,6 +59,45 @@ pub fn listen_for(step: WorldId, range: RangeInclusive<u16>) -> io::Result<TcpLi
             "all ports from {first} to {last} are in use: widen SrunPortRange"
         )))
     })
+}
+
+/// A seeker gives up after [`CLOSED_PORTS`] closed ports. If a hub has had to pass more ports than
+/// that, this takes an earlier one for it whenever so many have come free.
+pub struct Reclaimer {
+    /// Its thread ends when this is dropped.
+    _owner: crossbeam_channel::Sender<()>,
+}
+
+impl Reclaimer {
+    const INTERVAL: Duration = Duration::from_millis(100);
+
+    /// Absent if a seeker cannot miss the hub's `port`.
+    pub fn start(
+        (step, range): (WorldId, RangeInclusive<u16>),
+        port: u16,
+        deliver: impl Fn(TcpListener) + Send + 'static,
+    ) -> io::Result<Option<Self>> {
+        let mut passed: Vec<_> = sequence(step, range).take_while(|&other| other != port).collect();
+        if passed.len() < CLOSED_PORTS {
+            return Ok(None);
+        }
+        let (owner, dropped) = crossbeam_channel::bounded(0);
+        signal::spawn_thread("brood ports", move || {
+            while passed.len() >= CLOSED_PORTS
+                && dropped.recv_timeout(Self::INTERVAL).is_err_and(|error| error.is_timeout())
+            {
+                let take = |(turn, &port)| Some((turn, listen(port).ok()?));
+                let mut free = passed.iter().enumerate().filter_map(take);
+                if let Some((turn, listener)) = free.next()
+                    && free.nth(CLOSED_PORTS - 2).is_some()
+                {
+                    passed.truncate(turn);
+                    deliver(listener);
+                }
+            }
+        })?;
+        Ok(Some(Self { _owner: owner }))
+    }
 }
 
 /// No delay for small messages, and an idle connection to a host that has died ends after

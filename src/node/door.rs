@@ -1,10 +1,11 @@
 //! The socket on which a world's tasks announce themselves, and their parent tells of their ends.
 
 use crate::model::{Exit, Pmi};
+use crate::net::{locate, ports};
 use crate::os::{self, fd};
 use crate::wire;
 use crate::wire::link::VERSION;
-use crate::wire::local::{Call, TaskCall};
+use crate::wire::local::{Call, HubContact, PORTS_VARIABLE, TaskCall};
 use rustix::net::{RecvFlags, SendFlags};
 use std::io;
 use std::net::TcpListener;
@@ -13,6 +14,9 @@ use std::time::Duration;
 
 /// How long a server that cannot work waits for each further task, to tell it why.
 const NEXT_TASK_TIME: Duration = Duration::from_secs(1);
+
+/// How long the hub of an unattended step may take to start. The tasks wait somewhat longer.
+const HUB_TIME: Duration = Duration::from_secs(100);
 
 pub struct Door {
     socket: OwnedFd,
@@ -49,7 +53,10 @@ impl Door {
         let mut earlier = Vec::new();
         while fd::readable(&self.socket, None)? {
             match self.next()? {
-                Some(Caller::Task(task)) => return Ok((task, earlier)),
+                Some(Caller::Task(mut task)) => {
+                    find_hub(&mut task.call);
+                    return Ok((task, earlier));
+                }
                 Some(Caller::Nobody) => break,
                 None => {}
                 Some(other) => earlier.push(other),
@@ -131,6 +138,15 @@ impl Door {
 impl AsFd for Door {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+/// Fills in the port of an unattended step's hub. If there is none, the ranks do without.
+fn find_hub(TaskCall { contact, hub, .. }: &mut TaskCall) {
+    let ports = std::env::var(PORTS_VARIABLE).ok().and_then(|text| ports::parse_range(&text));
+    if let (HubContact::UNKNOWN_PORT, Some(ports)) = (contact.port, ports) {
+        let found = locate::hub_port((*hub, ports), (contact.world, contact.key), HUB_TIME);
+        contact.port = found.unwrap_or(contact.port);
     }
 }
 

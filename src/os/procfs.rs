@@ -13,7 +13,7 @@ pub struct Stat {
     /// Whether it goes by slurmstepd's name, as a task does until it has started its program.
     pub is_slurmstepd: bool,
     pub state: char,
-    parent: i32,
+    pub parent: i32,
     pub group: i32,
     flags: u32,
     threads: u32,

@@ -1,19 +1,19 @@
-//! In the `srun` of a family's first step: setting up the hub and its launcher.
+//! Setting up the hub of a family's first step, and its launcher.
 #![forbid(unsafe_code)]
 
 use super::multi_prog;
 use crate::engine::hub::{self as engine, Description};
 use crate::engine::launch::Launch;
 use crate::engine::placement::Slots;
-use crate::hub;
+use crate::hub::{self, unattended::Attendance};
 use crate::launch::fork::{self, ForkLauncher, Keepers, Srun};
 use crate::launch::job::FAMILY_MARK;
 use crate::launch::step::inheritance::Inheritance;
 use crate::launch::step::plan::Template;
 use crate::launch::step::{StepLauncher, nodes_of};
-use crate::launch::{Family, Policy, allocation};
+use crate::launch::{Family, Launcher, Policy, Reporter, allocation};
 use crate::model::{Allocation, Host, LauncherKind, Layout, Pmi, Programs, TaskNeeds, Trace};
-use crate::model::{OnFailure, shown, variable};
+use crate::model::{Key, OnFailure, shown, variable};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
 use crate::os::{self, procfs};
@@ -21,27 +21,73 @@ use crate::slurm::options::{self, Options};
 use crate::slurm::step::NewStep;
 use crate::slurm::{self, installation};
 use crate::wire::local::{HubContact, Origin};
+use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+/// What a hub takes from the `srun` of its first step.
+#[derive(Serialize, Deserialize)]
+pub struct Invocation {
+    pub options: Options,
+    /// The options of SPANK plugins, as variables.
+    spank: Vec<(OsString, OsString)>,
+    /// Under `--multi-prog`, what may be its file.
+    multi_prog: Vec<multi_prog::RankLists>,
+    srun: Option<OsString>,
+}
+
+impl Invocation {
+    pub fn read() -> Self {
+        let options = Options::read();
+        let srun = std::env::current_exe().ok().filter(|_| options::in_srun());
+        let is_multi_prog = options.get("multi-prog").is_some();
+        Self {
+            spank: if srun.is_some() { options::spank_variables() } else { Vec::new() },
+            multi_prog: if is_multi_prog { multi_prog::candidates() } else { Vec::new() },
+            srun: srun.map(Into::into),
+            options,
+        }
+    }
+
+    /// The same `srun` for children, if this host has it.
+    fn srun(&self) -> PathBuf {
+        self.srun.clone().map(PathBuf::from).filter(|path| path.is_file()).unwrap_or("srun".into())
+    }
+}
+
+/// The process that a hub runs in.
+pub enum Seat<'a> {
+    Srun,
+    /// An `srun` that a C program has run, for these programs.
+    SrunOfCaller(Programs, UnixStream),
+    /// One of an unattended step, whose nodes have the key already.
+    Step(Key, &'a Attendance),
+}
+
 /// Starts the hub of a new family. `firsts` has the first rank of each of the step's components,
-/// ascending. `spawn` is given if a C program has launched the step.
+/// ascending.
 pub fn lead(
     (step, firsts): (&NewStep, &[u32]),
-    options: &Options,
-    spawn: Option<(Programs, UnixStream)>,
+    invocation: &Invocation,
+    seat: Seat,
     policy: Option<Policy>,
 ) -> Result<(hub::Handle, HubContact), String> {
     let failed = |error: std::io::Error| format!("cannot start: {}", os::describe(&error));
-    let site = slurm::site()?;
+    let (site, options) = (slurm::site()?, &invocation.options);
     let (mut settings, cluster, root) = (site.settings()?, site.cluster, step.id.world());
     let is_chosen = std::env::var_os(OnFailure::VARIABLE).is_some_and(|value| !value.is_empty());
     if !is_chosen && options.get("kill-on-bad-exit").is_some_and(|value| value == "0") {
         settings.on_failure = OnFailure::Continue;
     }
-    let key = os::random_key().map_err(failed)?;
+    let new_key = || os::random_key().map_err(failed);
+    let (key, spawn, attendance) = match seat {
+        Seat::Srun => (new_key()?, None, None),
+        Seat::SrunOfCaller(programs, caller) => (new_key()?, Some((programs, caller)), None),
+        Seat::Step(key, attendance) => (key, None, Some(attendance)),
+    };
     let listener = ports::listen_for(root, cluster.ports.clone()).map_err(failed)?;
     let port = listener.local_addr().map_err(failed)?.port();
     let ((spawned, caller), pmi) = (spawn.unzip(), settings.pmi.unwrap_or(Pmi::Descriptor));
@@ -50,11 +96,13 @@ pub fn lead(
 
     let apps = match &spawned {
         Some(spawned) => spawned.apps(),
-        None if options.get("multi-prog").is_some() => multi_prog::apps(step.layout.size()),
+        None if options.get("multi-prog").is_some() => {
+            multi_prog::apps(&invocation.multi_prog, step.layout.size())
+        }
         None => firsts.iter().copied().zip(0..).collect(),
     };
     let program = shown(options.get("job-name").unwrap_or_default().as_bytes());
-    let mut inheritance = Inheritance::new(options, step, firsts);
+    let mut inheritance = Inheritance::new((options, &invocation.spank), step, firsts);
     let mut slots = discover_slots(root.job, &step.layout, |host| inheritance.needs(host));
     inheritance.extend_to(&slots);
     slots.set_needs(|host| inheritance.needs(host));
@@ -63,7 +111,7 @@ pub fn lead(
     let (wrapper, trace) = (settings.spawn_wrapper.clone(), settings.trace != Trace::Off);
     let family = Family { root, port, key, cluster: cluster.clone(), policy, wrapper, pmi, trace };
     let template = installation::executable().map(|trampoline| Template {
-        srun: std::env::current_exe().ok().filter(|_| options::in_srun()).unwrap_or("srun".into()),
+        srun: invocation.srun(),
         trampoline,
         job: root.job,
         family: Some(step.id.step),
@@ -86,12 +134,20 @@ pub fn lead(
         key,
     };
     let key_server = KeyServer { cluster, root, key, port };
-    let hub = hub::start(hub::Setup { engine, listener, key_server, caller }, |report| {
-        let steps = StepLauncher::new(template, Some(family.clone()), report.clone());
+    let make_launcher = |report: Reporter| -> Box<dyn Launcher + Send> {
+        let mut steps = StepLauncher::new(template, Some(family.clone()), report.clone());
+        if let Some(attendance) = attendance.cloned() {
+            steps.instead_of_cancelling_root(move || attendance.doom());
+        }
         let Some(keepers) = keepers else { return Box::new(steps) };
         let inherit = move |launch: &Launch| inheritance.for_fork(launch);
         Box::new(ForkLauncher::new(steps, (family, Keepers::Later(keepers)), inherit, report))
-    });
+    };
+    let setup = hub::Setup { engine, listener, key_server, caller };
+    let hub = match attendance {
+        Some(attendance) => attendance.start_hub((setup, options.wait()), make_launcher),
+        None => hub::start(setup, make_launcher),
+    };
     Ok((hub.map_err(failed)?, contact))
 }
 
@@ -120,7 +176,7 @@ fn for_keepers(
 }
 
 /// `srun --no-alloc` makes up a job id from here up.
-const FIRST_UNALLOCATED_JOB: u32 = 0xffff_0000;
+pub const FIRST_UNALLOCATED_JOB: u32 = 0xffff_0000;
 
 /// The job's slots. If they cannot be read, the step's own stand for them until they can.
 fn discover_slots(job: u32, layout: &Layout, needs: impl Fn(&str) -> TaskNeeds) -> Slots {

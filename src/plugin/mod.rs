@@ -2,6 +2,7 @@
 //!
 //! slurmctld and slurmd load every MPI plugin, and refuse to start if one lacks an entry point or
 //! fails its `init`. So every one is here, and only `srun` and slurmstepd reach any work.
+//! docs/security.md lists who calls each, and as which user.
 #![allow(unsafe_code, non_upper_case_globals)]
 
 mod child;
@@ -13,9 +14,11 @@ mod spank;
 pub mod srun;
 pub mod stepd;
 mod task;
+pub mod unattended;
 
 use crate::os::{self, guard};
 use crate::slurm::environment::Environment;
+use crate::slurm::step::NewStep;
 use crate::slurm::{self, ffi};
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -55,6 +58,8 @@ pub static plugin_id: u32 = 0xb00d;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn init() -> c_int {
+    // SAFETY: only srun sets a variable here, in the call in which it sets SLURM_MPI_TYPE itself.
+    guard((), || unsafe { unattended::submission::announce() });
     SUCCESS
 }
 
@@ -83,7 +88,11 @@ pub unsafe extern "C" fn mpi_p_client_prelaunch(
     // SAFETY: the caller's promise.
     let status = run(|| unsafe {
         let mut environment = Environment::new(env).ok_or("Slurm passed no environment")?;
-        srun::prelaunch(&slurm::step::NewStep::read(step)?, &mut environment)
+        if unattended::may_attend(NewStep::read_id(step).job) {
+            srun::prelaunch(&NewStep::read(step)?, &mut environment)
+        } else {
+            unattended::hand_over(&mut environment)
+        }
     });
     // Any pointer but NULL means success. The state is global, as a step's components share it.
     if status == SUCCESS { NonNull::dangling().as_ptr() } else { null_mut() }

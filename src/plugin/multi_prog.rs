@@ -3,23 +3,39 @@
 
 use crate::os::{self, procfs};
 use bytes::Bytes;
+use std::fs::Metadata;
 
-/// Slurm does not tell a plugin the file's name. It is the first argument that reads as such a
-/// file for `size` ranks.
-pub fn apps(size: u32) -> Vec<(u32, u32)> {
+/// Slurm refuses a longer file.
+const MOST_BYTES: u64 = 60_000;
+
+/// What each line starts with: `0-3,7`, or `*` for the ranks that no line before it has.
+pub type RankLists = Vec<String>;
+
+/// Slurm does not tell a plugin the file's name. These are the arguments that read as such a file.
+pub fn candidates() -> Vec<RankLists> {
     let arguments = procfs::entries("self", "cmdline").unwrap_or_default();
     let paths = arguments.iter().skip(1).map(|word| os::path(word));
-    let mut texts =
-        paths.filter(|path| path.is_file()).filter_map(|path| os::read_text_file(path).ok());
-    texts.find_map(|text| parse(&String::from_utf8_lossy(&text), size)).unwrap_or_default()
+    let is_short = |file: Metadata| file.is_file() && file.len() <= MOST_BYTES;
+    let paths = paths.filter(|path| path.metadata().is_ok_and(is_short));
+    let texts = paths.filter_map(|path| os::read_text_file(path).ok());
+    let lists = texts.map(|text| rank_lists(&String::from_utf8_lossy(&text)));
+    lists.filter(|lists| parse(lists, 0).is_some()).collect()
 }
 
-/// Each line starts with its ranks: `0-3,7`, or `*` for those that no line before it has.
-fn parse(text: &str, size: u32) -> Option<Vec<(u32, u32)>> {
+/// Takes the first candidate that has a line for each of `size` ranks.
+pub fn apps(candidates: &[RankLists], size: u32) -> Vec<(u32, u32)> {
+    candidates.iter().find_map(|lists| parse(lists, size)).unwrap_or_default()
+}
+
+fn rank_lists(text: &str) -> RankLists {
     let joined = text.replace("\\\r\n", " ").replace("\\\n", " ");
     let firsts = joined.lines().filter_map(|line| line.split_whitespace().next());
+    firsts.filter(|word| !word.starts_with('#')).map(String::from).collect()
+}
+
+fn parse(lists: &RankLists, size: u32) -> Option<Vec<(u32, u32)>> {
     let mut appnums = vec![None; size as usize];
-    for (appnum, ranks) in (0..).zip(firsts.filter(|word| !word.starts_with('#'))) {
+    for (appnum, ranks) in (0..).zip(lists) {
         for range in ranks.split(',') {
             let (first, last) = match range.split_once('-').unwrap_or((range, range)) {
                 ("*", _) => (0, usize::MAX - 1),
@@ -99,6 +115,6 @@ fn words(line: &[u8], rank: u32, offset: u32) -> Vec<Bytes> {
 #[test]
 fn each_rank_gets_the_index_of_its_line() {
     let text = "# ranks program\n0,3 a \\\n 1 2\n\n1 b\n* c\n";
-    assert_eq!(parse(text, 5), Some(vec![(0, 0), (1, 1), (2, 2), (3, 0), (4, 2)]));
-    assert_eq!(parse("0 a\n", 2), None);
+    assert_eq!(parse(&rank_lists(text), 5), Some(vec![(0, 0), (1, 1), (2, 2), (3, 0), (4, 2)]));
+    assert_eq!(parse(&rank_lists("0 a\n"), 2), None);
 }

@@ -9,18 +9,22 @@ mod last_steps;
 mod step_name;
 mod stepd;
 
-use crate::hooks::{Level, Options, Script};
+use crate::hooks::{Hook, Level, Options, Script};
+use crate::launch::Policy;
 use crate::os::{c, guard, own};
 use crate::slurm;
 use crate::slurm::spank::{self, Context, Item, Spank};
 use std::ffi::{c_char, c_int};
 use std::io::Write;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock, OnceLock};
 
 /// The script as it was when this process started, or why it cannot be used. Unset if there is
 /// none. Tasks inherit it from slurmstepd, so a step sees one text from setup to cleanup.
 static SCRIPT: OnceLock<Result<Script, String>> = OnceLock::new();
+
+/// Those on the library's line in plugstack.conf.
+static ARGUMENTS: OnceLock<Vec<String>> = OnceLock::new();
 
 /// # Safety
 /// `argv` holds `argc` strings.
@@ -44,7 +48,7 @@ pub unsafe extern "C" fn slurm_spank_init(
         }
         // SAFETY: by the contract.
         let arguments = unsafe { c::array(argv, argc).iter().map(|&text| c::string(text)) };
-        let arguments: Vec<_> = arguments.collect();
+        let arguments = ARGUMENTS.get_or_init(|| arguments.collect());
         if let Some(script) = find_script(arguments.iter().map(String::as_str)).transpose() {
             let script = SCRIPT.get_or_init(|| script);
             if context == Context::Stepd {
@@ -79,6 +83,7 @@ pub extern "C" fn slurm_spank_local_user_init(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn slurm_spank_task_init(handle: Spank, _: c_int, _: *const *const c_char) -> c_int {
+    guard((), || super::unattended::task::finish(&handle));
     let multi_prog = guard(None, || command::take_announcement(&handle));
     if with_script(|script| stepd::start_task(&handle, script, multi_prog)) != 0 {
         own::exit_now(1);
@@ -99,6 +104,25 @@ pub extern "C" fn slurm_spank_task_exit(handle: Spank, _: c_int, _: *const *cons
 #[unsafe(no_mangle)]
 pub extern "C" fn slurm_spank_exit(_: Spank, _: c_int, _: *const *const c_char) -> c_int {
     with_script(|script| script.iter().for_each(stepd::cleanup))
+}
+
+pub(super) fn arguments() -> Vec<String> {
+    ARGUMENTS.get().cloned().unwrap_or_default()
+}
+
+/// The site's say in the spawns of a hub that is not in `srun`. The first spawn reads the script.
+pub(super) fn policy_of(arguments: Vec<String>) -> Policy {
+    let script = LazyLock::new(move || -> Result<_, String> {
+        let Some(script) = find_script(arguments.iter().map(String::as_str))? else {
+            return Ok(None);
+        };
+        let has_policy = script.inspect(relay)?.iter().any(|name| name == Hook::Spawn.name());
+        Ok(has_policy.then_some(script))
+    });
+    Arc::new(move |request, parent| match script.as_ref().map_err(String::clone)? {
+        Some(script) => client::judge_spawn(script, request, parent),
+        None => Ok(()),
+    })
 }
 
 /// Runs `hook` if there is a script, and gives -1 if it panics.

@@ -1,14 +1,15 @@
 //! In `srun`: starts the hub before the launch, and waits for the family after it.
 
 use super::child::{self, Launcher};
-use super::{family, labels};
+use super::family::{self, Invocation, Seat};
+use super::labels;
 use crate::engine::hub::FinalStatus;
 use crate::hub;
 use crate::launch::Policy;
 use crate::model::{Proc, WorldId, variables};
 use crate::os::{self, own};
 use crate::slurm::environment::Environment;
-use crate::slurm::options::{self, Options};
+use crate::slurm::options;
 use crate::slurm::step::NewStep;
 use crate::wire::local::{CONTACT_VARIABLE, HubContact, NO_CONTACT, Origin, Role};
 use once_cell::sync::OnceCell;
@@ -90,19 +91,20 @@ fn begin(
     step: &NewStep,
     environment: &mut Environment,
 ) -> Result<HubContact, String> {
-    let options = Options::read();
-    let mut lead = |spawn| {
+    let invocation = Invocation::read();
+    let options = &invocation.options;
+    let mut lead = |seat| {
         state.components.sort_unstable();
         let policy = POLICY.get().cloned();
-        let (hub, contact) = family::lead((step, &state.components), &options, spawn, policy)?;
+        let (hub, contact) = family::lead((step, &state.components), &invocation, seat, policy)?;
         state.hub = Some((hub, options.wait()));
         Ok(contact)
     };
     let Some(Launcher { socket, role }) = child::meet_launcher(step, environment)? else {
-        return lead(None);
+        return lead(Seat::Srun);
     };
     match role {
-        Role::Lead(spawned) => lead(Some((spawned, socket))),
+        Role::Lead(spawned) => lead(Seat::SrunOfCaller(spawned, socket)),
         Role::Join { job, port, key, pmi } => {
             let world = WorldId { job, ..step.id.world() };
             if options.get("label").is_some() {

@@ -1,7 +1,8 @@
 //! In slurmstepd, as root. Nothing here parses what a user sent, or touches a path that a user can
-//! influence: it makes three socket pairs, waits on one, and may start a sweep as the user.
+//! influence: it makes four socket pairs, waits on two, and may start a sweep as the user.
 #![forbid(unsafe_code)]
 
+use super::unattended::hold;
 use crate::os::{self, fd, process, start};
 use crate::slurm::{self, installation};
 use crate::wire::{self, local::Call};
@@ -36,6 +37,10 @@ pub(super) struct Sockets {
     /// The task that starts the server sends on the first, so that the kernel names the user on the
     /// second. No program of the user's ever holds these, so none can have a setuid one write there.
     pub owner: (OwnedFd, OwnedFd),
+    /// slurmstepd's end, and that of the hub of an unattended step.
+    pub hub: (OwnedFd, OwnedFd),
+    /// slurmstepd's own. Under `contain_spank` a hook runs in a child of it.
+    pid: i32,
 }
 
 pub(super) static SOCKETS: OnceCell<Sockets> = OnceCell::new();
@@ -51,9 +56,17 @@ pub(super) fn prepare() {
     let make = || {
         let ((door, servers_end), (cleanup, handover)) = (fd::packet_pair()?, fd::packet_pair()?);
         fd::send_with(&cleanup, b"d", &[servers_end.as_fd()], SendFlags::DONTWAIT)?;
-        let owner = fd::packet_pair()?;
+        let (owner, hub) = (fd::packet_pair()?, fd::packet_pair()?);
         sockopt::set_socket_passcred(&owner.1, true)?;
-        io::Result::Ok(Sockets { door, handover, cleanup, owner })
+        sockopt::set_socket_passcred(&hub.0, true)?;
+        io::Result::Ok(Sockets {
+            door,
+            handover,
+            cleanup,
+            owner,
+            hub,
+            pid: std::process::id() as i32,
+        })
     };
     if let Err(error) = SOCKETS.get_or_try_init(make) {
         log::error!("cannot make the node server's sockets: {error}");
@@ -78,6 +91,9 @@ pub fn report_exit(pid: i32, wait_status: i32) {
     };
     if let Err(error) = report() {
         log::debug!("cannot tell the node server of a task's end: {error}");
+    }
+    if let Err(error) = hold::await_hub(&sockets.hub.0, sockets.pid) {
+        log::error!("cannot wait for the step's hub: {error}");
     }
 }
 

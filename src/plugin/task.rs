@@ -3,25 +3,32 @@
 #![forbid(unsafe_code)]
 
 use super::server::{connect, excuse_spare_task};
-use crate::model::split_pair;
+use super::unattended::{self, task::Whereabouts};
+use crate::model::{limits::GREETING_TIME, split_pair};
+use crate::net::locate;
 use crate::node::task::{Rank, tell_hub};
 use crate::os::{self, own};
 use crate::slurm::environment::Environment;
 use crate::slurm::ffi;
 use crate::wire::local::{
-    CONTACT_VARIABLE, HubContact, NO_CONTACT, RANKS_VARIABLE, SCRIPT_VARIABLE,
+    CONTACT_VARIABLE, HubContact, NO_CONTACT, PORTS_VARIABLE, RANKS_VARIABLE, SCRIPT_VARIABLE,
 };
 
 use std::net::IpAddr;
 
 use std::sync::OnceLock;
 
-static HUB: OnceLock<(HubContact, IpAddr)> = OnceLock::new();
+static HUB: OnceLock<(HubContact, Whereabouts)> = OnceLock::new();
 
-/// For a later hook of this task: has the hub say why the step cannot start, and end it. False if
-/// the step has no hub, or that is out of reach.
+/// Has the hub say why the step cannot start, and end it. False if the step has no hub, or that is
+/// out of reach.
 pub(super) fn fail_step(reason: &str, remarks: &str) -> bool {
-    HUB.get().is_some_and(|&(contact, hub)| tell_hub(contact, hub, reason, remarks).is_ok())
+    let Some(&(mut contact, Whereabouts { host, ref ports })) = HUB.get() else { return false };
+    if let Some(ports) = ports.clone() {
+        let found = locate::hub_port((host, ports), (contact.world, contact.key), GREETING_TIME);
+        contact.port = found.unwrap_or(contact.port);
+    }
+    tell_hub(contact, host, reason, remarks).is_ok()
 }
 
 pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<(), String> {
@@ -31,22 +38,26 @@ pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<()
     }
     let contact = HubContact::from_text(&text);
     environment.unset(CONTACT_VARIABLE)?;
-    let contact = contact.ok_or(
+    let mut contact = contact.ok_or(
         "srun's plugin did not say where its hub is: install one version of brood on all hosts",
     )?;
-    let hub =
-        environment.get("SLURM_LAUNCH_NODE_IPADDR").and_then(|text| text.parse::<IpAddr>().ok());
-    let hub = hub.ok_or("Slurm did not set SLURM_LAUNCH_NODE_IPADDR")?.to_canonical();
+    let whereabouts = if contact.port == HubContact::UNKNOWN_PORT {
+        unattended::task::prepare(task, &mut contact, environment)?
+    } else {
+        Some(Whereabouts { host: srun_address(environment)?, ports: None })
+    };
+    let Some(whereabouts @ Whereabouts { host: hub, .. }) = whereabouts else { return Ok(()) };
 
     let task = &if contact.spawned { without_spare_tasks(*task, environment)? } else { *task };
 
-    let _ = HUB.set((contact, hub));
+    let _ = HUB.set((contact, whereabouts));
     let connection = match connect(task, contact, hub, environment) {
         Ok(connection) => connection,
         // Other nodes would wait for this one. The hub prints the reason, once for all tasks.
-        Err(reason) if tell_hub(contact, hub, &reason, "").is_ok() => own::exit_now(1),
+        Err(reason) if fail_step(&reason, "") => own::exit_now(1),
         Err(reason) => return Err(reason),
     };
+    environment.unset(PORTS_VARIABLE)?;
     let by_shell = contact.spawned && environment.get(SCRIPT_VARIABLE).is_some();
     if by_shell {
         // If the server has died, the hub sees that and says it.
@@ -72,6 +83,12 @@ pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<()
     // The program inherits its socket.
     std::mem::forget(connection);
     Ok(())
+}
+
+fn srun_address(environment: &Environment) -> Result<IpAddr, &'static str> {
+    let text = environment.get("SLURM_LAUNCH_NODE_IPADDR");
+    let address = text.and_then(|text| text.parse::<IpAddr>().ok());
+    Ok(address.ok_or("Slurm did not set SLURM_LAUNCH_NODE_IPADDR")?.to_canonical())
 }
 
 /// Ends this task if it is a spare one, and otherwise counts only the ranks.

@@ -143,7 +143,7 @@ pub fn site() -> Result<Site, String> {
         cluster: Cluster {
             cluster: value("ClusterName").into(),
             slurm_user: number_in(value("SlurmUser")).unwrap_or(0),
-            ports: site::port_range(value("SrunPortRange")).unwrap_or(ports::DEFAULT_RANGE),
+            ports: ports::parse_range(value("SrunPortRange")).unwrap_or(ports::DEFAULT_RANGE),
             munge: site::munge(value("AuthInfo")),
         },
         freezes_suspended_jobs: value("ProctrackType").contains("cgroup"),

@@ -8,7 +8,6 @@ use crate::net::rendezvous::Cluster;
 use crate::os;
 use std::collections::HashMap;
 use std::ffi::CString;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 pub const SETTINGS_FILE: &str = "brood.conf";
@@ -47,7 +46,8 @@ impl Site {
             cluster: Cluster {
                 cluster: std::env::var("SLURM_CLUSTER_NAME").ok()?,
                 slurm_user: os::user_id(value("slurmuser", "root"))?,
-                ports: port_range(value("srunportrange", "")).unwrap_or(ports::DEFAULT_RANGE),
+                ports: ports::parse_range(value("srunportrange", ""))
+                    .unwrap_or(ports::DEFAULT_RANGE),
                 munge: munge(value("authinfo", "")),
             },
             freezes_suspended_jobs: value("proctracktype", "cgroup").contains("cgroup"),
@@ -86,12 +86,6 @@ fn plain_pairs(text: &str) -> Option<HashMap<String, &str>> {
         }
     }
     Some(pairs)
-}
-
-/// Reads `60001-63000`. Slurm shows `0-0` for none.
-pub(super) fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
-    let (low, high) = text.split_once('-')?;
-    Some(low.parse().ok().filter(|&low| low > 0)?..=high.parse().ok()?)
 }
 
 /// The munged that `AuthInfo` names.

@@ -12,6 +12,10 @@ pub const CONTACT_VARIABLE: &str = "SLURM_BROOD_TICKET";
 /// Its value when `srun` has said why the step cannot run.
 pub const NO_CONTACT: &str = "none";
 
+/// Tells a node server among which ports to look for a hub whose own is [unknown](HubContact::UNKNOWN_PORT), as
+/// `60001-63000`. Without it, the step has no hub.
+pub const PORTS_VARIABLE: &str = "SLURM_BROOD_PORTS";
+
 /// What a node server needs to reach its hub.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HubContact {
@@ -34,8 +38,11 @@ pub enum Origin {
     Singleton,
 }
 
-/// As text, for the tasks of a step.
 impl HubContact {
+    /// The port of an unattended step's hub, until the node server has found that.
+    pub const UNKNOWN_PORT: u16 = 0;
+
+    /// For the tasks of a step.
     pub fn to_text(self) -> String {
         let (world, port, spawned) = (self.world, self.port, u8::from(self.spawned));
         let by_port = u8::from(self.pmi != Pmi::Descriptor);

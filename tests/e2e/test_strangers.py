@@ -105,3 +105,69 @@ def test_a_stranger_s_flood_of_the_pmix_ports_holds_up_no_client(sh):
     assert len(ports) == 2
     sh(f"./flood {' '.join(ports)}", user="stranger")
     assert running.wait().lines == ["ok", "ok"]
+
+
+# squat NAME COUNT silent|full|slow|gone: takes a hub's Unix name and the first ports of its sequence.
+SQUAT = """
+    #!/usr/bin/python3 -IS
+    import contextlib, os, select, socket, sys, time
+    def send(visitor, data):
+        with contextlib.suppress(OSError):
+            visitor.send(data)
+    name, count, manner = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    job, step = map(int, name.split("/")[-1].split("."))
+    seed = ((job << 32 | step) * 0x9E3779B97F4A7C15 % 2**64) >> 32
+    ports = [(socket.AF_INET, ("0.0.0.0", 32768 + (seed + turn * 2654435761) % 28232)) for turn in range(count)]
+    listeners, others = [], []
+    for family, address in [(socket.AF_UNIX, "\\0" + name), *ports]:
+        listener = socket.socket(family)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind(address)
+        except OSError:  # One of the cluster's own connections has it.
+            continue
+        listener.listen(0 if manner == "full" else 99)
+        listeners.append(listener)
+        if manner == "full":
+            others.append(socket.socket(family))
+            others[-1].connect(address)
+    open("taken", "w").close()
+    while not os.path.exists("through"):
+        time.sleep(0.05)
+        if manner == "gone" and os.path.exists("up"):
+            del listeners[20:], listener
+            manner = "silent"
+        if manner == "slow":
+            for listener in select.select(listeners, [], [], 0)[0]:
+                others.append(listener.accept()[0])
+                send(others[-1], b"\\0\\0\\7\\xff")
+            for visitor in others:
+                send(visitor, b"x")
+"""
+
+
+@pytest.mark.cluster(separate_hosts=True)
+@pytest.mark.parametrize("manner", ["silent", "full", "slow", "gone"])
+def test_a_stranger_who_takes_a_hub_s_name_and_ports_first_only_delays_its_visitors(sh, manner):
+    sh.write("squat", SQUAT)
+    squatter = sh.start(f"./squat brood/brood/{sh.allocate()}.0 50 {manner}", user="stranger")
+    running = sh.start("soon test -e taken; srun --jobid=$JOB -N1 -n1 sh -c 'touch up; sleep 300'")
+    sh("soon test -e up")
+    if manner == "gone":
+        # The hub takes one of the ports that have come free.
+        sh("has_two() { [ $(ss -Hltnp | grep -c '[*]:[0-9].*\"srun\"') -ge 2 ]; }; soon has_two", user="root")
+    here = sh.start("brood ps $JOB")
+    for listing in (sh("brood ps $JOB", host="login"), here.wait()):
+        assert listing.err == "" and re.search(r"\.0 .*running", listing.out)
+    sh("brood terminate $JOB.0; touch through")
+    running.wait(137)
+    squatter.wait()
+
+
+@pytest.mark.parametrize("manner", ["silent", "full"])
+def test_a_stranger_cannot_make_up_a_family_outside_a_job(sh, manner):
+    sh.write("squat", SQUAT)
+    squatter = sh.start(f"./squat brood/local-{sh('id -u').out.strip()}/0.7 0 {manner}", user="stranger")
+    done = sh("soon test -e taken; brood wait --timeout 20 0; brood ps 0; touch through")
+    assert done.err == "" and "0.7" not in done.out
+    squatter.wait()

@@ -4,7 +4,7 @@ use super::context::Context;
 use super::{Action, Setup};
 use crate::model::Proc;
 use crate::wire::link::{LinkEnd, LinkId, Up};
-use crate::wire::local::Origin;
+use crate::wire::local::{HubContact, Origin};
 use std::net::SocketAddr;
 
 /// A hub that is stopped leaves connections unanswered once its kernel's queue is full.
@@ -47,6 +47,12 @@ impl Dialler {
 /// Only a connection that could not be made at all hints at a firewall.
 pub fn describe_loss(setup: &Setup, end: &LinkEnd) -> String {
     let (host, step) = (&setup.hostname, setup.contact.world);
+    if setup.contact.port == HubContact::UNKNOWN_PORT {
+        return format!(
+            "{host} finds no hub for the asynchronous step {step}, which needs brood's line in \
+             plugstack.conf, a ProctrackType other than pgid, and SrunPortRange open between nodes"
+        );
+    }
     let hub = if setup.contact.origin == Origin::Stepd { "srun" } else { "hub" };
     let srun = format!("the {hub} of step {step} at {} port {}", setup.hub, setup.contact.port);
     match end {

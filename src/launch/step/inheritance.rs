@@ -7,7 +7,7 @@ use crate::engine::placement::Slots;
 use crate::launch::{SrunOptions, fork::Inherited};
 use crate::model::output::{Buffering, Label, OutputRules};
 use crate::model::{Program, TaskNeeds, join_pair, variable};
-use crate::slurm::options::{self, Options};
+use crate::slurm::options::Options;
 use crate::slurm::step::NewStep;
 use crate::slurm::{self, controller};
 use bytes::Bytes;
@@ -78,7 +78,11 @@ pub struct Legacy {
 
 impl Inheritance {
     /// `firsts` has the first rank of each component, ascending.
-    pub fn new(options: &Options, step: &NewStep, firsts: &[u32]) -> Self {
+    pub fn new(
+        (options, spank): (&Options, &[(OsString, OsString)]),
+        step: &NewStep,
+        firsts: &[u32],
+    ) -> Self {
         let limits =
             std::env::vars_os().map(|(name, value)| join_pair(name.as_bytes(), value.as_bytes()));
         let is_limit = |entry: &Bytes| LIMITS.iter().any(|name| entry.starts_with(name.as_bytes()));
@@ -89,7 +93,7 @@ impl Inheritance {
             pools: OnceCell::new(),
             cluster: options.get("clusters").and_then(|_| slurm::chosen_cluster()),
             limits: limits.filter(is_limit).collect(),
-            spank: options::spank_variables(),
+            spank: spank.to_vec(),
         };
         let layout = &step.layout;
         if firsts.len() == 1 {

@@ -29,6 +29,7 @@ pub struct StepLauncher {
     report: Reporter,
     resolver: Worker,
     children: HashMap<SpawnId, (Arc<srun::Child>, JoinHandle<()>)>,
+    spare_root: Option<Box<dyn Fn() + Send>>,
 }
 
 impl StepLauncher {
@@ -44,7 +45,13 @@ impl StepLauncher {
             report,
             resolver,
             children: HashMap::new(),
+            spare_root: None,
         }
+    }
+
+    /// For a hub that runs within its family's first step, and so would be cancelled with that.
+    pub fn instead_of_cancelling_root(&mut self, call: impl Fn() + Send + 'static) {
+        self.spare_root = Some(Box::new(call));
     }
 
     /// Waits for the threads of children whose end has been reported.
@@ -119,6 +126,10 @@ impl Launcher for StepLauncher {
     }
 
     fn cancel(&mut self, world: WorldId) {
+        let is_root = self.family.as_ref().is_some_and(|family| family.root == world);
+        if let Some(call) = self.spare_root.as_ref().filter(|_| is_root) {
+            return call();
+        }
         let cancel = move || {
             if let Err(why) = controller::cancel(slurm::StepId::of(world)) {
                 log::info!("cannot cancel step {world}: {why}");

@@ -67,7 +67,11 @@ fn apply_to_step(script: &Script, job: Option<u32>, step: Option<u32>) {
     apply(script, last, name, job);
 }
 
-fn judge_spawn(script: &Script, request: &mut SpawnRequest, parent: Proc) -> Result<(), String> {
+pub fn judge_spawn(
+    script: &Script,
+    request: &mut SpawnRequest,
+    parent: Proc,
+) -> Result<(), String> {
     let subject = Subject::Spawn(request.clone(), parent);
     let outcome = script.require(call(Hook::Spawn, subject, Some(parent.world.job)), relay)?;
     request.commands = outcome.commands;

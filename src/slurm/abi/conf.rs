@@ -64,6 +64,12 @@ pub fn has_task_plugin(name: &str) -> bool {
     conf().is_some_and(|conf| unsafe { c::string(conf.task_plugin) }.contains(name))
 }
 
+/// Whether a process that leaves its task's process group is lost to Slurm.
+pub fn tracks_only_process_groups() -> bool {
+    // SAFETY: the field is NULL or a string.
+    conf().is_some_and(|conf| unsafe { c::string(conf.proctrack_type) }.contains("pgid"))
+}
+
 /// The name of the cluster that `-M` has chosen for this process, if any.
 pub fn chosen_cluster() -> Option<String> {
     let record = c::symbol(c"working_cluster_rec")?;

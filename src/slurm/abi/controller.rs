@@ -28,7 +28,7 @@ fn last_error() -> Error {
 }
 
 /// Makes a call that allocates an answer, reads that, and frees it.
-fn ask<M, T>(
+pub(super) fn ask<M, T>(
     [call, free]: [&CStr; 2],
     request: impl FnOnce(*mut c_void, *mut *mut M) -> c_int,
     read: impl FnOnce(&M) -> T,

@@ -15,6 +15,7 @@ mod version;
 
 pub use conf::{
     chosen_cluster, conf, conf_path, has_task_plugin, loaded_site, name_and_admin, node_address,
+    tracks_only_process_groups,
 };
 pub use hostlist::{can_expand_hosts, expand_hosts};
 pub use library::load;

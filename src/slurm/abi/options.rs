@@ -13,7 +13,7 @@ use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
 /// Each option that is set, by its long name.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Options(Vec<(String, OsString)>);
 
 /// Whether this process is `srun`, and not another user of Slurm's launch API.

@@ -36,7 +36,13 @@ struct shim_step shim_read_step(const void *info)
 struct shim_task shim_read_task(const void *info)
 {
 	const struct task_info *task = info;
-	return (struct shim_task){ .rank = task->rank, .size = task->size, .local_size = task->local_size };
+	return (struct shim_task){
+		.rank = task->rank,
+		.size = task->size,
+		.local_rank = task->local_rank,
+		.local_size = task->local_size,
+		.node = task->node,
+	};
 }
 
 #define STEP_ID(job, step) ((slurm_step_id_t){ .job_id = (job), .step_id = (step), .step_het_comp = NO_VAL })
@@ -59,6 +65,11 @@ int shim_get_steps(void *call, uint32_t job, job_step_info_response_msg_t **out)
 #else
 	return AS(slurm_get_job_steps)(0, job, NO_VAL, out, SHOW_ALL);
 #endif
+}
+
+slurm_step_layout_t *shim_get_layout(void *call, uint32_t job, uint32_t step)
+{
+	return AS(slurm_job_step_layout_get)(&STEP_ID(job, step));
 }
 
 int shim_allocation(void *call, uint32_t job, resource_allocation_response_msg_t **out)

@@ -16,7 +16,7 @@ struct shim_step {
 
 /* The argument of mpi_p_slurmstepd_task. */
 struct shim_task {
-	uint32_t rank, size, local_size;
+	uint32_t rank, size, local_rank, local_size, node;
 };
 
 struct shim_step shim_read_step(const void *info);
@@ -24,6 +24,7 @@ struct shim_task shim_read_task(const void *info);
 
 int shim_kill_step(void *call, uint32_t job, uint32_t step, uint16_t signal);
 int shim_get_steps(void *call, uint32_t job, job_step_info_response_msg_t **out);
+slurm_step_layout_t *shim_get_layout(void *call, uint32_t job, uint32_t step);
 int shim_allocation(void *call, uint32_t job, resource_allocation_response_msg_t **out);
 
 /* Loads by SLUID if `sluid` is not 0, which fails with ENOTSUP where Slurm cannot. */
