@@ -38,3 +38,19 @@ debian() {
   "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${missing[@]}" >/dev/null
 }
+
+# debian_source SUITE PACKAGE: unpacks its upstream tarball into ./source, without touching the system's apt state.
+debian_source() {
+  local suite=$1 package=$2 mirror
+  # shellcheck disable=SC1091,SC2016
+  mirror=$(. /etc/os-release && apt-get indextargets --no-release-info --format '$(REPO_URI)' \
+    "Release: $VERSION_CODENAME" 'Component: main' 'Created-By: Packages' | sed -n 1p)
+  [ -n "$mirror" ] || die "apt names no Debian mirror to take the source of $package from"
+  mkdir -p source lists/partial cache/archives/partial none
+  echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >sources.list
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o "Dir::Etc::SourceParts=$PWD/none"
+    -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD/cache" -o "APT::Sandbox::User=$(id -un)")
+  "${apt[@]}" update
+  "${apt[@]}" source --download-only "$package"
+  tar -xf ./*.orig.tar.[gxb]z* -C source --strip-components=1
+}
