@@ -2,14 +2,34 @@
 #![forbid(unsafe_code)]
 
 use super::rank::Surroundings;
-use crate::launch::environment::is_heritable;
-use crate::model::gpu_variables::VENDORS;
-use crate::model::{Variables, split_pair, variable};
+use crate::launch::environment::{CHOSEN_CPUS, TASKS_PER_NODE, is_heritable};
+use crate::model::gpu_variables::{CHOSEN_GPUS, StepGpus, VENDORS};
+use crate::model::{Variables, parse_ranges, split_pair, variable};
+use crate::os::cpus;
 use crate::wire::keeper::Part;
 use bytes::Bytes;
 
 /// What is true of the keeper's task, and of no rank.
-const OF_KEEPER: [&str; 3] = ["SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET", "SLURM_MPI_TYPE"];
+const OF_KEEPER: [&str; 7] = [
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_MEM_PER_NODE",
+    "SLURM_MPI_TYPE",
+    TASKS_PER_NODE,
+    CHOSEN_CPUS,
+    CHOSEN_GPUS,
+];
+
+/// Binds the keeper, and so all its ranks, to the CPUs that the caller has chosen on this host.
+pub fn keep_to_callers_cpus(host: &str) {
+    let choice = std::env::var(CHOSEN_CPUS).unwrap_or_default();
+    let chosen = choice.strip_prefix(host).and_then(|rest| parse_ranges(rest.strip_prefix(':')?));
+    if let Some(mut chosen) = chosen {
+        let allowed = cpus::allowed(0);
+        chosen.retain(|cpu| allowed.contains(cpu));
+        let _ = cpus::bind(&chosen);
+    }
+}
 
 /// What all the ranks of a part have.
 pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {
@@ -17,7 +37,10 @@ pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {
     if !surroundings.in_step {
         return variables;
     }
-    let has_gpus = variable(&surroundings.environment, "SLURM_STEP_GPUS").is_some();
+    let own = |name: &str| {
+        Some(String::from_utf8_lossy(variable(&surroundings.environment, name)?).into())
+    };
+    let (has_gpus, gpus) = (own("SLURM_STEP_GPUS").is_some(), StepGpus::read(own));
     for entry in &surroundings.environment {
         let Some((name, value)) = split_pair(entry) else { continue };
         let is_among = |names: &[&str]| names.iter().any(|other| name == other);
@@ -31,8 +54,13 @@ pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {
             variables.insert(name, value);
         }
     }
+    let of_gpus = gpus.variables(0, &gpus.indices);
+    variables.extend(of_gpus.iter().chain(&gpus.verbatim).filter_map(split_pair));
 
     let layout = &part.layout;
+    if let Some(count) = variables.get_mut(TASKS_PER_NODE.as_bytes()) {
+        *count = layout.ranks_per_node().into_iter().max().unwrap_or(0).to_string().into();
+    }
     let ranks: Vec<_> = layout.ranks_on(part.node).map(|rank| rank.to_string()).collect();
     let of_world = [
         (&["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"][..], layout.size().to_string()),
@@ -48,14 +76,13 @@ pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {
     variables
 }
 
-/// What one rank has besides, in its own process. It is the `index`th of `count` on its node.
+/// What one rank has besides, in its own process. It is the `index`th on its node.
 pub fn of_rank(
     rank: u32,
-    (index, count): (u32, u32),
+    (index, _): (u32, u32),
     surroundings: &Surroundings,
 ) -> impl Iterator<Item = (Bytes, Bytes)> {
-    // Scripts that were written for MPICH's launcher choose a GPU by these.
-    let mut numbers = vec![("MPI_LOCALRANKID", index), ("MPI_LOCALNRANKS", count)];
+    let mut numbers = Vec::new();
     if surroundings.in_step {
         let pid = std::process::id();
         numbers.extend([("SLURM_PROCID", rank), ("SLURM_LOCALID", index), ("SLURM_TASK_PID", pid)]);

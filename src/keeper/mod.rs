@@ -58,6 +58,7 @@ pub fn run() -> Result<(), String> {
     let invitation = invitation.ok_or("`brood keeper` is started by a launcher, not by hand")?;
     let in_step = |name: &str| std::env::var(name).ok().filter(|_| invitation.in_step);
     let host = in_step("SLURMD_NODENAME").unwrap_or_else(os::hostname);
+    environment::keep_to_callers_cpus(&host);
     let hub = in_step("SLURM_LAUNCH_NODE_IPADDR").and_then(|text| text.parse::<IpAddr>().ok());
     let hub = hub.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.to_canonical());
     let number = |name: &str| in_step(name)?.parse().ok();

@@ -22,6 +22,16 @@ pub fn bind(cpus: &[u32]) -> io::Result<()> {
     Ok(sched_setaffinity(None, &set)?)
 }
 
+/// How many CPUs this thread could bind itself to.
+pub fn count_within_cgroup() -> usize {
+    let own = allowed(0);
+    // The kernel keeps a mask within the cgroup.
+    let _ = bind(&Vec::from_iter(0..CpuSet::MAX_CPU as u32));
+    let count = allowed(0).len();
+    let _ = bind(&own);
+    count
+}
+
 /// A kind of part of a host, which some of its CPUs share.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Level {

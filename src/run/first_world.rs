@@ -8,6 +8,7 @@ use crate::launch::prepare;
 use crate::model::{HostSlots, SpawnRequest, expand_range};
 use crate::os::{own, procfs};
 use crate::wire::local::Origin;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 /// The request, as a rank would make it. This finds what is wrong before any step is made.
@@ -18,6 +19,14 @@ pub fn request(options: &Options) -> Result<(SpawnRequest, Vec<Demand>), String>
         directory: procfs::directory("self").unwrap_or_default(),
         ..SpawnRequest::default()
     };
+    // What the job has asked for each task is false of ranks that have been given something else.
+    let overridden = [
+        ("SLURM_GPUS_PER_TASK=", options.gpus_per_task),
+        ("SLURM_TRES_PER_TASK=", options.gpus_per_task.or(options.cpus_per_task)),
+    ];
+    for (name, _) in overridden.iter().filter(|(_, option)| option.is_some()) {
+        request.environment.retain(|entry| !entry.starts_with(name.as_bytes()));
+    }
     for command in &mut request.commands {
         command.processes = command.processes.max(1);
         command.environment.splice(..0, options.variables.iter().cloned());
@@ -56,9 +65,15 @@ pub fn place(
         placement.counts = counts;
     }
 
-    // The world takes its slots and GPUs itself, once the hub has it.
-    let held = slots.hold(&placement);
-    slots.release(&held);
+    // The world takes its slots and GPUs itself, once the hub has it. It has those that Slurm
+    // would give a step's tasks.
+    let mut tasks_on = HashMap::new();
+    let gpus = placement.hosts.iter().map(|&host| {
+        let task = tasks_on.entry(host).and_modify(|task| *task += 1).or_insert(0);
+        let pool = slots.ledger(host).gpu_pool.clone();
+        slots.host(host).needs.gpus.apply(*task, &pool)
+    });
+    let gpus = gpus.collect();
     let continues = place.settings.continues();
     let launch = Launch { continues, ..slots.launch(&request, &placement, None) };
     let description = Description {
@@ -67,7 +82,7 @@ pub fn place(
         apps: launch.programs.apps().into(),
         spawned: Some(Arc::new(launch.programs.clone())),
         width: options.binding,
-        gpus: held.gpus,
+        gpus,
         ..Description::default()
     };
     Ok((launch, description))

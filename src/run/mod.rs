@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod first_world;
+mod job;
 mod place;
 pub mod singleton;
 

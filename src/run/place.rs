@@ -1,17 +1,19 @@
 //! Where a family runs: on the nodes of this shell's job, or else on this host.
 
 use super::Options;
+use super::job::{self, first_component, job_count, job_variable, variable};
 use crate::engine::keepers::Event;
 use crate::engine::placement::Slots;
 use crate::launch::fork::{self, Srun};
 use crate::launch::{SrunOptions, allocation};
+use crate::model::limits;
 use crate::model::{Allocation, GpuRule, Host, LOCAL_JOB, Settings, TaskNeeds, WorldId};
-use crate::model::{gres, limits};
 use crate::net::rendezvous::Cluster;
 use crate::os::{self, cpus, own};
 use crate::slurm::{Site, commands};
 use crate::wire::keeper::Hello;
 use bytes::Bytes;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 /// A local family's number is below this. It is random, as a pid may recur in each of several
@@ -33,30 +35,6 @@ pub struct Place {
     pub variables: Vec<Bytes>,
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-/// In a heterogeneous job, that of the first component.
-fn job_variable(name: &str) -> Option<String> {
-    variable(&allocation::variable_name(name, first_component()))
-}
-
-fn first_component() -> Option<u32> {
-    allocation::components().first().copied().flatten()
-}
-
-/// A number that the job has been asked with.
-fn job_count(name: &str) -> Option<u32> {
-    job_variable(name)?.parse().ok().filter(|&count| count > 0)
-}
-
-/// How many GPUs the job has asked for each task. `read` gives one of the job's variables.
-fn gpus_per_task(read: impl Fn(&str) -> Option<String>) -> Option<u32> {
-    let (gpus, tres) = (read("SLURM_GPUS_PER_TASK"), read("SLURM_TRES_PER_TASK"));
-    gres::gpus_per_task(gpus.as_deref(), tres.as_deref())
-}
-
 impl Place {
     /// Starts the keepers, in a step of this name, and waits to hear its number.
     pub fn enter(options: &Options, name: &str) -> Result<Self, String> {
@@ -75,7 +53,7 @@ impl Place {
         let failed = |error| format!("cannot start the keepers: {}", os::describe(&error));
         let setup = fork::Setup {
             ports: site.cluster.ports.clone(),
-            srun: job.map(|job| srun(job, name)),
+            srun: job.map(|job| srun(job, name)).transpose()?,
             executable: std::env::current_exe().map_err(failed)?,
             descriptor_limit: own::descriptor_limit(),
         };
@@ -85,7 +63,8 @@ impl Place {
         // Only the keepers can tell what their nodes have, if the job's variables do not.
         let lacks_variables = job.is_some()
             && ["SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"].map(job_variable).contains(&None);
-        let gpus = options.gpus_per_task.or(job.and(gpus_per_task(job_variable)));
+        let gpus = options.gpus_per_task.map(|count| GpuRule::Each { count, tasks: 1 });
+        let gpus = gpus.or_else(|| job.and_then(|_| job::gpu_rule()));
         keepers.post(Event::Gather { component, all: lacks_variables || gpus.is_some() });
 
         let hellos = keepers.gathered(settings.start_timeout);
@@ -97,13 +76,11 @@ impl Place {
             }
         };
 
-        // Within a step, the variables tell of that and not of the job.
-        let in_step = variable("SLURM_STEP_ID").is_some_and(|step| step.parse::<i32>().is_ok());
         let cpus = job.and(options.cpus_per_task.or(job_count("SLURM_CPUS_PER_TASK")));
         Ok(Self {
-            host: job.and(variable("SLURMD_NODENAME")).unwrap_or_else(os::hostname),
+            host: job.map_or_else(os::hostname, |_| job::host()),
             tasks: match job {
-                Some(_) if in_step || options.cpus_per_task.is_some() => None,
+                Some(_) if job::is_in_step() || options.cpus_per_task.is_some() => None,
                 Some(_) => job_count("SLURM_NTASKS"),
                 None => Some(1),
             },
@@ -117,32 +94,33 @@ impl Place {
     }
 }
 
-fn srun(job: u32, name: &str) -> Srun {
-    let name = format!("--job-name={name}");
-    let options = Arc::new(move |component: Option<u32>| {
-        let mut options =
-            SrunOptions { arguments: vec![name.clone().into()], ..Default::default() };
-        // Such a job gives a step GPUs by its tasks, of which the keepers' has one on each node.
-        let asked = |name: &str| variable(&allocation::variable_name(name, component));
-        if gpus_per_task(asked).is_some() || asked("SLURM_NTASKS_PER_GPU").is_some() {
-            options.take_all_gpus("");
-        }
-        options
+fn srun(job: u32, name: &str) -> Result<Srun, String> {
+    let mut of_component = HashMap::new();
+    for component in allocation::components() {
+        let mut options = job::for_keepers(component)?;
+        options.arguments.push(format!("--job-name={name}").into());
+        of_component.insert(component, options);
+    }
+    let options = Arc::new(move |component| {
+        let Some(SrunOptions { arguments, environment }) = of_component.get(&component) else {
+            return SrunOptions::default();
+        };
+        SrunOptions { arguments: arguments.clone(), environment: environment.clone() }
     });
-    Srun { path: "srun".into(), job, environment: std::env::vars_os().collect(), options }
+    Ok(Srun { path: "srun".into(), job, environment: std::env::vars_os().collect(), options })
 }
 
 /// The first world's id, and the slots.
 fn survey(
     options: &Options,
     job: Option<u32>,
-    gpus_per_task: Option<u32>,
+    gpus: Option<GpuRule>,
     keepers: &[Hello],
 ) -> Result<(WorldId, Slots), String> {
     let of_job = |name| job.and(job_count(name));
     let mut needs = TaskNeeds::default();
     needs.cpus = options.cpus_per_task.or(of_job("SLURM_CPUS_PER_TASK")).unwrap_or(1);
-    needs.gpus = gpus_per_task.map_or(needs.gpus, |count| GpuRule::Each { count, tasks: 1 });
+    needs.gpus = gpus.unwrap_or(needs.gpus);
     if options.gpus_per_task.is_some() && keepers.iter().all(|keeper| keeper.gpus.is_empty()) {
         return Err("--gpus-per-task needs a job that has GPUs".into());
     }

@@ -130,6 +130,25 @@ fn number_in(text: &str) -> Option<u32> {
     text.trim_end_matches(')').rsplit('(').next()?.parse().ok()
 }
 
+/// A job's generic resources.
+pub struct Resources {
+    /// What it has asked for on each node, as in `gres/gpu:2,gres/nic:1`.
+    pub per_node: String,
+    /// What it has on each run of like nodes, as in `gpu:2(IDX:0-1)`.
+    pub held: Vec<String>,
+}
+
+pub fn generic_resources(job: &str) -> Result<Resources, Error> {
+    let text = ask("scontrol", &["--details", "show", "job", job])?;
+    // The id of an array or of a heterogeneous job also gives its other parts.
+    let is_own = |record: &&str| record.starts_with(&format!("JobId={job} "));
+    let lines = text.split("\n\n").find(is_own).ok_or(Error::UnknownJob)?.lines().map(str::trim);
+    let per_node = lines.clone().find_map(|line| line.strip_prefix("TresPerNode="));
+    let held = lines.filter_map(|line| line.strip_prefix("Nodes=")?.split_once(" GRES="));
+    let held = held.map(|(_, list)| list.into()).collect();
+    Ok(Resources { per_node: per_node.unwrap_or_default().into(), held })
+}
+
 pub fn site() -> Result<Site, String> {
     let text = ask("scontrol", &["show", "config"])
         .map_err(|why| format!("cannot read Slurm's configuration: {why}"))?;

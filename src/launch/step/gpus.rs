@@ -7,8 +7,9 @@
 use crate::engine::launch::Launch;
 use crate::launch::SrunOptions;
 use crate::model::gpu_variables::OPEN_GPUS;
-use crate::model::gres::{gpu_items, kind_and_count};
-use crate::model::{GpuRule, Share, parse_ranges, split_pair, variable};
+pub use crate::model::gres::without_gpus;
+use crate::model::gres::{gpu_items, indices, kind_and_count, read_binding};
+use crate::model::{GpuRule, Share, split_pair, variable};
 use crate::os::procfs;
 use crate::slurm::options::Options;
 use crate::slurm::{self, controller};
@@ -82,47 +83,6 @@ impl Request {
     pub fn pool(&self, list: &str, job_has_total: bool) -> Option<Vec<u32>> {
         (!self.unsure || job_has_total).then(|| indices(list, &self.kind))
     }
-}
-
-/// Such a list without its GPUs.
-pub fn without_gpus(list: &str) -> String {
-    let others = list.split(',').filter(|item| gpu_items(item).next().is_none());
-    others.collect::<Vec<_>>().join(",")
-}
-
-/// Reads the value of `--gpu-bind`.
-fn read_binding(text: &str, share: Share) -> GpuRule {
-    let text = text.trim_start_matches("verbose,");
-    let (kind, value) = text.split_once(':').unwrap_or((text, ""));
-    let number = value.parse().unwrap_or(1).max(1);
-    let list = |gpus: fn(u64) -> Vec<u32>| {
-        let items = value.split(',').filter_map(|item| {
-            let (number, times) = item.split_once('*').unwrap_or((item, "1"));
-            let hexadecimal =
-                number.strip_prefix("0x").map(|digits| u64::from_str_radix(digits, 16));
-            let number = hexadecimal.unwrap_or_else(|| number.parse()).ok()?;
-            Some(vec![gpus(number); times.parse::<u16>().ok()?.max(1).into()])
-        });
-        GpuRule::Listed(items.flatten().collect())
-    };
-    match kind {
-        "per_task" => GpuRule::Each { count: number, tasks: 1 },
-        "single" => GpuRule::Each { count: 1, tasks: number },
-        "map_gpu" | "map" => list(|index| vec![index as u32]),
-        "mask_gpu" | "mask" => list(|mask| (0..64).filter(|bit| mask >> bit & 1 == 1).collect()),
-        "closest" => GpuRule::Closest,
-        _ => GpuRule::Shared(share),
-    }
-}
-
-/// The GPUs of a type in a list such as `gpu:a100:2(IDX:0,3),nic:1(CNT:1)`.
-fn indices(list: &str, kind: &str) -> Vec<u32> {
-    let items = list.split(')').filter_map(|item| item.trim_start_matches(',').split_once("(IDX:"));
-    let is_wanted = |name: &str| name.strip_prefix("gpu:").is_some_and(|n| n.starts_with(kind));
-    let wanted = items.filter(|(name, _)| is_wanted(name));
-    let mut indices: Vec<_> = wanted.filter_map(|(_, list)| parse_ranges(list)).flatten().collect();
-    indices.sort_unstable();
-    indices
 }
 
 /// The GPUs that children may have.

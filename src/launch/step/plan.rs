@@ -6,7 +6,7 @@
 
 use super::inheritance::{Inheritance, Legacy};
 use crate::engine::launch::Launch;
-use crate::launch::environment::{is_heritable, suits_srun};
+use crate::launch::environment::{for_step, suits_srun};
 use crate::launch::job::FAMILY_MARK;
 use crate::os::fd;
 
@@ -91,7 +91,7 @@ impl Plan {
         }
         let Legacy { arguments, environment, variables, contained, .. } = legacy;
         argv.extend(template.options.iter().cloned().chain(arguments));
-        let heritable = launch.environment.iter().filter(|entry| is_heritable(entry)).cloned();
+        let heritable = for_step(&launch.environment, &launch.hosts).into_iter();
         let mut variables: Vec<_> = heritable.chain(variables).collect();
 
         let by_shell = contained || launch.programs.need_shell();
