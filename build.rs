@@ -21,7 +21,7 @@ fn main() {
     if std::env::var("RUSTC_LINKER").is_ok_and(|linker| linker.contains("zig")) {
         println!("cargo::rustc-link-arg-bins=-rdynamic");
     } else {
-        for name in ["accept", "qsort", "pmix_bfrops_base_pack_status"] {
+        for name in ["accept", "qsort", "send"] {
             println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol={name}");
         }
     }

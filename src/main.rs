@@ -1,7 +1,7 @@
 //! The `brood` executable.
 
 use libc::{sockaddr, socklen_t};
-use slurm_brood::pmix::{failed_fence, gate, repeats};
+use slurm_brood::pmix::{gate, handshake, repeats};
 use std::ffi::c_void;
 
 fn main() -> std::process::ExitCode {
@@ -25,16 +25,10 @@ unsafe extern "C" fn qsort(items: *mut c_void, count: usize, size: usize, by: re
     unsafe { repeats::qsort(items, count, size, by) }
 }
 
-/// Stands in for libpmix's, so that every rank learns of a fence that has failed.
+/// Stands in for libc's too, so that libpmix tells of a client that dies while it connects.
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
-unsafe extern "C" fn pmix_bfrops_base_pack_status(
-    types: *mut c_void,
-    buffer: *mut c_void,
-    statuses: *const c_void,
-    count: i32,
-    kind: u16,
-) -> i32 {
-    // SAFETY: the arguments are those of libpmix's function.
-    unsafe { failed_fence::pack(types, buffer, statuses, count, kind) }
+unsafe extern "C" fn send(socket: i32, bytes: *const c_void, length: usize, flags: i32) -> isize {
+    // SAFETY: the arguments are those of `send`.
+    unsafe { handshake::send(socket, bytes, length, flags) }
 }

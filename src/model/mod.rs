@@ -9,6 +9,7 @@ mod hosts;
 mod ids;
 mod layout;
 pub mod limits;
+pub mod mpi;
 pub mod output;
 mod request;
 mod settings;

@@ -1,9 +1,12 @@
 //! A request to start more processes.
 
-use super::{OnFailure, limits, shown, split_pair, variable};
+use super::{OnFailure, limits, mpi, shown, split_pair, variable};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
+
+/// More than Linux lets a program have, and little enough for the message to its trampoline.
+const COMMAND_BYTES: usize = limits::SPAWN_BYTES / 2;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct SpawnRequest {
@@ -97,6 +100,13 @@ impl SpawnRequest {
             let program = command.to_program(self);
             let texts = program.argv.iter().chain(&program.environment);
             let mut texts = texts.chain(&program.wdir).chain(&program.path);
+            if texts.clone().map(|text| text.len() + 1).sum::<usize>() > COMMAND_BYTES {
+                return Err(format!(
+                    "a command's arguments and variables are over the limit of {} MiB: pass them \
+                     in a file",
+                    COMMAND_BYTES >> 20
+                ));
+            }
             if let Some(text) = texts.find(|text| text.contains(&0)) {
                 return Err(format!("`{}` holds a NUL byte", shown(text)));
             }
@@ -143,13 +153,12 @@ impl SpawnRequest {
 
     /// Whether the parent is an MPI library, which next waits for every child to connect to it.
     pub fn parent_waits(&self) -> bool {
-        self.preput.iter().any(|(key, _)| key == "PARENT_ROOT_PORT_NAME") || self.port().is_some()
+        mpi::LIBRARIES.iter().any(|library| library.awaits_children(self))
     }
 
-    /// Where a parent of Open MPI waits. It has none for children that are not MPI programs.
+    /// The port at which it waits, if that is one where ranks meet by publishing names.
     pub fn port(&self) -> Option<Bytes> {
-        let port = self.commands.iter().find_map(|c| variable(&c.environment, "OMPI_PARENT_PORT"));
-        port.filter(|port| !port.is_empty()).map(Bytes::copy_from_slice)
+        mpi::Ports::of_spawn(self)
     }
 }
 

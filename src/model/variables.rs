@@ -1,22 +1,10 @@
 //! The variables that a rank and a node server are given.
 
-use super::{LOCAL_JOB, Proc};
+use super::{Proc, mpi};
 
 /// What MPI libraries need in a job, unless the user has said otherwise.
-pub fn defaults(job: u32) -> Vec<(&'static str, String)> {
-    // Any sixteen digits that no other job has. The second half keeps them apart from Slurm's own.
-    let key = format!("{job:08x}62726f6f");
-    let mut defaults = vec![
-        // MPICH 5 refuses to choose between PMI and PMIx when it sees the variables of both.
-        ("MPIR_CVAR_PMI_VERSION", "1".into()),
-        // Intel MPI would guess the layout from Slurm's variables, and guesses an uneven one wrongly.
-        ("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping".into()),
-        // On Omni-Path, only ranks of Open MPI that have the same key can talk.
-        ("OMPI_MCA_orte_precondition_transports", format!("{key}-{key}")),
-    ];
-    // Outside the batch systems that it knows, Open MPI 4 would take each rank for a singleton.
-    defaults.extend((job == LOCAL_JOB).then(|| ("OMPI_MCA_schizo", "^orte".into())));
-    defaults
+pub fn defaults(job: u32) -> mpi::Pairs {
+    mpi::all(|library| library.defaults(job)).collect()
 }
 
 pub const SLINGSHOT_VNIS: &str = "SLINGSHOT_VNIS";
@@ -54,9 +42,10 @@ pub fn for_pmix(proc: Proc, port: u16, hostname: &str) -> Vec<(&'static str, Str
 /// The variables that the server's libpmix needs. Debian's would offer munge, on which other
 /// builds print warnings; shared-memory stores would leave files and shut containers out; and
 /// discovering the hardware would take most of its start-up, for a topology that it shows no one.
-/// It would tell of a lost client only after a second. It also allocates for each key and message,
-/// which a larger cache in malloc speeds up.
-pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 6] = [
+/// It would tell of a lost client only after a second, and some versions drop one that sends more than
+/// 16 MiB. It also allocates for each key and message, which a larger cache in malloc speeds up.
+pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 7] = [
+    c"PMIX_MCA_ptl_base_max_msg_size=4096",
     c"PMIX_MCA_pmix_event_caching_window=0",
     c"PMIX_MCA_psec=native",
     c"PMIX_MCA_gds=hash",

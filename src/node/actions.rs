@@ -82,7 +82,9 @@ impl Server {
     }
 
     fn release(&mut self, slot: usize) {
-        self.ranks[slot].release(self.pmix.gate.port());
+        let (pmix_port, refuge) = (self.pmix.gate.port(), self.cleanup.refuge.clone());
+        let server = std::process::id() as i32;
+        self.ranks[slot].release(super::task::Release { server, pmix_port, refuge });
         if self.node.welcome().is_some() {
             self.ranks[slot].forget_stderr();
         }
@@ -95,9 +97,7 @@ impl Server {
             Route::Pmix(completion) => {
                 // Other nodes first: libpmix's thread may take the CPU for its share of a fence.
                 self.net.flush();
-                if let Err(reason) = self.pmix.answer(completion, reply) {
-                    self.node.handle(Event::Failed(reason));
-                }
+                self.pmix.answer(completion, reply);
             }
         }
     }

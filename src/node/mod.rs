@@ -8,6 +8,7 @@ mod actions;
 mod door;
 mod launch;
 mod logger;
+mod memory;
 mod pmix;
 mod pmix_host;
 mod port;
@@ -106,7 +107,6 @@ struct Server {
     earlier_oom_kills: u64,
     /// Whether PMI-1 clients are offered group barriers.
     groups: Option<bool>,
-    has_served_pmi: bool,
     pmix: pmix_host::Host,
     cleanup: CleanupList,
 }
@@ -117,7 +117,8 @@ pub fn run([door, list_in, list_out]: [OwnedFd; 3]) -> io::Result<()> {
     own::prefer_short_turns();
     let mut door = Door::new(door);
     let (first, earlier) = door.first_task()?;
-    let mut server = match Server::new(&first.call, CleanupList::new(list_in, list_out)) {
+    let cleanup = CleanupList::new(list_in, list_out, first.call.contact.world);
+    let mut server = match cleanup.and_then(|cleanup| Server::new(&first.call, cleanup)) {
         Ok(server) => server,
         Err(error) => {
             let reason = describe_failure(first.call.contact.world, &explain(&error));
@@ -205,7 +206,6 @@ impl Server {
                 _ => cgroup::oom_kills().unwrap_or(0),
             },
             groups: None,
-            has_served_pmi: false,
             pmix,
             cleanup,
         })

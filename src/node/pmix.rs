@@ -73,13 +73,15 @@ impl Server {
     fn prepare_pmix(&mut self, greeting: Option<Greeting>) -> Result<(), String> {
         let Some(welcome) = self.node.welcome() else { return Ok(()) };
         let (local, apps) = (self.local_ranks(welcome), self.apps(welcome, greeting.as_ref()));
+        let slot = greeting.as_ref().and_then(|greeting| self.slot(greeting.rank));
+        self.cleanup.cover(slot.and_then(|slot| self.ranks[slot].speaker.pid))?;
         let mut server = match std::mem::replace(&mut self.pmix.state, State::Failed) {
             State::Loaded(server) => server,
             _ => Box::new(pmix::Server::start(Setup {
                 libraries: &self.pmix_libraries(welcome),
                 welcome,
                 greeting: greeting.as_ref(),
-                directory: self.cleanup.make_directory(self.world)?,
+                directory: self.cleanup.make_directory()?,
                 mailbox: self.pmix.mailbox.clone(),
             })?),
         };
@@ -162,6 +164,7 @@ impl Server {
                     self.handle(Event::HungUp(rank));
                 }
                 Upcall::Lost(_) => {}
+                Upcall::Failed(reason) => self.handle(Event::Failed(reason)),
             }
         }
     }

@@ -138,12 +138,11 @@ impl Host {
         self.ready_server().inspect(|server| server.report_lost(lost));
     }
 
-    /// The answer is given even if what goes before it fails.
-    pub fn answer(&mut self, completion: Completion, reply: Reply) -> Result<(), String> {
-        let server = self.server().filter(|_| matches!(reply, Reply::Collected { .. }));
-        let outcome = server.map_or(Ok(()), |server| server.present_neighbours(&completion));
-        completion.answer(reply);
-        outcome
+    pub fn answer(&mut self, completion: Completion, reply: Reply) {
+        match self.server() {
+            Some(server) => server.answer(completion, reply),
+            None => completion.answer(reply),
+        }
     }
 
     /// Says whether a client comes while its rank has a connection, and else notes it as that.

@@ -115,8 +115,8 @@ impl Rank {
     }
 
     /// Lets the task go on to its program.
-    pub fn release(&self, pmix_port: u16) {
-        let answer = Ok::<_, String>((pmix_port, std::process::id() as i32));
+    pub fn release(&self, release: super::task::Release) {
+        let answer = Ok::<_, String>(release);
         let waiting = self.socket.as_ref().filter(|_| self.origin != Origin::Singleton);
         waiting.map(|socket| fd::send_value(socket, &answer));
     }
@@ -270,8 +270,8 @@ impl Server {
     /// Prepares for the node's first PMI client, and says whether to offer group barriers. All ranks
     /// must agree on those, so the first decides.
     fn greet(&mut self, slot: usize) -> bool {
-        if !std::mem::replace(&mut self.has_served_pmi, true) {
-            self.cleanup.cover(self.world);
+        if let Err(reason) = self.cleanup.cover(self.ranks[slot].speaker.pid) {
+            self.handle(Event::Failed(reason));
         }
         *self.groups.get_or_insert_with(|| self.ranks[slot].takes_group_barriers())
     }

@@ -1,10 +1,10 @@
 //! In a task, just before it execs: calling in at the node server, and the variables of all three
 //! protocols. The plugin does this in slurmstepd's tasks, and a keeper in its own.
 
-use super::trampoline;
+use super::{sweep, trampoline};
 use crate::launch::script;
 use crate::model::variables::{SLINGSHOT_VNIS, defaults, for_pmix, job_vni_first};
-use crate::model::{Pmi, Proc, Program, limits};
+use crate::model::{Pmi, Proc, Program, limits, mpi};
 use crate::net::BlockingLink;
 use crate::net::session::Role;
 use crate::os::{self, fd, peer};
@@ -12,6 +12,7 @@ use crate::wire;
 use crate::wire::link::{Message, Up};
 use crate::wire::local::{Call, HubContact, TaskCall};
 use rustix::net::SendFlags;
+use serde::{Deserialize, Serialize};
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -31,8 +32,18 @@ pub struct Connection {
     /// It stays open across `exec`.
     pub socket: OwnedFd,
     proc: Proc,
-    pmix_port: u16,
+    release: Release,
     pmi_port: Option<u16>,
+}
+
+/// The server's answer to a task that may go on.
+#[derive(Serialize, Deserialize)]
+pub struct Release {
+    /// Its own pid.
+    pub server: i32,
+    pub pmix_port: u16,
+    /// Where it must keep its shared memory, if not under the usual names.
+    pub refuge: Option<String>,
 }
 
 /// What a rank's variables say of it.
@@ -82,14 +93,14 @@ fn call_in(door: BorrowedFd, call: TaskCall) -> io::Result<Result<Connection, St
     if !(0..SERVER_TIME.as_secs()).any(answered) {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    let answer: Result<(u16, i32), String> = fd::receive_value(&socket, limits::GREETING)?;
+    let answer: Result<Release, String> = fd::receive_value(&socket, limits::GREETING)?;
     let socket = rustix::io::fcntl_dupfd_cloexec(&socket, PMI_FD).unwrap_or(socket.into());
     fd::bequeath(&socket)?;
     let pmi_port = pmi_port.map(|address| address.port());
-    Ok(answer.map(|(pmix_port, server)| {
+    Ok(answer.map(|release| {
         // For `brood stacks`.
-        os::ptrace::allow_tracer(server);
-        Connection { socket, proc, pmix_port, pmi_port }
+        os::ptrace::allow_tracer(release.server);
+        Connection { socket, proc, release, pmi_port }
     }))
 }
 
@@ -101,7 +112,7 @@ impl Connection {
         rank: &Rank,
         get: impl Fn(&str) -> Option<String>,
     ) -> Vec<(&'static str, Option<String>)> {
-        let mut set = for_pmix(self.proc, self.pmix_port, rank.hostname);
+        let mut set = for_pmix(self.proc, self.release.pmix_port, rank.hostname);
         set.extend([("PMI_RANK", self.proc.rank.to_string()), ("PMI_SIZE", rank.size.to_string())]);
         let defaults = defaults(self.proc.world.job).into_iter();
         set.extend(defaults.filter(|(name, _)| get(name).is_none()));
@@ -118,7 +129,22 @@ impl Connection {
             ("PMIX_SERVER_URI51", None),
             ("PMIX_SERVER_URI61", None),
         ];
-        set.into_iter().map(|(name, value)| (name, Some(value))).chain(optional).collect()
+        let set = set.into_iter().map(|(name, value)| (name, Some(value)));
+        set.chain(optional).chain(self.memory_variables(get)).collect()
+    }
+
+    /// A rank keeps its memory in its own world's refuge, and never in its parent's.
+    fn memory_variables(
+        &self,
+        get: impl Fn(&str) -> Option<String>,
+    ) -> Vec<(&'static str, Option<String>)> {
+        let refuge = self.release.refuge.as_deref();
+        let moving: Vec<_> =
+            mpi::all(|library| library.move_memory(refuge.unwrap_or(""))).collect();
+        let is_inherited =
+            moving.iter().filter_map(|(name, _)| get(name)).any(|v| sweep::is_private(&v));
+        let changed = moving.into_iter().filter(|_| refuge.is_some() || is_inherited);
+        changed.map(|(name, value)| (name, refuge.map(|_| value))).collect()
     }
 
     /// Does the trampoline's work, as far as it can be done outside the task's container. Gives

@@ -3,6 +3,7 @@
 
 pub mod c;
 pub mod cgroup;
+pub mod claim;
 pub mod cpus;
 pub mod events;
 pub mod fd;

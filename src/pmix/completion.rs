@@ -1,14 +1,15 @@
 //! The way back to libpmix for one upcall.
 
-use super::failed_fence;
 use super::ffi::*;
 use super::info::{self, Infos};
 use crate::model::{Failure, Name, Proc, Reply, Value};
 use crate::wire::{self, fence};
 use bytes::Bytes;
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Answering consumes it, so a callback runs once at most.
 pub struct Completion {
@@ -34,6 +35,15 @@ pub enum Callback {
 
 /// One server's part of a group's making. The collective joins them end to end.
 pub type GroupPart = (Bytes, Vec<(Bytes, Value)>);
+
+/// The gets that are yet to be answered, by the pointer that came with each.
+///
+/// When libpmix is told of a world, it asks again for all that it has asked of that world, with
+/// the same pointers. The first answer frees what they point to, and a second would hang libpmix.
+pub fn open_gets() -> MutexGuard<'static, BTreeSet<usize>> {
+    static OPEN: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub fn status(failure: Failure) -> pmix_status_t {
     match failure {
@@ -81,15 +91,15 @@ impl Completion {
                     done(code, self.data)
                 }
                 Callback::Data(done) => {
-                    super::upcalls::open_gets().remove(&self.data.addr());
+                    open_gets().remove(&self.data.addr());
                     give_data(done, code, data, self.data);
                 }
                 Callback::Fence(done, _) if code != PMIX_SUCCESS => {
-                    fail_fence(done, code, self.data)
+                    give_data(done, code, Bytes::new(), self.data)
                 }
                 Callback::Fence(done, own) => match fence::data_to_store(&data, lengths, &own) {
                     Ok(others) => give_data(done, code, others, self.data),
-                    Err(_) => fail_fence(done, status(Failure::Malformed), self.data),
+                    Err(_) => give_data(done, status(Failure::Malformed), Bytes::new(), self.data),
                 },
                 Callback::Names(Some(done)) => {
                     let names = if let Reply::Names(names) = &reply { &names[..] } else { &[] };
@@ -129,16 +139,6 @@ unsafe fn give_data(done: pmix_modex_cbfunc_t, code: i32, data: Bytes, context: 
     let bytes = if data.is_empty() { null() } else { data.as_ptr().cast() };
     // SAFETY: the caller's promise; the bytes stay alive until libpmix calls `release`.
     unsafe { done(code, bytes, data.len(), context, Some(release), lend(data)) };
-}
-
-/// # Safety
-/// As for [`give_data`].
-unsafe fn fail_fence(done: pmix_modex_cbfunc_t, code: i32, context: *mut c_void) {
-    let Some(done) = done else { return };
-    // SAFETY: the caller's promise.
-    unsafe {
-        done(failed_fence::mark(code), null(), 0, context, Some(failed_fence::finish), null_mut())
-    };
 }
 
 fn published(name: &Name, storage: &mut Infos) -> Option<pmix_pdata_t> {

@@ -1,38 +1,35 @@
 //! Who may talk to libpmix.
 //!
-//! libpmix believes the uid that a client states, so its own port would let any local user spawn
+//! Every libpmix believes the uid that a client states, so its own port would let any local user spawn
 //! as the job's owner. Ranks therefore connect to a port of the node server, which asks the kernel
 //! whose each connection is. To hand one over, it queues it here and knocks at libpmix's port. The
 //! executable defines `accept`, so when libpmix answers the knock it gets the queued connection;
 //! whatever really connects to that port is closed unread.
 
+use super::message::{GREETING, HEADER};
 use crate::model::limits;
 use crate::os;
 use crate::os::events::{rewatch, unwatch, watch};
 use crate::os::peer;
-use crossbeam_channel::{Receiver, Sender};
 use mio::{Registry, Token};
-use once_cell::sync::Lazy;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use std::collections::VecDeque;
 use std::io;
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{IntoRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-static VETTED: Lazy<(Sender<OwnedFd>, Receiver<OwnedFd>)> = Lazy::new(crossbeam_channel::unbounded);
+/// Absent in a process that has no libpmix.
+static VETTED: Mutex<Option<VecDeque<OwnedFd>>> = Mutex::new(None);
 
 /// Whether libpmix has called the executable's `accept`.
 static KNOCKED: AtomicBool = AtomicBool::new(false);
 
 /// How long libpmix's thread may take to answer the first knock.
 const PROOF_PATIENCE: Duration = Duration::from_secs(30);
-
-/// libpmix's header on a 64-bit host, and more than any client's greeting.
-pub(super) const HEADER: usize = 16;
-pub(super) const GREETING: usize = 8192;
 
 /// The port that ranks connect to.
 pub struct Gate {
@@ -102,11 +99,31 @@ fn has_greeted(stream: &TcpStream) -> Option<bool> {
     plausible.then_some(seen.len() >= HEADER + length)
 }
 
-/// Hands a connection to the libpmix that listens at `port`. On loopback a connection is made at
-/// once, unless strangers have filled the queue, and then one of theirs serves as the knock.
+fn vetted() -> MutexGuard<'static, Option<VecDeque<OwnedFd>>> {
+    VETTED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// From now on, `accept` gives only the connections that have been admitted.
+pub(super) fn guard() {
+    vetted().get_or_insert_default();
+}
+
+pub(super) fn is_guarding() -> bool {
+    vetted().is_some()
+}
+
+/// Hands a connection to the libpmix that listens at `port`.
+///
+/// One knock serves for all that are queued, as [`accept`] leaves it unanswered until the last. On
+/// loopback it arrives at once, unless the port's backlog is full, and then any of those will do.
 pub(super) fn admit(connection: OwnedFd, port: u16) -> io::Result<()> {
-    let _ = VETTED.0.send(connection);
-    mio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port).into()).map(drop)
+    let mut vetted = vetted();
+    let queue = vetted.get_or_insert_default();
+    if queue.is_empty() {
+        mio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port).into())?;
+    }
+    queue.push_back(connection);
+    Ok(())
 }
 
 /// Checks that the libpmix which listens at `port` takes its connections from the executable's
@@ -125,7 +142,7 @@ pub(super) fn prove(port: u16) -> Result<(), String> {
         return Ok(());
     }
     outcome.map_err(|error| format!("its port does not answer: {}", os::describe(&error)))?;
-    Err("it accepts connections past brood's check".into())
+    Err("it would let other users in, past brood's check".into())
 }
 
 /// The executable's `accept`. Rust's own code calls `accept4`, and is not affected.
@@ -137,16 +154,39 @@ pub unsafe fn accept(
     address: *mut libc::sockaddr,
     length: *mut libc::socklen_t,
 ) -> i32 {
+    let mut vetted = vetted();
     // SAFETY: the caller's promise; a descriptor that accept4 gives is ours.
     unsafe {
-        let knock = libc::accept4(listener, address, length, 0);
-        if knock < 0 || super::upcalls::LOOP.get().is_none() {
-            return knock;
-        }
+        let Some(queue) = &mut *vetted else {
+            drop(vetted);
+            return libc::accept4(listener, address, length, 0);
+        };
         KNOCKED.store(true, Ordering::Release);
-        drop(OwnedFd::from_raw_fd(knock));
-        let vetted = VETTED.1.try_recv().map(IntoRawFd::into_raw_fd);
+        let next = queue.pop_front();
+        if queue.is_empty() {
+            libc::close(libc::accept4(listener, std::ptr::null_mut(), std::ptr::null_mut(), 0));
+        }
+        // libpmix may log the address.
+        libc::getsockname(listener, address, length);
         *libc::__errno_location() = libc::EAGAIN;
-        vetted.unwrap_or(-1)
+        next.map_or(-1, IntoRawFd::into_raw_fd)
     }
+}
+
+#[test]
+fn no_connection_is_lost_when_more_are_admitted_than_the_backlog_holds() {
+    use std::os::fd::AsRawFd;
+    use std::ptr::null_mut;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    rustix::net::listen(&listener, 1).unwrap();
+    for _ in 0..20 {
+        let connection = std::fs::File::open("/dev/null").unwrap().into();
+        admit(connection, listener.local_addr().unwrap().port()).unwrap();
+    }
+    for _ in 0..20 {
+        assert!(os::fd::readable(&listener, Some(Duration::from_secs(10))).unwrap());
+        // SAFETY: no address is asked for, and the descriptor is ours.
+        assert_eq!(unsafe { libc::close(accept(listener.as_raw_fd(), null_mut(), null_mut())) }, 0);
+    }
+    assert!(!os::fd::readable(&listener, Some(Duration::ZERO)).unwrap());
 }

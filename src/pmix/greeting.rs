@@ -1,7 +1,7 @@
 //! What a client says of itself when it connects.
 #![forbid(unsafe_code)]
 
-use super::gate::{GREETING, HEADER};
+use super::message::{GREETING, HEADER};
 use rustix::net::RecvFlags;
 use std::net::TcpStream;
 

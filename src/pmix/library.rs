@@ -11,8 +11,6 @@ use std::ffi::{c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
-type Status = pmix_status_t;
-
 /// libpmix's functions. The ones used here have the same types from version 4.1 on.
 pub struct Api {
     pub init: unsafe extern "C" fn(*mut c_void, *mut pmix_info_t, usize) -> Status,
@@ -69,11 +67,14 @@ pub struct Api {
         *mut i32,
         pmix_data_type_t,
     ) -> Status,
-    /// libpmix's own, which the executable's hides.
-    pub pack_status: Option<super::failed_fence::Pack>,
+    /// The address of the function with which it sorts processes, if it does.
+    pub compare_procs: Option<usize>,
     destruct_value: unsafe extern "C" fn(*mut pmix_value_t),
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
-    _library: Library,
+    library: Library,
+    pub path: PathBuf,
+    /// Such as `OpenPMIx 5.0.8`.
+    pub version: String,
 }
 
 static API: OnceCell<Api> = OnceCell::new();
@@ -112,9 +113,9 @@ fn open(path: &Path) -> Result<Api, String> {
         let library = Library::new(path).map_err(explain)?;
         let version = library.get::<unsafe extern "C" fn() -> *const c_char>("PMIx_Get_version");
         let version = c::string(version.map_err(explain)?());
+        let version = version.split(['(', ',']).next().unwrap_or_default().trim();
         // This came with 4.1. Older versions export all that is called here, but serve less.
         if library.get::<*const c_void>("PMIx_Data_load").is_err() {
-            let version = version.split(" (").next().unwrap_or_default();
             return Err(format!("{} is too old: {version}", path.display()));
         }
         let bind = |library: Library| {
@@ -130,12 +131,14 @@ fn open(path: &Path) -> Result<Api, String> {
                 register_handler: *library.get("PMIx_Register_event_handler")?,
                 pack: *library.get("PMIx_Data_pack")?,
                 unpack: *library.get("PMIx_Data_unpack")?,
-                pack_status: library.get("pmix_bfrops_base_pack_status").ok().map(|own| *own),
+                compare_procs: library.get("pmix_util_compare_proc").ok().map(|own| *own),
                 destruct_value: library
                     .get("PMIx_Value_destruct")
                     .map_or(destruct::value as _, |own| *own),
                 error_string: *library.get("PMIx_Error_string")?,
-                _library: library,
+                library,
+                path: path.into(),
+                version: version.into(),
             })
         };
         bind(library).map_err(explain)
@@ -153,6 +156,19 @@ impl Drop for OwnedValue {
 }
 
 impl Api {
+    /// The first two numbers of its version.
+    pub fn series(&self) -> Option<(u32, u32)> {
+        let mut numbers = self.version.rsplit(' ').next()?.split('.').map(str::parse);
+        numbers.next()?.ok().zip(numbers.next()?.ok())
+    }
+
+    /// # Safety
+    /// `T` must be the symbol's type, which for data is a pointer to it.
+    pub unsafe fn symbol<T: Copy>(&self, name: &str) -> Option<T> {
+        // SAFETY: the caller's promise; the library is never unloaded.
+        unsafe { self.library.get(name).ok().map(|symbol| *symbol) }
+    }
+
     /// Turns a failed call into a message.
     pub fn check(&self, call: &str, status: Status) -> Result<(), String> {
         if let PMIX_SUCCESS | PMIX_OPERATION_SUCCEEDED = status {

@@ -1,11 +1,20 @@
 //! The frames of libpmix's own protocol, which is the same from version 3 on.
 #![forbid(unsafe_code)]
 
-use super::gate::HEADER;
+use super::ffi::{PMIX_BOOL, PMIX_UINT64};
+use std::ffi::CStr;
 use std::io::{self, Read};
 
-pub const CONNECT: u8 = 10;
+/// libpmix's header on a 64-bit host, and more than any client's greeting.
+pub const HEADER: usize = 16;
+pub const GREETING: usize = 8192;
+
+/// What a greeting starts with: the name of the check, and the length of the uid and gid after it.
+pub const NATIVE: &[u8] = b"native\0\0\0\0\x08";
+
+pub const FENCE: u8 = 3;
 const FINALIZE: u8 = 5;
+pub const CONNECT: u8 = 10;
 
 /// A whole frame: a header of four numbers (a client's index, a tag, the length, and padding), and
 /// a body.
@@ -49,6 +58,11 @@ impl Message {
         u32::from_be_bytes(self.field(1))
     }
 
+    /// Whether an answer in the format `v3` has the status 0, which follows a count.
+    pub fn is_success(&self) -> bool {
+        self.0[HEADER..].starts_with(&[0, 0, 0, 1, 0, 0, 0, 0])
+    }
+
     /// A body starts with the count 1, of four bytes or fewer by its format, and then the command.
     pub fn is_finalize(&self) -> bool {
         matches!(self.0[HEADER..], [_, FINALIZE] | [0, 0, 0, 1, FINALIZE])
@@ -64,20 +78,35 @@ impl Body {
         Self(vec![0, 0, 0, 1, command])
     }
 
-    pub fn number(&mut self, number: u32) -> &mut Self {
+    fn number(&mut self, number: u32) -> &mut Self {
         self.0.extend(number.to_be_bytes());
         self
     }
 
     /// A `size_t`, which says what type it has on this host.
     pub fn size(&mut self, size: usize) -> &mut Self {
-        self.number(1).0.extend((super::ffi::PMIX_UINT64 as u16).to_be_bytes());
+        self.number(1).0.extend((PMIX_UINT64 as u16).to_be_bytes());
         self.0.extend((size as u64).to_be_bytes());
         self
     }
 
-    pub fn text(&mut self, text: &str) -> &mut Self {
-        self.number(text.len() as u32 + 1).0.extend(text.bytes().chain([0]));
+    /// An array of processes, each as its namespace and its rank.
+    pub fn procs(&mut self, procs: &[(String, u32)]) -> &mut Self {
+        self.size(procs.len()).number(procs.len() as u32);
+        procs
+            .iter()
+            .fold(self, |body, (namespace, rank)| body.text(namespace.as_bytes()).number(*rank))
+    }
+
+    /// An array of directives that has only this flag.
+    pub fn flag(&mut self, key: &CStr, value: bool) -> &mut Self {
+        self.size(1).number(1).text(key.to_bytes()).number(0);
+        self.0.extend((PMIX_BOOL as u16).to_be_bytes().into_iter().chain([value.into()]));
+        self
+    }
+
+    fn text(&mut self, text: &[u8]) -> &mut Self {
+        self.number(text.len() as u32 + 1).0.extend(text.iter().chain(&[0]));
         self
     }
 }

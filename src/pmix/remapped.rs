@@ -5,7 +5,7 @@
 //! and the rest of its connection relayed. Turning the check off instead would take a variable in
 //! the ranks, and that would also open any `mpirun` that they start to every user.
 
-use super::gate::{GREETING, HEADER};
+use super::message::{GREETING, HEADER, NATIVE};
 use crate::os::{self, signal};
 use rustix::net::RecvFlags;
 use std::io::{self, Read, Write};
@@ -13,9 +13,6 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-
-/// What a greeting starts with: the name of the check, and the length of the uid and gid after it.
-const NATIVE: &[u8] = b"native\0\0\0\0\x08";
 
 /// Gives what libpmix is to talk to, for a client whose whole greeting has arrived.
 pub fn correct(client: TcpStream) -> io::Result<OwnedFd> {

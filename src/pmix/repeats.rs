@@ -1,10 +1,11 @@
 //! Processes that a collective names twice.
 //!
 //! Open MPI does that when it disconnects an intracommunicator, as R's snow and its kin have it do.
-//! libpmix then waits for twice its local ranks, and never makes the upcall. From version 4.2 it
-//! sorts the list before it counts, so the executable defines `qsort`, and strikes out the repeats.
+//! Every libpmix then waits for twice its local ranks, and never makes the upcall. From version 4.2
+//! it sorts the list before it counts, so the executable defines `qsort`, and strikes out the repeats.
 
 use super::ffi::*;
+use super::library;
 use std::ffi::{c_int, c_void};
 
 /// Stands in the place of a repeat. No world has such a rank.
@@ -34,10 +35,11 @@ pub unsafe fn qsort(items: *mut c_void, count: usize, size: usize, compare: Comp
         // SAFETY: the last argument points to `compare` below, and the others to items.
         unsafe { (*compare.cast::<Compare>())(a, b) }
     }
-    // SAFETY: the caller's promise. Nothing else that libpmix sorts has the size of a process.
+    let are_procs = library::loaded().and_then(|api| api.compare_procs) == Some(compare as usize);
+    // SAFETY: the caller's promise, and that function compares nothing but processes.
     unsafe {
         libc::qsort_r(items, count, size, Some(call), (&raw const compare).cast_mut().cast());
-        if count > 1 && size == size_of::<pmix_proc_t>() && super::upcalls::LOOP.get().is_some() {
+        if count > 1 && are_procs {
             strike_out(std::slice::from_raw_parts_mut(items.cast(), count));
         }
     }

@@ -1,16 +1,19 @@
 //! Calls into libpmix: starting it, and telling it of worlds and of what befalls them.
 
+use super::completion::{self, Completion};
 use super::ffi::*;
+use super::greeting::Greeting;
 use super::info::{self, Infos};
 use super::library::{self, Api};
-use super::stand_in::{self, StandIn};
-use super::{
-    App, Completion, Greeting, Local, Upcall, completion, gate, helper, remapped, upcalls, world,
-};
+use super::mailbox::{self, Upcall};
+use super::stand_in::{self, Neighbour};
+use super::world::{self, App, Local};
+use super::{gate, helper, proofs, remapped, upcalls};
 use crate::model::variables::PMIX_SERVER;
-use crate::model::{Failure, Notice, Proc, WorldId, WorldInfo};
+use crate::model::{Failure, Notice, Proc, Reply, WorldId, WorldInfo};
 use crate::os::events::Mailbox;
-use crate::os::{c, guard};
+use crate::os::worker::Worker;
+use crate::os::{c, describe, guard};
 use crate::wire::link::Welcome;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{c_char, c_void};
@@ -20,6 +23,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 /// Red Hat 8 and 9, for example, package a libpmix that is too old.
 pub const HOW_TO_GET_LIBPMIX: &str = "install libpmix2 (Debian 12, Ubuntu 22.04 and later). Where \
@@ -47,9 +52,15 @@ pub struct Server {
     directory: PathBuf,
     /// That of the first client of the ranks' present programs.
     greeting: Option<Greeting>,
+    /// The worlds that libpmix has been told of.
     introduced: HashSet<WorldId>,
-    /// The other worlds that have ranks on this node. Each has a stand-in from its first connect on.
-    neighbours: HashMap<WorldId, Option<StandIn>>,
+    neighbours: HashMap<WorldId, Arc<Neighbour>>,
+    /// Has the stand-ins join connects, for which they wait for libpmix.
+    joiner: Worker,
+}
+
+fn explain(hostname: &str, error: &io::Error) -> String {
+    format!("cannot reach libpmix on {hostname}: {}", describe(error))
 }
 
 unsafe extern "C" fn ignore(_: pmix_status_t, _: *mut c_void) {}
@@ -69,7 +80,8 @@ impl Server {
                  loaded ({why}): {HOW_TO_GET_LIBPMIX}"
             )
         })?;
-        let _ = upcalls::LOOP.set(setup.mailbox);
+        let _ = mailbox::LOOP.set(setup.mailbox);
+        gate::guard();
         // libpmix passes what it has from other servers to a client in its own format, and version
         // 3 can read no later one.
         if setup.greeting.is_some_and(|greeting| greeting.format == b"v3") {
@@ -100,7 +112,7 @@ impl Server {
                 null_mut(),
             );
         }
-        Ok(Self {
+        let mut server = Self {
             api,
             world: world.id,
             port: 0,
@@ -109,7 +121,30 @@ impl Server {
             greeting: None,
             introduced: HashSet::new(),
             neighbours: HashMap::new(),
-        })
+            joiner: Worker::new("brood stand-in", usize::MAX),
+        };
+        server.prove().map_err(|why| {
+            let (path, version, host) = (api.path.display(), &api.version, &server.hostname);
+            format!(
+                "cannot use {path} ({version}) on {host}, since {why}: rebuild brood with make, or \
+                 set PmixLibrary to a libpmix of version 4.1 to 6.1"
+            )
+        })?;
+        Ok(server)
+    }
+
+    fn prove(&mut self) -> Result<(), String> {
+        let mut infos = Infos::default();
+        infos.u32(PMIX_JOB_SIZE, proofs::RANKS.len() as u32);
+        self.register(proofs::NAMESPACE, proofs::RANKS.len(), infos)?;
+        self.port = self.find_port().ok_or("it does not say where it listens")?;
+        // libpmix takes no client that it has not been told of, so it is safe until then.
+        gate::prove(self.port)?;
+        self.register_clients(proofs::NAMESPACE, &proofs::RANKS)?;
+        let fault = proofs::find_fault(self.api, self.port);
+        self.deregister(proofs::NAMESPACE);
+        let fault = fault.map_err(|error| format!("it serves no client: {}", describe(&error)))?;
+        fault.map_or(Ok(()), |fault| Err(fault.into()))
     }
 
     /// Tells libpmix of the node's own world, in place of all that it has from earlier programs.
@@ -120,37 +155,21 @@ impl Server {
         (local, apps): (&[Local], &[App]),
         greeting: Option<Greeting>,
     ) -> Result<(), String> {
-        let is_first = self.port == 0;
-        if !is_first {
-            for world in self.introduced.clone().into_iter().chain([self.world]) {
-                self.forget(world);
-            }
+        for world in self.introduced.clone() {
+            self.forget(world);
         }
+        self.introduced.insert(self.world);
         self.greeting = greeting;
         let infos = world::own(welcome, local, apps, self.directory.as_os_str().as_bytes());
-        self.register(self.world, local.len(), infos)?;
-        if is_first {
-            self.guard_port()?;
-        }
-        self.register_clients(self.world, &Vec::from_iter(local.iter().map(|local| local.rank)))
+        let namespace = self.world.namespace();
+        self.register(&namespace, local.len(), infos)?;
+        self.register_clients(&namespace, &Vec::from_iter(local.iter().map(|local| local.rank)))
     }
 
-    fn guard_port(&mut self) -> Result<(), String> {
-        let hostname = &self.hostname;
-        self.port = self.find_port().ok_or("libpmix does not say where it listens")?;
-        // libpmix takes no client that it has not been told of, so it is safe until then.
-        gate::prove(self.port).map_err(|why| {
-            format!(
-                "cannot keep other users out of libpmix on {hostname} ({why}): rebuild brood with \
-                 make, or set PmixLibrary to a libpmix of version 4.1 to 6"
-            )
-        })
-    }
-
-    fn register_clients(&self, world: WorldId, local: &[u32]) -> Result<(), String> {
+    fn register_clients(&self, namespace: &str, local: &[u32]) -> Result<(), String> {
         let (uid, gid) = (crate::os::uid(), rustix::process::getgid().as_raw());
         for (index, &rank) in local.iter().enumerate() {
-            let proc = info::to_proc(Proc { world, rank });
+            let proc = pmix_proc_t { nspace: info::name(namespace.as_bytes()), rank };
             // libpmix takes them in order, so only the last need be waited for.
             let done = (index + 1 < local.len()).then_some(ignore as _);
             // SAFETY: libpmix copies the name before it returns.
@@ -162,8 +181,8 @@ impl Server {
         Ok(())
     }
 
-    fn register(&self, world: WorldId, local: usize, mut infos: Infos) -> Result<(), String> {
-        let name: pmix_nspace_t = info::name(world.namespace().as_bytes());
+    fn register(&self, namespace: &str, local: usize, mut infos: Infos) -> Result<(), String> {
+        let name: pmix_nspace_t = info::name(namespace.as_bytes());
         let (items, count) = (infos.items.as_mut_ptr(), infos.items.len());
         // SAFETY: with no callback, libpmix is done with the array when it returns.
         let status = unsafe {
@@ -174,8 +193,8 @@ impl Server {
 
     /// Reads the port from the variables that libpmix would give a rank.
     fn find_port(&self) -> Option<u16> {
-        let (proc, mut variables) =
-            (info::to_proc(Proc { world: self.world, rank: 0 }), null_mut());
+        let proc = pmix_proc_t { nspace: info::name(proofs::NAMESPACE.as_bytes()), rank: 0 };
+        let mut variables = null_mut();
         // SAFETY: it makes an array of strings that ends in NULL, which is left to the process's end.
         let variables = unsafe {
             (self.api.setup_fork)(&raw const proc, &raw mut variables);
@@ -192,7 +211,7 @@ impl Server {
             let client = remapped::correct(stream)?;
             gate::admit(if is_helper { helper::shield(client)? } else { client }, self.port)
         };
-        admit().map_err(|error| self.explain(&error))
+        admit().map_err(|error| explain(&self.hostname, &error))
     }
 
     /// Opens and closes a connection in the name of a local rank. It must be kept until libpmix has
@@ -202,11 +221,11 @@ impl Server {
         let traits = self.greeting.as_ref().map_or(&[][..], |greeting| &greeting.traits);
         let connect = || {
             let (mut ours, theirs) = UnixStream::pair()?;
-            ours.write_all(&stand_in::greeting(Proc { world: self.world, rank }, traits).0)?;
+            ours.write_all(&stand_in::greeting(&self.world.namespace(), rank, traits).0)?;
             ours.shutdown(Shutdown::Write)?;
             gate::admit(theirs.into(), self.port).map(|()| ours)
         };
-        connect().map_err(|error| self.explain(&error))
+        connect().map_err(|error| explain(&self.hostname, &error))
     }
 
     /// Has libpmix pass on, and not wait for, whatever names a local rank that it has lost.
@@ -216,44 +235,61 @@ impl Server {
         unsafe { (self.api.deregister_client)(&raw const proc, Some(ignore), null_mut()) };
     }
 
-    fn explain(&self, error: &io::Error) -> String {
-        format!("cannot reach libpmix on {}: {}", self.hostname, crate::os::describe(error))
-    }
-
     /// Tells libpmix of another world.
     pub fn introduce(&mut self, other: &WorldInfo) -> Result<(), String> {
         let node = (0..).zip(other.layout.names()).find(|(_, name)| *name == self.hostname);
         let ranks: Vec<_> =
             node.into_iter().flat_map(|(at, _)| other.layout.ranks_on(at)).collect();
         if !ranks.is_empty() {
-            self.neighbours.insert(other.id, None);
+            self.neighbours.insert(other.id, Arc::new(Neighbour::new(other.id)));
         }
         self.introduced.insert(other.id);
-        self.register(other.id, 0, world::other(other, &ranks))
+        self.register(&other.id.namespace(), 0, world::other(other, &ranks))
     }
 
-    /// Before a connect succeeds, has libpmix describe those of its worlds that share this node.
-    pub fn present_neighbours(&mut self, completion: &Completion) -> Result<(), String> {
-        let members = completion.connects();
-        for world in members.iter().map(|member| member.world).collect::<BTreeSet<_>>() {
-            let Some(known) = self.neighbours.remove(&world) else { continue };
-            let mut stand_in = known.map_or_else(|| self.stand_in_for(world), Ok)?;
-            stand_in.join(members).map_err(|error| self.explain(&error))?;
-            self.neighbours.insert(world, Some(stand_in));
+    /// Gives libpmix an answer, even if what goes before that fails. A connect that succeeds must
+    /// describe those of its worlds that share this node, so their stand-ins join it first.
+    pub fn answer(&mut self, completion: Completion, reply: Reply) {
+        let members = if let Reply::Collected { .. } = reply { completion.connects() } else { &[] };
+        let worlds = BTreeSet::from_iter(members.iter().map(|member| member.world));
+        let neighbours = worlds.iter().filter_map(|world| self.neighbours.get(world).cloned());
+        let neighbours: Vec<_> = neighbours.collect();
+        if neighbours.is_empty() {
+            return completion.answer(reply);
         }
-        Ok(())
-    }
-
-    fn stand_in_for(&self, world: WorldId) -> Result<StandIn, String> {
-        self.register_clients(world, &[stand_in::RANK])?;
-        StandIn::connect(world, |end| gate::admit(end.into(), self.port))
-            .map_err(|error| self.explain(&error))
+        for neighbour in &neighbours {
+            neighbour.registered.call_once(|| {
+                // If this fails, so does the stand-in's connection.
+                let _ = self.register_clients(&neighbour.namespace, &[stand_in::RANK]);
+            });
+        }
+        let (port, hostname) = (self.port, self.hostname.clone());
+        let join = move || {
+            for neighbour in neighbours {
+                if let Err(error) = neighbour.join(completion.connects(), port)
+                    && !neighbour.is_forgotten.load(Ordering::Acquire)
+                {
+                    mailbox::post(Upcall::Failed(explain(&hostname, &error)));
+                }
+            }
+            completion.answer(reply);
+        };
+        if !self.joiner.submit(0, join) {
+            let why = format!("cannot start a thread on {}: see `ulimit -u`", self.hostname);
+            mailbox::post(Upcall::Failed(why));
+        }
     }
 
     pub fn forget(&mut self, world: WorldId) {
-        self.neighbours.remove(&world);
+        self.neighbours
+            .remove(&world)
+            .inspect(|old| old.is_forgotten.store(true, Ordering::Release));
         self.introduced.remove(&world);
-        let name: pmix_nspace_t = info::name(world.namespace().as_bytes());
+        self.deregister(&world.namespace());
+    }
+
+    fn deregister(&self, namespace: &str) {
+        let name: pmix_nspace_t = info::name(namespace.as_bytes());
         // SAFETY: libpmix copies the name before it returns.
         unsafe { (self.api.deregister_nspace)(name.as_ptr(), Some(ignore), null_mut()) };
     }
@@ -270,7 +306,7 @@ impl Server {
             guard((), || unsafe {
                 let outcome = (status == PMIX_SUCCESS).then(|| c::copy_bytes(bytes, length));
                 let (rank, outcome) = (rank.addr() as u32, outcome.ok_or(Failure::NotFound));
-                upcalls::post(Upcall::Provided { rank, outcome });
+                mailbox::post(Upcall::Provided { rank, outcome });
             });
         }
         let proc = info::to_proc(Proc { world: self.world, rank });

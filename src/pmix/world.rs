@@ -4,7 +4,7 @@
 use super::ffi::*;
 use super::info::Infos;
 use super::locality;
-use crate::model::{WorldInfo, limits};
+use crate::model::{WorldInfo, limits, mpi};
 use crate::os::cpus::{Level, Topology};
 use crate::wire::link::Welcome;
 use bytes::Bytes;
@@ -134,8 +134,9 @@ fn add_apps(infos: &mut Infos, welcome: &Welcome, count: u32, known: &[App]) {
         }
         infos.nested(PMIX_APP_INFO_ARRAY, app);
     }
-    let list = |numbers: &[u32]| numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(" ");
-    infos.text(c"OMPI_APP_SIZES", list(&sizes)).text(c"OMPI_FIRST_RANKS", list(&leaders));
+    for (key, value) in mpi::all(|library| library.pmix_keys(&sizes, &leaders)) {
+        infos.text(key, value);
+    }
 }
 
 /// Of another world, Open MPI needs the size, and `neighbours`: its ranks on this node. A map of

@@ -2,10 +2,9 @@
 
 use super::context::{Context, Requester, Timer};
 use super::mesh::Mesh;
-use super::pairing;
-use super::ports::{self, Ports};
 use super::worlds::Worlds;
 use crate::engine::names::Names;
+use crate::model::mpi::Ports;
 use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId};
 use crate::wire::link;
 use bytes::Bytes;
@@ -144,7 +143,7 @@ impl Directory {
     pub fn bury(&mut self, cx: &mut Context, is_dead: impl Fn(Proc) -> bool, ports: Vec<Bytes>) {
         let own = self.names.iter().filter(|(name, _)| is_dead(name.publisher));
         self.ports.bury(&is_dead, own, ports.clone());
-        let is_stale = |name: &Name| ports.iter().any(|port| ports::is_at(port, &name.key));
+        let is_stale = |name: &Name| ports.iter().any(|port| Ports::is_at(port, &name.key));
         self.names.remove_where(|name| is_dead(name.publisher) || is_stale(name));
         let fails = |lookup: &Lookup| is_dead(lookup.requester.proc) || self.is_hopeless(lookup);
         let failed = self.lookups.iter().filter(|(_, lookup)| fails(lookup));
@@ -177,16 +176,19 @@ impl Directory {
         }
     }
 
+    fn find(&self, key: &[u8], reader: Proc) -> Option<&(Name, Lifetime)> {
+        Ports::find(&|key| self.names.under(key), key, reader)
+    }
+
     fn can_answer(&self, lookup: &Lookup) -> bool {
-        let is_there =
-            |key: &&Bytes| pairing::find(&self.names, key, lookup.requester.proc).is_some();
+        let is_there = |key: &&Bytes| self.find(key, lookup.requester.proc).is_some();
         lookup.keys.iter().filter(is_there).count() >= lookup.wait_for
     }
 
     /// Removes a name that is read once.
     fn take(&mut self, cx: &mut Context, mesh: &Mesh, name: &Name, reader: Proc) {
         // Other hubs hear of the new name first, so that the client never finds neither.
-        let pair = pairing::pair(&self.names, name, reader);
+        let pair = Ports::pair(&|key| self.names.under(key), name, reader);
         let replaced = pair.map(|[servers, for_client]| {
             mesh.tell_all(cx, &link::Mesh::Publish(for_client.clone(), Lifetime::FirstRead));
             self.names.insert(for_client, Lifetime::FirstRead);
@@ -205,7 +207,7 @@ impl Directory {
         let connects = worlds.get(id).is_some_and(|world| world.protocol() != Some(Protocol::Pmix));
         let mut found = Vec::new();
         for key in &lookup.keys {
-            let Some((name, lifetime)) = pairing::find(&self.names, key, reader).cloned() else {
+            let Some((name, lifetime)) = self.find(key, reader).cloned() else {
                 continue;
             };
             if lifetime == Lifetime::FirstRead {

@@ -12,7 +12,6 @@
 //! | `worlds` | All worlds, and how they are related |
 //! | `spawns`, `roll_calls` | From a request to a running child; whether a slot is about to come free for it |
 //! | `mesh` | The hubs of the job's other steps |
-//! | `pairing`, `ports` | Who meets whom at a port of Open MPI, and who never will |
 //! | `directory`, `collectives` | Publish and lookup; the collectives that no one tree can finish |
 //! | `symptom`, `policy`, `diagnosis`, `failures` | What has gone wrong, who ends for it, and why |
 //! | `account`, `inquests` | The user's lines and exit status; the lines that wait for the last reports |
@@ -33,9 +32,7 @@ mod inquests;
 mod job;
 mod mesh;
 mod orders;
-mod pairing;
 mod policy;
-mod ports;
 mod roll_calls;
 mod roster;
 mod routing;

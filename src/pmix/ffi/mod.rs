@@ -11,3 +11,5 @@ mod types;
 
 pub use constants::*;
 pub use types::*;
+
+pub type Status = pmix_status_t;

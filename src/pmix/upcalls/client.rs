@@ -1,12 +1,11 @@
 //! A client comes, goes, aborts or is lost.
 
-use super::{Status, ask, post};
 use crate::model::{Protocol, Request};
 use crate::os::{c::copy_text, guard};
-use crate::pmix::Upcall;
 use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
+use crate::pmix::mailbox::{Upcall, ask, post};
 use crate::pmix::{info, stand_in};
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -19,7 +18,7 @@ pub unsafe extern "C" fn connected(
 ) -> Status {
     // SAFETY: the pointers are valid for the length of the upcall.
     unsafe {
-        if proc.as_ref().is_some_and(|proc| proc.rank != stand_in::RANK) {
+        if proc.as_ref().and_then(info::from_proc).is_some_and(|proc| proc.rank != stand_in::RANK) {
             ask(proc, Callback::Status(None), data, || Ok(Request::Init(Protocol::Pmix)));
         }
     }

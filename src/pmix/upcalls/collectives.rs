@@ -1,6 +1,5 @@
 //! Fences, connects and groups, which libpmix enters once for all local members.
 
-use super::{ALL_LOCAL, Status, ask};
 use crate::model::{Collective, Failure, Kind, Ranks, Request};
 use crate::os::c::{array, copy_bytes, copy_text};
 use crate::os::guard;
@@ -8,6 +7,7 @@ use crate::pmix::completion::{Callback, GroupPart};
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
 use crate::pmix::library::api;
+use crate::pmix::mailbox::{ALL_LOCAL, ask};
 use crate::pmix::{info, repeats};
 use crate::wire;
 use bytes::Bytes;

@@ -1,11 +1,11 @@
 //! A rank's `PMIx_Notify_event`, which libpmix has raised on this node already.
 
-use super::{Status, ask};
 use crate::model::{Failure, Notice, Request};
 use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
 use crate::pmix::info;
+use crate::pmix::mailbox::ask;
 use std::ffi::c_void;
 
 pub unsafe extern "C" fn notify(

@@ -1,10 +1,10 @@
 //! Text for the user.
 
-use super::ask;
 use crate::model::{Failure, Request};
 use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
+use crate::pmix::mailbox::ask;
 use std::ffi::c_void;
 
 /// Open MPI 5 sends its error messages here and nowhere else.

@@ -1,23 +1,12 @@
 //! Direct modex: a local rank wants another node's data.
 
-use super::{ALL_LOCAL, Status, ask};
 use crate::model::{Failure, Request};
-use crate::pmix::completion::Callback;
+use crate::pmix::completion::{Callback, open_gets};
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
 use crate::pmix::info;
-use std::collections::BTreeSet;
+use crate::pmix::mailbox::{ALL_LOCAL, ask};
 use std::ffi::c_void;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// The gets that are yet to be answered, by the pointer that came with each.
-///
-/// When libpmix is told of a world, it asks again for all that it has asked of that world, with
-/// the same pointers. The first answer frees what they point to, and a second would hang libpmix.
-pub fn open_gets() -> MutexGuard<'static, BTreeSet<usize>> {
-    static OPEN: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub unsafe extern "C" fn direct_modex(
     proc: *const pmix_proc_t,

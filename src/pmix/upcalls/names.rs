@@ -1,11 +1,11 @@
 //! Publish, lookup and unpublish.
 
-use super::{Status, ask};
 use crate::model::{Failure, Lifetime, Request};
 use crate::os::c::copy_texts;
 use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
+use crate::pmix::mailbox::ask;
 use std::ffi::{c_char, c_void};
 
 pub unsafe extern "C" fn publish(

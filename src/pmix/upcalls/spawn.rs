@@ -1,11 +1,11 @@
 //! Spawn: PMIx's apps and directives become commands with MPI's info keys.
 
-use super::{Status, ask};
 use crate::model::{Command, Failure, Request, SpawnRequest};
 use crate::os::c::{array, copy_text, copy_texts};
 use crate::pmix::completion::Callback;
 use crate::pmix::directives::Directives;
 use crate::pmix::ffi::*;
+use crate::pmix::mailbox::ask;
 use bytes::Bytes;
 use std::ffi::{CStr, c_void};
 

@@ -1,12 +1,22 @@
-//! The lookups at a port of Open MPI that the dead will never answer.
+//! How the ranks of Open MPI meet at a port, by publishing and looking up names.
 //!
-//! Two sides first read each other's `PORT:connect` and `PORT:accept`, and then agree on a
-//! communicator through more names that start with `PORT:`. Each lookup waits for ten minutes.
+//! Each client publishes `PORT:connect` and reads `PORT:accept`, and the server does the reverse.
+//! Left to chance, the server would read one client's name while another takes its own, and all
+//! three would wait for ever. So once the server has read a client's name, its own is filed under a
+//! key that only that client finds.
+//!
+//! The two then agree on a communicator through more names that start with `PORT:`. Each lookup
+//! waits for ten minutes, so those that the dead will never answer must be failed.
 
-use super::pairing::{CLIENT, SERVER};
-use crate::model::{Lifetime, Name, Proc, limits};
+use crate::model::{Lifetime, Name, Proc, SpawnRequest, limits, variable};
 use bytes::Bytes;
 use std::collections::VecDeque;
+
+const CLIENT: &[u8] = b":connect";
+const SERVER: &[u8] = b":accept";
+
+/// Gives the names that are published under a key, from the oldest.
+pub type Under<'a, 'n> = &'a dyn Fn(&[u8]) -> &'n [(Name, Lifetime)];
 
 /// `MPI_MAX_PORT_NAME`.
 const LONGEST_PORT: usize = 1024;
@@ -28,6 +38,37 @@ struct Meeting {
 }
 
 impl Ports {
+    /// Where a spawn's parent waits. It has no port for children that are not MPI programs.
+    pub fn of_spawn(request: &SpawnRequest) -> Option<Bytes> {
+        let mut commands = request.commands.iter();
+        let port = commands.find_map(|command| variable(&command.environment, "OMPI_PARENT_PORT"));
+        port.filter(|port| !port.is_empty()).map(Bytes::copy_from_slice)
+    }
+
+    /// What `reader` gets for a key: the oldest value, unless it is a client that waits for its turn.
+    pub fn find<'n>(
+        under: Under<'_, 'n>,
+        key: &[u8],
+        reader: Proc,
+    ) -> Option<&'n (Name, Lifetime)> {
+        let is_queued = counterpart(under, key, [SERVER, CLIENT], reader).is_some();
+        let own = key.ends_with(SERVER).then(|| under(&addressed(key, reader)).first());
+        own.flatten().or(under(key).first().filter(|_| !is_queued))
+    }
+
+    /// If `reader` is a server and `read` a client's name, gives the server's as it is and as it
+    /// must become.
+    pub fn pair(under: Under, read: &Name, reader: Proc) -> Option<[Name; 2]> {
+        let own = counterpart(under, &read.key, [CLIENT, SERVER], reader)?;
+        let for_client = Name { key: addressed(&own.key, read.publisher), ..own.clone() };
+        Some([own, for_client])
+    }
+
+    /// Whether a key is one of those at a port.
+    pub fn is_at(port: &[u8], key: &[u8]) -> bool {
+        key.strip_prefix(port).is_some_and(|rest| rest.starts_with(b":"))
+    }
+
     /// Notes that a name which is read once has been read.
     pub fn note_read(&mut self, key: &Bytes, reader: Proc, partner: Proc) {
         let Some(port) = port_met_at(key).map(|port| key.slice_ref(port)) else { return };
@@ -55,13 +96,13 @@ impl Ports {
     }
 
     fn is_closed(&self, key: &[u8]) -> bool {
-        self.closed.iter().any(|port| is_at(port, key))
+        self.closed.iter().any(|port| Self::is_at(port, key))
     }
 
     /// A server whose client has died may still wait for the next.
     pub fn is_hopeless(&self, key: &[u8], reader: Proc) -> bool {
         let has_broken = |meeting: &Meeting| {
-            meeting.is_broken && meeting.reader == reader && is_at(&meeting.port, key)
+            meeting.is_broken && meeting.reader == reader && Self::is_at(&meeting.port, key)
         };
         self.is_closed(key) || port_met_at(key).is_none() && self.meetings.iter().any(has_broken)
     }
@@ -71,8 +112,18 @@ fn port_met_at(key: &[u8]) -> Option<&[u8]> {
     key.strip_suffix(SERVER).or(key.strip_suffix(CLIENT))
 }
 
-pub fn is_at(port: &[u8], key: &[u8]) -> bool {
-    key.strip_prefix(port).is_some_and(|rest| rest.starts_with(b":"))
+/// No key from a rank holds a NUL.
+fn addressed(key: &[u8], client: Proc) -> Bytes {
+    [key, b"\0", client.to_string().as_bytes()].concat().into()
+}
+
+/// The name that `publisher` has under the port of `key`, but with the other ending.
+fn counterpart(under: Under, key: &[u8], [from, to]: [&[u8]; 2], publisher: Proc) -> Option<Name> {
+    let key = [key.strip_suffix(from)?, to].concat();
+    let is_own = |(name, lifetime): &&(Name, Lifetime)| {
+        name.publisher == publisher && *lifetime == Lifetime::FirstRead
+    };
+    under(&key).iter().find(is_own).map(|(name, _)| name.clone())
 }
 
 #[test]
