@@ -18,6 +18,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 /// Where distributions install the debug information of their packages.
 const DEBUG_FILES: &str = "usr/lib/debug/.build-id";
 
+/// `_start` has made its one call within this many bytes.
+const ENTRY_LENGTH: u64 = 64;
+
 type Slot = Arc<OnceLock<Option<&'static Object>>>;
 
 /// By path and inode.
@@ -72,6 +75,11 @@ impl Object {
             let (start, size) = segment.file_range();
             offset.checked_sub(start).filter(|&at| at < size).map(|at| segment.address() + at)
         })
+    }
+
+    /// Whether an address is in `_start`, which older C libraries do not mark as the outermost frame.
+    pub fn is_entry(&self, address: u64) -> bool {
+        self.elf.entry() != 0 && address.wrapping_sub(self.elf.entry()) < ENTRY_LENGTH
     }
 
     /// A section's address and contents.

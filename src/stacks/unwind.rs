@@ -51,7 +51,10 @@ pub fn walk<'a>(
         && let Some(code) = code_at(registers.pc - u64::from(!is_interrupted))
     {
         let callee = Callee { registers: &registers, word };
-        let described = code.object.and_then(|(object, at)| callee.step(object, at, &mut context));
+        let described = code.object.and_then(|(object, at)| {
+            let step = callee.step(object, at, &mut context);
+            step.or(object.is_entry(at).then_some(Step::Outermost))
+        });
         let returns_from_signal = matches!(described, Some(Step::Caller(_, true)));
         calls.push(Code { returns_from_signal, ..code });
         let (caller, by_signal) = match described.unwrap_or_else(|| callee.follow_frame_pointer()) {

@@ -29,6 +29,8 @@ pub struct Layout {
     pub lines: u64,
     pub first_line: u64,
     pub instructions: Option<u64>,
+    /// Without the global lock, from 3.14: an array of each thread's copy of the instructions.
+    pub copies: Option<u64>,
     /// In `PyBytesObject`.
     pub bytes_length: u64,
     pub bytes: u64,
@@ -58,6 +60,7 @@ const V7: Layout = Layout {
     lines: 112,
     first_line: 36,
     instructions: None,
+    copies: None,
     bytes_length: 16,
     bytes: 32,
     text_state: 32,
@@ -137,6 +140,7 @@ impl Layout {
             lines: table(code + 24)?,
             first_line: table(code + 32)?,
             instructions: Some(table(code + 64)?),
+            copies: table(code + 72).filter(|_| is_free_threaded && minor >= 14),
             bytes_length: table(bytes)?,
             bytes: table(bytes + 8)?,
             text_state: table(text)?,

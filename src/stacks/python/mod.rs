@@ -118,7 +118,10 @@ impl Interpreter {
         let table = memory.bytes(table + layout.bytes, length as usize);
         let index = (call.instruction as i32).max(0) as u64;
         let at = match layout.instructions {
-            Some(offset) => call.instruction.checked_sub(call.code + offset),
+            Some(offset) => {
+                let starts = self.copies(memory, call.code).into_iter().chain([call.code + offset]);
+                starts.filter_map(|start| call.instruction.checked_sub(start)).min()
+            }
             None => Some(if self.minor == 10 { 2 * index } else { index }),
         };
         let line = at.and_then(|at| lines::find(self.minor, &table, first.into(), at));
@@ -127,6 +130,16 @@ impl Interpreter {
             None => Place::Object { file, address: None },
         };
         Some(Frame { function, place })
+    }
+
+    /// Where the threads' own copies of some code's instructions start, if they have any.
+    fn copies(&self, memory: &Memory, code: u64) -> Vec<u64> {
+        let read = || {
+            let array = memory.word(code + self.layout.copies?)?;
+            let length = memory.word(array)?.min(LIST_LENGTH as u64);
+            (1..=length).map(|index| memory.word(array + 8 * index)).collect::<Option<_>>()
+        };
+        read().unwrap_or_default()
     }
 
     /// A `str` has one, two or four bytes to a character.
