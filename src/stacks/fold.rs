@@ -75,7 +75,7 @@ fn mpi_call(calls: &[Code]) -> Option<(usize, String)> {
     let inner = &calls[..calls.iter().position(is_users).unwrap_or(calls.len())];
     let named = inner.iter().enumerate().rev().find_map(|(index, call)| {
         matches!(call.role, Role::Mpi | Role::Program).then_some(())?;
-        Some((index, names::mpi_call(&symbol(call)?, call.role)?))
+        Some((index, names::mpi_call(&call.symbol()?, call.role)?))
     });
     // The public function may have jumped to an inner one, and left no frame. MPI's own threads
     // have no such caller.
@@ -95,12 +95,8 @@ fn without_start_up<'a, 'b>(calls: &'a [Code<'b>], is_whole: bool) -> &'a [Code<
     last.map_or(calls, |last| &calls[..=last])
 }
 
-fn symbol(call: &Code) -> Option<String> {
-    call.object.and_then(|(object, address)| object.symbol(address))
-}
-
 fn function(call: &Code) -> String {
-    symbol(call).map_or(UNNAMED.into(), |symbol| names::demangle(&symbol))
+    call.symbol().map_or(UNNAMED.into(), |symbol| names::demangle(&symbol))
 }
 
 /// A frame for the function, after one for each that is inlined in it.

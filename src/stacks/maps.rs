@@ -43,6 +43,13 @@ pub struct Code<'a> {
     pub returns_from_signal: bool,
 }
 
+impl Code<'_> {
+    /// The linker's name for the function.
+    pub fn symbol(&self) -> Option<String> {
+        self.object.and_then(|(object, address)| object.symbol(address))
+    }
+}
+
 pub fn has_mpi(pid: i32) -> bool {
     let mappings = read_mappings(pid).unwrap_or_default();
     mappings.iter().any(|mapping| names::role(&mapping.path) == Role::Mpi)

@@ -4,6 +4,7 @@
 //! is needed. Code without that, as from a just-in-time compiler, is followed by its frame pointer.
 
 use super::maps::Code;
+use super::names::{self, Role};
 use super::object::Object;
 use crate::os::ptrace::{FP, Registers, SP};
 use addr2line::gimli::{
@@ -55,6 +56,9 @@ pub fn walk<'a>(
             let step = callee.step(object, at, &mut context);
             step.or(object.is_entry(at).then_some(Step::Outermost))
         });
+        if let Some(inner) = calls.last().filter(|_| !is_interrupted) {
+            calls.extend(skipped_entry(inner, (&code, registers.pc), &code_at, word));
+        }
         let returns_from_signal = matches!(described, Some(Step::Caller(_, true)));
         calls.push(Code { returns_from_signal, ..code });
         let (caller, by_signal) = match described.unwrap_or_else(|| callee.follow_frame_pointer()) {
@@ -69,6 +73,42 @@ pub fn walk<'a>(
         (registers, is_interrupted) = (caller, by_signal);
     }
     Trail { calls, is_whole: false }
+}
+
+/// A public function of MPI may jump to an inner one, and so leave no frame. Then the caller's
+/// instruction before `return_address` still tells which it was.
+fn skipped_entry<'a>(
+    inner: &Code,
+    (caller, return_address): (&Code, u64),
+    code_at: impl Fn(u64) -> Option<Code<'a>>,
+    word: Word,
+) -> Option<Code<'a>> {
+    let enters_mpi = inner.role == Role::Mpi && caller.role != Role::Mpi;
+    (enters_mpi && cfg!(target_arch = "x86_64")).then_some(())?;
+    let entry = code_at(library_call(return_address, word)?)?;
+    let name = entry.symbol().filter(|name| names::mpi_call(name, entry.role).is_some());
+    (name.is_some() && name != inner.symbol()).then_some(entry)
+}
+
+/// The function of another file that an x86-64 instruction has called. Its address is in a slot,
+/// which the instruction names either itself or by way of a stub.
+fn library_call(return_address: u64, word: Word) -> Option<u64> {
+    const END_BRANCH: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+    let bytes = |address: u64| word(address).map(u64::to_le_bytes);
+    let from = |end: u64, distance| end.wrapping_add_signed(i32::from_le_bytes(distance).into());
+    match bytes(return_address.checked_sub(8)?)? {
+        [_, _, 0xff, 0x15, distance @ ..] => word(from(return_address, distance)),
+        [_, _, _, 0xe8, distance @ ..] => {
+            let stub = from(return_address, distance);
+            let jump = stub + if bytes(stub)?.starts_with(&END_BRANCH) { 4 } else { 0 };
+            match bytes(jump)? {
+                [0xff, 0x25, distance @ .., _, _] => word(from(jump + 6, distance)),
+                [0xf2, 0xff, 0x25, distance @ .., _] => word(from(jump + 7, distance)),
+                _ => None,
+            }
+        }
+        _ => None,
+    }
 }
 
 struct Callee<'a> {

@@ -93,6 +93,13 @@ def test_each_report_starts_with_the_culprit_or_shows_both_sides(sh, source, han
         )
 
 
+@mpis("intel")
+def test_a_call_of_mpi_that_has_left_no_frame_is_named(sh):
+    program = build(sh, "hangs.c")
+    sh.write("receives", report("hangs.c", IN_C["receives"]))
+    sh(script(f"brood run -n 3 {program} receives & shows receives brood stacks 0; kill $!; exits failure wait $!"))
+
+
 @mpis("ompi5")
 def test_the_options_show_more_of_a_job_that_then_ends_well(sh):
     program = build(sh, "hangs.c")
