@@ -3,7 +3,7 @@
 
 use super::rank::Surroundings;
 use crate::launch::environment::{CHOSEN_CPUS, TASKS_PER_NODE, is_heritable};
-use crate::model::gpu_variables::{CHOSEN_GPUS, StepGpus, VENDORS};
+use crate::model::gpu_variables::{CHOSEN_GPUS, HIP, StepGpus, VENDORS};
 use crate::model::{Variables, parse_ranges, split_pair, variable};
 use crate::os::cpus;
 use crate::wire::keeper::Part;
@@ -53,6 +53,10 @@ pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {
         if taken {
             variables.insert(name, value);
         }
+    }
+    // The caller's counts the caller's GPUs. If it was a choice, the keeper has taken that.
+    if has_gpus && !part.has_parent {
+        variables.remove(HIP.as_bytes());
     }
     let of_gpus = gpus.variables(0, &gpus.indices);
     variables.extend(of_gpus.iter().chain(&gpus.verbatim).filter_map(split_pair));

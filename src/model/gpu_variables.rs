@@ -17,7 +17,7 @@ pub const VENDORS: [&str; 4] = ["CUDA_VISIBLE_DEVICES", ROCR, "ZE_AFFINITY_MASK"
 /// chooses among those by the second, and HIP by the third or else by NVIDIA's variable.
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 const OPENCL: &str = "GPU_DEVICE_ORDINAL";
-const HIP: &str = "HIP_VISIBLE_DEVICES";
+pub const HIP: &str = "HIP_VISIBLE_DEVICES";
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
@@ -37,7 +37,7 @@ pub fn callers_choice(variable: impl Fn(&str) -> Option<String>) -> Option<Strin
 /// The GPUs of a step on one node, as its variables say before Slurm binds any task.
 #[derive(Clone, Debug, Default)]
 pub struct StepGpus {
-    /// Those that ranks may have, by Slurm's indices.
+    /// Those that ranks may have, by Slurm's indices and in the caller's order.
     pub indices: Vec<u32>,
     /// All of the step's.
     all: Vec<u32>,
@@ -94,6 +94,7 @@ impl StepGpus {
         let is_numeric = items(value).all(|item| item.parse::<u32>().is_ok());
         let is_understood = is_numeric || found.len() == items(value).count();
         self.indices.retain(|gpu| is_understood && found.contains(gpu));
+        self.indices.sort_by_key(|gpu| found.iter().position(|other| other == gpu));
         let value = if is_numeric { "" } else { value };
         self.verbatim = self.indices.is_empty().then(|| format!("{name}={value}").into());
         Some(())
@@ -101,8 +102,9 @@ impl StepGpus {
 
     /// As `NAME=value`, for the task of this number on the node. None if it has none of the step's.
     pub fn variables(&self, task: usize, own: &[u32]) -> Vec<Bytes> {
+        let own = self.indices.iter().filter(|gpu| own.contains(gpu));
         let places: Vec<_> =
-            (0..self.all.len()).filter(|&place| own.contains(&self.all[place])).collect();
+            own.filter_map(|gpu| self.all.iter().position(|of| of == gpu)).collect();
         if places.is_empty() {
             return Vec::new();
         }
@@ -121,10 +123,12 @@ impl StepGpus {
             join("SLURM_STEP_GPUS", &|place| self.all[place].to_string()),
             format!("SLURM_GPUS_ON_NODE={}", places.len()).into(),
         ];
-        let among_own = |place| places.partition_point(|&other| other < place).to_string();
+        let among_own =
+            |place| places.iter().take_while(|&&other| other != place).count().to_string();
         let of_amd = self.names.iter().find(|(vendor, _)| *vendor == ROCR);
-        let renumbers = of_amd
-            .is_some_and(|(_, names)| places.iter().any(|&at| name(names, at) != among_own(at)));
+        let renumbers = of_amd.is_some_and(|(_, names)| {
+            places.len() < names.len() || places.iter().any(|&at| name(names, at) != among_own(at))
+        });
         all.extend(self.names.iter().map(|(vendor, names)| match *vendor {
             OPENCL if renumbers => join(vendor, &among_own),
             _ => join(vendor, &|place| name(names, place)),
@@ -177,7 +181,7 @@ mod tests {
     #[test]
     fn the_callers_choice_is_read_in_the_names_that_the_caller_has() {
         for (names, given, chosen, indices) in [
-            ("2,5,7", Some("2,5,7"), "2,7", &[2, 7][..]),
+            ("2,5,7", Some("2,5,7"), "7,2", &[7, 2][..]),
             ("0,1,2", Some("2,5,7"), "2", &[7]),
             ("2,5,7", Some("0,1,3"), "3", &[7]),
             ("2,5,7", Some("5"), "5", &[2, 5, 7]),

@@ -57,7 +57,7 @@ def test_ranks_have_the_gpus_that_the_jobs_binding_gives_the_tasks_of_srun(sh):
 def test_the_gpus_that_the_caller_names_are_kept_to_on_every_node(sh):
     run = "brood run --ppn 2"
     for launch, gpus in {
-        f"CUDA_VISIBLE_DEVICES=1,3 {run}": ["1,3"] * 4,
+        f"CUDA_VISIBLE_DEVICES=3,1 {run}": ["3,1"] * 4,
         f"CUDA_VISIBLE_DEVICES=1,3 {run} --gpus-per-task=1": ["1", "3"] * 2,
         f"ROCR_VISIBLE_DEVICES=2 {run}": ["2"] * 4,
         f"CUDA_VISIBLE_DEVICES= {run}": [""] * 4,
@@ -72,6 +72,10 @@ def test_amds_runtimes_choose_among_the_gpus_that_its_driver_shows(sh):
     what = "$ROCR_VISIBLE_DEVICES ${HIP_VISIBLE_DEVICES-$CUDA_VISIBLE_DEVICES} $GPU_DEVICE_ORDINAL $ZE_AFFINITY_MASK"
     seen = shown(sh, "salloc -Q -w n1 -n2 --gpus-per-task=2 brood run", what)
     assert seen == ["n1 0,1 0,1 0,1 0,1", "n1 2,3 0,1 0,1 2,3"]
+    seen = shown(sh, "HIP_VISIBLE_DEVICES=0,2 brood run --gpus-per-task=1", what, "-w n1 -n2 --gpus=4")
+    assert seen == ["n1 0 0 0 0", "n1 2 0 0 2"]
+    seen = shown(sh, "salloc -Q -w n1 -n2 --gpus=2 brood run -n 1 --gpus-per-task=1 brood run -n 1", what)
+    assert seen == ["n1 0,1 0,1 0,1 0,1"]
 
 
 @pytest.mark.cluster(cpus=len(CPUS), conf=["TaskPlugin=task/affinity"])

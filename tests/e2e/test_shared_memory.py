@@ -65,6 +65,14 @@ def test_a_file_of_another_launchers_world_is_neither_used_nor_removed(sh):
     sh("cat planted; rm $(readlink planted)", host="n1").printed("another's")
 
 
+@mpis("ompi4")
+def test_a_world_does_not_inherit_the_private_directory_of_the_one_that_starts_it(sh):
+    sh.write("show", "#!/bin/sh\necho ${OMPI_MCA_shmem_mmap_backing_file_base_dir:-usual}\n")
+    done = after_planting(sh, "osc_sm.n1.{jenkins:x}.0.3", 'srun -n1 sh -c "./show; srun --overlap ./show"')
+    assert [line[:15] for line in done.lines] == ["/dev/shm/brood-", "usual"]
+    sh("rm $(readlink planted)", host="n1")
+
+
 @mpis("mpich5")
 def test_mpich_does_not_take_over_what_an_earlier_world_of_its_name_has_left(sh):
     after_planting(sh, "mpich_shm_{fnv:x}_0", "srun -n2 $BIN/hello 2").printed("ok")
