@@ -28,6 +28,8 @@ def environment(mpi: str) -> dict[str, str]:
     home = CACHE / mpi
     env = {f"LIBPMIX{version}": f"{CACHE}/pmix{version}/lib/libpmix.so.2" for version in (5, 6)}
     env["PY"] = f"{home}/bin/python" if mpi in ("mpich5", "mpich4", "ompi41", "ompi5", "intel") else PYTHON
+    # No test uses UCX, whose hooks take most of the processor time that a rank needs to start.
+    env["UCX_MEM_MMAP_HOOK_MODE"] = "none"
     if mpi in ("mpich5", "mpich4"):
         env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
     elif mpi == "intel":
