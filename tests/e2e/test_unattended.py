@@ -13,6 +13,7 @@ from harness import FAILURE, mpis
 from harness.mpi import SOURCES
 from harness.shell import ACCOUNTS
 from release import RELEASE
+from test_strangers import SQUAT
 
 HAS_ASYNC = RELEASE >= (26, 5)
 STEP_MANAGER = ["SlurmctldParameters=enable_stepmgr", "PrologFlags=Contain"]
@@ -146,6 +147,17 @@ def test_the_family_ends_together_and_the_step_s_file_says_why(sh, steps, damage
     complaints = [each for each in steps.finish() if each.startswith("brood:")]
     if line:
         assert len(complaints) == 1 and re.search(line, complaints[0]), complaints
+
+
+def test_the_nodes_find_the_hub_behind_a_stranger_s_ports(sh, steps):
+    sh.write("squat", SQUAT)
+    sh.client("pmi = connect(); pmi.fence(); say('ok'); pmi.finalize()")
+    squatter = sh.start(f"./squat brood/brood/{steps.job}.0 30 slow", user="stranger")
+    sh("soon test -e taken")
+    steps.launch("-N2 -n2 ./client")
+    assert steps.finish() == ["ok", "ok"]
+    sh("touch through")
+    squatter.wait()
 
 
 def test_the_site_s_policy_sees_its_spawns(sh, steps):
