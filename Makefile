@@ -32,7 +32,7 @@ PYTEST = BROOD_TEST_PREFIX='$(TEST_PREFIX)' BROOD_TEST_CACHE='$(CACHE)' '$(TOOLS
 
 export SLURM_PREFIX
 
-.PHONY: all build install uninstall test-install demo test e2e lint clean
+.PHONY: all build install uninstall test-install demo test unit-build e2e lint clean
 .NOTPARALLEL:
 
 all:: build
@@ -71,6 +71,10 @@ test:: setup-test
 	$(CARGO) test $(CARGO_FLAGS)
 
 test:: e2e
+
+# What `cargo test` runs, for CI to compile while other tests wait.
+unit-build: setup-build
+	$(CARGO) test $(CARGO_FLAGS) --no-run
 
 # ARGS go to pytest: make e2e ARGS='-k spawn -x'
 e2e: setup-test test-install

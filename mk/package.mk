@@ -32,5 +32,5 @@ lint::
 	$(CARGO) clippy $(CARGO_FLAGS) --no-default-features -- -D warnings
 
 # The tests of installing build with the dependencies that are compiled already.
-e2e: export BROOD_TEST_TARGET_DIR = $(abspath $(TARGET_DIR))
-e2e: export BROOD_TEST_PROFILE = $(TEST_PROFILE)
+e2e test-slurm: export BROOD_TEST_TARGET_DIR = $(abspath $(TARGET_DIR))
+e2e test-slurm: export BROOD_TEST_PROFILE = $(TEST_PROFILE)

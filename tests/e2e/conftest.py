@@ -12,6 +12,7 @@ import pytest
 from harness import CACHE, Cluster, Config, Shell
 from harness.cluster import ROOT
 from harness.mpi import Programs
+from harness.selection import dependent_on_slurm
 
 # Idle clusters that a worker keeps for later tests.
 KEPT_CLUSTERS = 3
@@ -22,6 +23,7 @@ FAILED = pytest.StashKey[bool]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--stock", action="store_true", help="use Slurm's own pmi2 and pmix plugins, to compare")
+    parser.addoption("--slurm-dependent", action="store_true", help="leave out what Slurm's release cannot change")
     parser.addoption("--kills", type=int, default=10, help="how many workers of examples/survivor.c are killed")
 
 
@@ -35,6 +37,17 @@ def config_of(item: pytest.Item) -> Config:
     """Marks nearer to the test override those of its module."""
     marks = reversed(list(item.iter_markers("cluster")))
     return Config(**{key: value for mark in marks for key, value in mark.kwargs.items()})
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Puts the tests that can share a cluster next to each other."""
+    if config.getoption("--slurm-dependent"):
+        kept = dependent_on_slurm(items, config_of)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = kept
+    settings = [repr(config_of(item)) for item in items]
+    order = {item: settings.index(own) for item, own in zip(items, settings, strict=True)}
+    items.sort(key=order.__getitem__)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -46,7 +46,7 @@ def test_an_unknown_release_of_slurm_fails_the_build_and_is_named(scratch):
     header.parent.mkdir(parents=True)
     header.write_text("#define SLURM_VERSION_NUMBER 0x630500\n")
     # The build script alone: through cargo, its failure would have the package compiled again.
-    scripts = TARGET.glob("*/build/slurm-brood-*/build-script-build")
+    scripts = TARGET.glob(f"{'debug' if PROFILE == 'dev' else PROFILE}/build/slurm-brood-*/build-script-build")
     script = max(scripts, key=lambda path: path.stat().st_mtime)
     env = {"SLURM_PREFIX": str(scratch), "OUT_DIR": str(scratch)}
     done = subprocess.run([script], env=env, capture_output=True, text=True, check=False)
@@ -114,6 +114,10 @@ if not os.environ.get("SLURM_PREFIX"):
             run(*git, "add", "--all")
             run(*git, "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "All")
             run("git", "clone", "-q", f"file://{scratch}/origin.git", scratch / "checkout")
+            # With the same times, cargo compiles the package again only if the clone lacks one of its files.
+            for name in run("git", "ls-files", "-z", cwd=scratch / "checkout").split("\0")[:-1]:
+                times = (SOURCE / name).lstat()
+                os.utime(scratch / "checkout" / name, ns=(times.st_atime_ns, times.st_mtime_ns), follow_symlinks=False)
             make("install", f"PREFIX={scratch}/prefix", cwd=scratch / "checkout")
             shutil.rmtree(scratch / "checkout")
             return scratch / "prefix"

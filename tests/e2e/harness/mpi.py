@@ -1,8 +1,10 @@
 """The MPI libraries that scripts/setup installs: how to compile for each, and what it needs to run."""
 
+import hashlib
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -73,11 +75,27 @@ class Programs:
         program = self.home / mpi / name
         if not program.exists():
             program.parent.mkdir(exist_ok=True)
-            compiler, *flags = compiler_for(mpi)
             source = SOURCES / f"{name}.c"
-            source = source if source.exists() else EXAMPLES / source.name
-            command = [compiler, "-O1", "-Wall", "-Werror", "-pthread", "-o", str(program), str(source)]
-            done = subprocess.run(command + flags, capture_output=True, text=True, check=False)
-            if done.returncode:
-                pytest.fail(f"{name}.c does not compile for {mpi} (run `make setup-test`?):\n{done.stderr}", False)
+            shutil.copy(_compiled(source if source.exists() else EXAMPLES / source.name, mpi), program)
         return program
+
+
+def _compiled(source: Path, mpi: str) -> Path:
+    """The program in the cache, which all workers and runs share. It is named for all that goes into it."""
+    compiler, *flags = compiler_for(mpi)
+    command = [compiler, "-O1", "-Wall", "-Werror", "-pthread", str(source), *flags]
+    installations = (Path("/var/lib/dpkg/status"), CACHE / mpi / ".recipe")
+    inputs = [
+        [word for word in command if word != str(source)],
+        [path.read_bytes() for path in (source, *sorted(SOURCES.glob("*.h")))],
+        [path.stat().st_mtime_ns for path in installations if path.exists()],
+    ]
+    program = CACHE / "programs" / f"{source.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
+    if not program.exists():
+        program.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=program.parent) as place:
+            done = subprocess.run([*command, "-o", f"{place}/new"], capture_output=True, text=True, check=False)
+            if done.returncode:
+                pytest.fail(f"{source.name} does not compile for {mpi} (run `make setup-test`?):\n{done.stderr}", False)
+            os.replace(f"{place}/new", program)
+    return program
