@@ -74,18 +74,28 @@ fn start_hub(layout: Layout) -> Outcome<(hub::Handle, HubContact)> {
     let (port, pmi) = (listener.local_addr()?.port(), Pmi::Descriptor);
     let host = |(name, slots)| Host { name, slots, cpus: slots, ..Host::default() };
     let hosts: Vec<_> = layout.names().zip(layout.ranks_per_node()).map(host).collect();
+    let description = Description { apps: [(0, 0)].into(), ..Description::default() };
     let engine = engine::Setup {
         id: root,
-        layout,
-        description: Description { apps: [(0, 0)].into(), ..Description::default() },
+        first: engine::First::Launched(layout, Box::new(description)),
         slots: Slots::new(Allocation { hosts: hosts.clone(), most_per_host: 512 }),
         descriptors: engine::spawns::Descriptors::UNLIMITED,
         settings: Settings::default(),
         key,
     };
     let key_server = KeyServer { cluster: cluster.clone(), root, key, port };
-    let family =
-        Family { root, port, key, cluster, policy: None, wrapper: Vec::new(), pmi, trace: false };
+    let grace = Settings::default().grace;
+    let family = Family {
+        root,
+        port,
+        key,
+        cluster,
+        policy: None,
+        wrapper: Vec::new(),
+        pmi,
+        trace: false,
+        grace,
+    };
     let setup = hub::Setup { engine, listener, key_server, caller: None };
     let hub = hub::start(setup, |report| Box::new(Bare { family, hosts: hosts.into(), report }))?;
     Ok((hub, HubContact { world: root, port, key, spawned: false, pmi, origin: Origin::Stepd }))

@@ -4,9 +4,9 @@
 #![forbid(unsafe_code)]
 
 use super::arguments::Deadline;
-use crate::engine::hub::spawns::{Descriptors, Outcome, Rules, Spawns, Why};
-use crate::engine::hub::{Action, Context, Job, Timer};
-use crate::engine::launch::{LaunchEnd, Report, SpawnId};
+use crate::engine::hub::spawns::{self, Caller, Descriptors, Load, Rules, Spawns, Why};
+use crate::engine::hub::{Action, Context, Job, Post, Timer};
+use crate::engine::launch::{LaunchEnd, Report, SpawnId, Stop};
 use crate::engine::placement::{Demand, Slots};
 use crate::launch::Launcher;
 use crate::launch::step::StepLauncher;
@@ -35,13 +35,18 @@ type Started = (WorldId, Vec<(u32, u32)>);
 
 pub struct Child {
     id: SpawnId,
-    spawns: Spawns<()>,
+    spawns: Spawns,
     cx: Context,
     job: Job,
     slots: Slots,
     launcher: StepLauncher,
     reports: Receiver<Report>,
     epoch: Instant,
+    /// Its world, from when that exists until it has started.
+    world: Option<Started>,
+    /// Whether it has had a world, and the last way in which that was stopped.
+    is_created: bool,
+    stopped: Option<Stop>,
     answer: Option<Result<Started, Why>>,
     end: Option<LaunchEnd>,
 }
@@ -50,7 +55,7 @@ impl Child {
     pub fn new(template: Template, request: SpawnRequest, demands: Vec<Demand>) -> Self {
         let descriptors = Descriptors::UNLIMITED;
         let rules = Rules {
-            timeout: None,
+            timeout: Duration::MAX,
             oversubscribe: true,
             trace: false,
             on_failure: OnFailure::Family,
@@ -65,13 +70,16 @@ impl Child {
         };
         Self {
             slots: Slots::of_named(&demands),
-            id: spawns.submit(&mut cx, ((), None), request.into(), Some(demands), None),
+            id: spawns.submit(&mut cx, Caller::Program, request.into(), Some(demands), None),
             spawns,
             cx,
             job: Job::default(),
             launcher: StepLauncher::new(Ok(template), None, Arc::new(report)),
             reports,
             epoch: Instant::now(),
+            world: None,
+            is_created: false,
+            stopped: None,
             answer: None,
             end: None,
         }
@@ -97,23 +105,18 @@ impl Child {
             self.take(report);
         }
         while let Some(timer) = self.cx.timers.expire() {
-            if let Timer::Stage(id) = timer {
-                self.spawns.stage_is_overdue(&mut self.cx, (&mut self.job, &mut self.slots), id);
-            }
-        }
-        self.spawns.advance(&mut self.cx, (&mut self.job, &mut self.slots), |_| Some(0));
-        while let Some(outcome) = self.spawns.next_outcome() {
-            match outcome {
-                Outcome::Created { .. } => {}
-                Outcome::Started { world, started, .. } => self.answer = Some(Ok((world, started))),
-                Outcome::Failed { why, .. } => self.answer = Some(Err(why)),
-                Outcome::LaunchEnded { end, .. } => {
-                    self.fail(Why::LaunchEnded(end.clone()));
-                    self.end = Some(end);
-                    self.launcher.join();
+            let cx = &mut self.cx;
+            match (timer, self.stopped) {
+                (Timer::Stop(id), Some(how)) => {
+                    self.stopped = Some(spawns::stop(cx, id, how.harder()))
                 }
+                (Timer::Stop(id), None) => self.spawns.stop_harder(cx, id),
+                _ => {}
             }
         }
+        let parts = (&mut self.job, &mut self.slots);
+        self.spawns.advance(&mut self.cx, parts, Load::default(), |_| None);
+        self.take_posts();
         while let Some(action) = self.cx.next_action() {
             if let Action::Launcher(command) = action {
                 self.launcher.obey(command);
@@ -121,29 +124,55 @@ impl Child {
         }
     }
 
+    fn take_posts(&mut self) {
+        while let Some(post) = self.cx.next_post() {
+            match post {
+                Post::Created(created) => {
+                    self.is_created = true;
+                    self.world = created.answer.map(|answer| (created.id, answer.started));
+                }
+                Post::SpawnFailed(_, why, _) => self.answer = Some(Err(why)),
+                _ => {}
+            }
+        }
+    }
+
     fn take(&mut self, report: Report) {
-        let (cx, slots) = (&mut self.cx, &mut self.slots);
         match report {
             Report::Created { spawn, world, layout } => {
-                self.spawns.created(cx, slots, spawn, (world, layout));
+                self.spawns.created(&mut self.cx, &mut self.slots, spawn, (world, layout));
             }
-            Report::Started { spawn, outcome: Ok(()) } => self.spawns.started(cx, spawn),
+            Report::Started { outcome: Ok(()), .. } => self.answer = self.world.take().map(Ok),
             Report::Started { outcome: Err(why), .. } => self.fail(Why::Refused(why)),
             Report::Ended { spawn, end } => {
-                self.spawns.launch_ended(cx, (&mut self.job, slots), spawn, end);
+                self.fail(Why::LaunchEnded(end.clone()));
+                let parts = (&mut self.job, &mut self.slots);
+                self.spawns.launch_ended(&mut self.cx, parts, spawn, end.clone());
+                self.end = Some(end);
+                self.launcher.join();
             }
-            Report::Job(answer) => self.job.answered(cx, slots, answer),
             _ => {}
         }
+        self.take_posts();
     }
 
     /// Does nothing once the spawn has been answered.
     fn fail(&mut self, why: Why) {
-        self.spawns.fail(&mut self.cx, &mut self.slots, self.id, why);
+        match self.world.take() {
+            Some(_) => self.answer = Some(Err(why)),
+            None => self.spawns.fail(&mut self.cx, &mut self.slots, self.id, why),
+        }
+    }
+
+    /// Ends a launch that has made its world.
+    fn stop(&mut self) {
+        if self.is_created && self.stopped.is_none() {
+            self.stopped = Some(spawns::stop(&mut self.cx, self.id, Stop::Ask));
+        }
     }
 
     fn has_ended(&self) -> bool {
-        self.end.is_some() || self.spawns.is_empty()
+        self.end.is_some() || !self.is_created && self.spawns.is_empty()
     }
 
     fn time_to_next_timer(&self) -> Option<Duration> {
@@ -176,7 +205,7 @@ pub struct Ended {
 pub fn wait_for(children: &mut [Child], deadline: Deadline) -> Ended {
     drive(children, deadline, Child::has_ended);
     let running = children.iter_mut().filter(|child| !child.has_ended());
-    let terminated = running.map(|child| child.spawns.stop(&mut child.cx, child.id)).count();
+    let terminated = running.map(Child::stop).count();
     drive(children, Deadline::after(-1), Child::has_ended);
     let end = |child: &mut Child| child.end.clone().unwrap_or(LaunchEnd::quiet(Exit::Unknown));
     Ended { ends: children.iter_mut().map(end).collect(), terminated }

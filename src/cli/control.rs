@@ -24,7 +24,7 @@ pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
          `scancel {id}`"
     );
     let kills = matches!(verb, Verb::Terminate | Verb::Signal(libc::SIGKILL));
-    if !kills || site.freezes_suspended_jobs {
+    if !kills || site.freezes_suspended_jobs() {
         return Err(refusal);
     }
     // Slurm has stopped the hub too, if its srun runs within the job.

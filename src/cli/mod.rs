@@ -122,6 +122,8 @@ struct StepArgument {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    // If the caller ignores it, the kernel keeps no status of any child.
+    os::signal::reset_action(libc::SIGCHLD);
     let mut arguments = std::env::args_os();
     let name = arguments.next().unwrap_or_default();
     #[cfg(feature = "plugin")]
@@ -183,7 +185,11 @@ pub fn main() -> ExitCode {
             }
             let worlds =
                 namespaces.iter().filter_map(|name| WorldId::from_namespace(name.as_bytes()));
-            worlds.for_each(node::sweep::without_list);
+            let worlds: Vec<_> = worlds.collect();
+            if !worlds.is_empty() {
+                node::strays::kill(&worlds);
+            }
+            worlds.into_iter().for_each(node::sweep::without_list);
             ExitCode::SUCCESS
         }
     }

@@ -12,16 +12,13 @@ use std::net::{IpAddr, SocketAddr};
 /// The sequence number of a spawn.
 pub type SpawnId = u64;
 
-/// Stands for the first world of a family, where the launcher starts that too. Spawns count from 1.
-pub const FIRST_WORLD: SpawnId = 0;
-
 /// Each is a method of [`crate::launch::Launcher`], which describes it.
 #[derive(Debug, PartialEq)]
 pub enum Command {
     Prepare { spawn: SpawnId, parent: Option<Proc>, request: Box<SpawnRequest> },
     Start { spawn: SpawnId, launch: Box<Launch> },
     Stop { spawn: SpawnId, how: Stop },
-    Wake { spawn: SpawnId },
+    Hasten { spawn: SpawnId },
     Cancel(WorldId),
     CheckJob,
     FindHubs { known: Vec<WorldId> },
@@ -35,6 +32,12 @@ pub enum Stop {
     Ask,
     Terminate,
     Kill,
+}
+
+impl Stop {
+    pub fn harder(self) -> Self {
+        if self == Self::Ask { Self::Terminate } else { Self::Kill }
+    }
 }
 
 /// A world to start.
@@ -74,6 +77,19 @@ pub enum Report {
         spawn: SpawnId,
         outcome: Result<(), String>,
     },
+    /// A world cannot start in full, for this reason.
+    Failed {
+        world: WorldId,
+        reason: String,
+    },
+    /// A world's keeper on a host has died, or has fallen silent.
+    KeeperLost {
+        world: WorldId,
+        host: String,
+        is_silent: bool,
+    },
+    /// Slurm has sent this signal to the step that holds the forked worlds.
+    Signalled(i32),
     /// The spawn's process has been stopped by a signal, or continued.
     Stopped {
         spawn: SpawnId,

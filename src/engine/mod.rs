@@ -1,15 +1,17 @@
 //! Every decision and every deadline. Events and the time go in, and actions come out. Nothing here
 //! has a socket, a thread or a clock, so a whole cluster can run in one test.
 //!
-//! [`hub::Hub`] decides for a family of worlds, and [`node::Node`] for one node of one world. The
-//! other modules are what they are built from.
+//! [`hub::Hub`] decides for a family of worlds, [`node::Node`] for one node of one world,
+//! [`forks::Forks`] for the fork launcher and [`keeper::Keeper`] for a keeper. The other modules are
+//! what they are built from.
 #![forbid(unsafe_code)]
 
 pub mod binding;
 pub mod dmdx;
+pub mod forks;
 pub mod gather;
 pub mod hub;
-pub mod keepers;
+pub mod keeper;
 pub mod launch;
 pub mod mapping;
 pub mod names;

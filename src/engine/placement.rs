@@ -17,6 +17,8 @@ pub struct Demand {
     /// Empty for anywhere.
     pub hosts: Vec<HostSlots>,
     pub mapping: Mapping,
+    /// Whether it goes on where the command before it has stopped. Both have one size, and the same hosts.
+    pub continues: bool,
 }
 
 impl Demand {
@@ -24,7 +26,12 @@ impl Demand {
     pub fn new(command: &Command, hosts: Vec<HostSlots>) -> Result<Self, String> {
         let most = command.processes as u32;
         let sizes = command.info("soft").map_or(Ok(vec![most]), |soft| soft_sizes(soft, most))?;
-        Ok(Self { sizes, hosts, mapping: Mapping::of(command).unwrap_or_default() })
+        Ok(Self {
+            sizes,
+            hosts,
+            mapping: Mapping::of(command).unwrap_or_default(),
+            continues: false,
+        })
     }
 }
 
@@ -199,6 +206,17 @@ impl Slots {
         Held { hosts: placement.hosts.clone(), gpus }
     }
 
+    /// The GPUs that Slurm would give the tasks of a step on these hosts.
+    pub fn gpus_of_step(&mut self, hosts: &[usize]) -> Vec<Vec<u32>> {
+        let mut tasks_on = HashMap::new();
+        let gpus = hosts.iter().map(|&host| {
+            let task = tasks_on.entry(host).and_modify(|task| *task += 1).or_insert(0);
+            let pool = self.ledger(host).gpu_pool.clone();
+            self.host(host).needs.gpus.apply(*task, &pool)
+        });
+        gpus.collect()
+    }
+
     pub fn release(&mut self, held: &Held) {
         for (&host, gpus) in held.hosts.iter().zip(&held.gpus) {
             self.give_back(host, 1);
@@ -232,6 +250,16 @@ impl Slots {
         if self.load.is_empty() {
             let largest = demands.iter().filter_map(|demand| demand.sizes.last().copied());
             return Ok(Placement { counts: largest.collect(), hosts: Vec::new() });
+        }
+        if demands.iter().any(|demand| demand.continues) {
+            let counts = demands.iter().map(|demand| demand.sizes[0]).collect();
+            let join = |run: &[Demand]| Demand {
+                sizes: vec![run.iter().map(|demand| demand.sizes[0]).sum()],
+                continues: false,
+                ..run[0].clone()
+            };
+            let joined: Vec<_> = demands.chunk_by(|_, next| next.continues).map(join).collect();
+            return Ok(Placement { counts, ..self.place(&joined, home, oversubscribe)? });
         }
         let named: Vec<_> = demands
             .iter()

@@ -78,6 +78,20 @@ impl<K: Key> Timers<K> {
         }
     }
 
+    /// Gives one timer's deadline to another on the same clock, if it has one.
+    pub fn hand_over(&mut self, from: K, to: K) {
+        if let Some(left) = self.left(from) {
+            self.cancel(from);
+            self.set(to, left);
+        }
+    }
+
+    /// How long a timer has yet to run.
+    pub fn left(&self, key: K) -> Option<Duration> {
+        let now = if key.pauses() { self.active_time() } else { self.now };
+        self.due.get(&key).map(|due| due.saturating_sub(now))
+    }
+
     pub fn is_set(&self, key: K) -> bool {
         self.due.contains_key(&key)
     }

@@ -10,7 +10,9 @@ pub mod unattended;
 mod visitors;
 
 use crate::engine::hub::spawns::Descriptors;
-use crate::engine::hub::{self as engine, Action, Event, FinalStatus, Hub, Summary};
+use crate::engine::hub::{
+    self as engine, Action, Event, FinalStatus, Hub, Signal, Source, Summary,
+};
 use crate::engine::placement::Slots;
 use crate::launch::{Launcher, Reporter};
 use crate::model::{LauncherKind, Time, limits};
@@ -18,9 +20,9 @@ use crate::net::rendezvous::KeyServer;
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, strangers};
 use crate::os::events::{Clock, Mailbox, watch};
-use crate::os::{self, fd, own, procfs, signal};
+use crate::os::{self, fd, output as written, own, procfs, signal};
 use crate::wire::link::VERSION;
-use crate::wire::local::{ChildReport, Origin};
+use crate::wire::local::ChildReport;
 use crossbeam_channel::Receiver;
 use mio::{Events, Poll, Token};
 use output::Output;
@@ -43,7 +45,8 @@ const FAREWELL_TIME: Duration = Duration::from_secs(2);
 /// Descriptors for the hub itself, `srun`'s messages, one launch, and visitors.
 const RESERVED_DESCRIPTORS: u64 = 32;
 
-const FAILED: Summary = Summary { status: FinalStatus::Override(1), unless_killed: None };
+const FAILED: Summary =
+    Summary { status: FinalStatus::Override(1), unless_killed: None, output_time: None };
 
 pub struct Setup {
     pub engine: engine::Setup,
@@ -60,18 +63,28 @@ pub struct Handle {
     thread: JoinHandle<(Summary, Output)>,
 }
 
+/// For other threads to tell the hub of events.
+pub struct Remote(Mailbox<Event>);
+
+impl Remote {
+    /// False once the hub has ended.
+    pub fn post(&self, event: Event) -> bool {
+        self.0.deliver(event)
+    }
+}
+
 struct Driver {
     hub: Hub,
     poll: Poll,
     clock: Clock,
     net: Links,
     launcher: Box<dyn Launcher + Send>,
+    mailbox: Mailbox<Event>,
     inbox: Receiver<Event>,
     visitors: Visitors,
     observe: Box<dyn FnMut(&Event) + Send>,
     signals: UnixStream,
     output: Output,
-    in_srun: bool,
     caller: Option<UnixStream>,
     /// Once nothing is left to do: the outcome, and when to leave at the latest.
     finish: Option<(Summary, Time)>,
@@ -120,11 +133,11 @@ fn start_observed(
         observe: Box::new(observe),
         visitors: Visitors::new(key_server, (poll.registry(), VISITORS), &mailbox)?,
         output: Output::new(&engine.settings.trace)?,
-        in_srun: engine.description.origin == Origin::Stepd,
         hub: Hub::new(engine),
         launcher: make_launcher(Arc::new(move |report| reports.post(Event::Launcher(report)))),
         poll,
         clock: Clock::default(),
+        mailbox: mailbox.clone(),
         inbox,
         signals,
         caller,
@@ -152,28 +165,59 @@ impl Handle {
     pub fn finish(self, wait: Option<Duration>) -> Summary {
         let ending = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGALRM];
         self.mailbox.post(Event::RootEnded { wait });
-        self.wait(&ending)
+        let diversion = signal::Diversion::new(&ending, self.signals.as_fd());
+        let outcome = self.thread.join();
+        drop(diversion);
+        outcome.map_or(FAILED, conclude)
     }
 
-    /// Waits for the family's end. Until then, these signals go to the hub.
-    pub fn wait(self, signals: &[i32]) -> Summary {
-        let diversion = signal::Diversion::new(signals, self.signals.as_fd());
-        let Ok((summary, output)) = self.thread.join() else { return FAILED };
-        drop(diversion);
-        // As `srun` does with the ranks' output, this waits for as long as there is a reader.
-        output.drain(Duration::MAX);
-        summary
+    /// Waits for the family's end.
+    pub fn wait(self) -> Summary {
+        self.thread.join().map_or(FAILED, conclude)
     }
+
+    pub fn remote(&self) -> Remote {
+        Remote(self.mailbox.clone())
+    }
+}
+
+/// Waits for the last output to be written. A family that has lost any has not succeeded.
+fn conclude((mut summary, output): (Summary, Output)) -> Summary {
+    if !output.drain(summary.output_time)
+        && written::note_loss()
+        && summary.status == FinalStatus::Own
+    {
+        os::say_within(
+            "some output is lost, as its reader has not taken it in time",
+            Duration::ZERO,
+        );
+    }
+    if let (FinalStatus::Own, Some(status)) = (summary.status, written::status_of_loss()) {
+        summary.status = FinalStatus::Fallback(status);
+    }
+    summary
 }
 
 impl Driver {
     fn serve(&mut self) -> io::Result<Summary> {
         let mut ready = Events::with_capacity(1024);
+        let mut now = Time::ZERO;
         loop {
+            while let Some(action) = self.hub.next_action() {
+                self.act(action);
+            }
+            if self.finish.is_none() {
+                self.finish = self.hub.summary().map(|summary| (summary, now + FAREWELL_TIME));
+            }
+            let flushed = self.net.flush();
+            if let Some((summary, _)) = self.finish.take_if(|(_, time)| flushed || *time <= now) {
+                return Ok(summary);
+            }
+
             let farewell = self.finish.as_ref().map(|&(_, time)| time);
             let deadlines = [self.hub.next_deadline(), self.net.next_deadline(), farewell];
             let deadline = deadlines.into_iter().flatten().min();
-            let now = self.clock.wait(&mut self.poll, &mut ready, deadline)?;
+            now = self.clock.wait(&mut self.poll, &mut ready, deadline)?;
             self.net.tick(now);
             let mut events = Vec::new();
             for event in &ready {
@@ -190,29 +234,15 @@ impl Driver {
             events.extend(news.into_iter().filter_map(|news| self.interpret(news)));
             events.iter().for_each(&mut self.observe);
             self.hub.advance(now, events);
-            while let Some(action) = self.hub.next_action() {
-                self.act(action, now);
-            }
-            let flushed = self.net.flush();
-            if let Some((summary, _)) = self.finish.take_if(|(_, time)| flushed || *time <= now) {
-                return Ok(summary);
-            }
         }
     }
 
     fn take_signals(&mut self) -> Vec<Event> {
         let mut signals = Vec::new();
         let _ = self.signals.read_to_end(&mut signals);
-        if !self.in_srun {
-            return signals.into_iter().map(|signal| Event::Signalled(signal.into())).collect();
-        }
         // SIGALRM is the timer of `srun --wait`, which the hub has its own of.
-        let ending = signals.into_iter().find(|&signal| i32::from(signal) != libc::SIGALRM);
-        let interrupt = |signal| {
-            let reason = format!("srun got signal {signal}, so its spawned steps are terminated");
-            Event::Interrupted(reason, 128 + signal)
-        };
-        ending.map(interrupt).into_iter().collect()
+        let numbers = signals.into_iter().map(i32::from).filter(|&number| number != libc::SIGALRM);
+        numbers.map(|number| Event::Signalled(Signal { number, source: Source::Srun })).collect()
     }
 
     fn interpret(&mut self, news: LinkEvent) -> Option<Event> {
@@ -230,7 +260,7 @@ impl Driver {
         })
     }
 
-    fn act(&mut self, action: Action, now: Time) {
+    fn act(&mut self, action: Action) {
         match action {
             Action::Send(link, message) => self.net.send(link, &message),
             Action::Dial { link, address, key } => self.net.dial(link, address, &key),
@@ -245,11 +275,15 @@ impl Driver {
                     let _ = fd::send_value(caller, &ChildReport::Started(outcome));
                 }
             }
-            Action::Finish(summary) => self.finish = Some((summary, now + FAREWELL_TIME)),
+            Action::Stop(signal) => {
+                self.net.flush();
+                signal::stop_self(signal);
+                self.mailbox.post(Event::Resume);
+            }
             // srun's shepherd process then gives the job back, if that is srun's own.
             Action::Abandon(status) => {
                 self.net.flush();
-                self.output.drain(FAREWELL_TIME);
+                self.output.drain(Some(FAREWELL_TIME));
                 own::exit_now(status)
             }
         }

@@ -1,14 +1,15 @@
 //! All that a hub writes. Threads do the writing, as a stream may be a pipe that nobody reads.
 
 use super::trace::Tracer;
+use crate::model::output::{self, Target};
 use crate::model::{Trace, limits};
+use crate::os;
 use crate::os::worker::Worker;
-use crate::os::{self, fd};
 use crate::wire::link::Note;
 use bytes::Bytes;
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// What a queued line takes beside its text.
 const OVERHEAD: usize = 128;
@@ -50,10 +51,12 @@ impl Output {
     }
 
     pub fn print(&mut self, text: Bytes, stdout: bool) {
-        if stdout {
-            self.queue(Stream::Stdout, text.len(), move || _ = fd::write_all(io::stdout(), &text));
-        } else {
-            self.queue(Stream::Stderr, text.len(), move || _ = fd::write_all(io::stderr(), &text));
+        let (stream, target) = match stdout {
+            true => (Stream::Stdout, Target::Standard(output::Stream::Stdout)),
+            false => (Stream::Stderr, Target::Standard(output::Stream::Stderr)),
+        };
+        if !self.queue(stream, text.len(), move || _ = os::output::write(&target, &text)) {
+            os::output::note_loss();
         }
     }
 
@@ -70,12 +73,19 @@ impl Output {
         });
     }
 
-    /// Waits until all has been written, or `time` for each stream.
-    pub fn drain(&self, time: Duration) {
-        self.relayed.iter().chain(&self.workers).for_each(|worker| worker.drain(time));
+    /// Waits until all has been written. False if that takes longer than `time`.
+    pub fn drain(&self, time: Option<Duration>) -> bool {
+        let deadline = time.map(|time| Instant::now() + time);
+        self.relayed.iter().chain(&self.workers).all(|worker| worker.drain(deadline))
     }
 
-    fn queue(&mut self, stream: Stream, size: usize, write: impl FnOnce() + Send + 'static) {
+    /// False if it is dropped.
+    fn queue(
+        &mut self,
+        stream: Stream,
+        size: usize,
+        write: impl FnOnce() + Send + 'static,
+    ) -> bool {
         let worker = &mut self.workers[stream as usize];
         let taken = worker.load() < limits::OUTPUT_BACKLOG && worker.submit(size + OVERHEAD, write);
         if !taken && !std::mem::replace(&mut self.has_dropped, true) {
@@ -85,5 +95,6 @@ impl Output {
                 limits::OUTPUT_BACKLOG >> 20
             ));
         }
+        taken
     }
 }

@@ -64,10 +64,10 @@ impl Attendance {
     /// As [`super::start`]. `wait` is as for [`Handle::finish`].
     pub fn start_hub(
         &self,
-        (setup, wait): (Setup, Option<Duration>),
+        (setup, layout, wait): (Setup, Layout, Option<Duration>),
         make_launcher: impl FnOnce(Reporter) -> Box<dyn Launcher + Send>,
     ) -> io::Result<Handle> {
-        let (root, layout) = (setup.engine.id, setup.engine.layout.clone());
+        let root = setup.engine.id;
         let (patience, own) = (setup.engine.settings.start_timeout, self.clone());
         let mut members = HashSet::new();
         let observe = move |event: &Event| {

@@ -10,6 +10,7 @@ use std::os::fd::OwnedFd;
 #[derive(Default)]
 pub struct Input {
     pipe: Option<pipe::Sender>,
+    inode: Option<u64>,
     unwritten: Bytes,
 }
 
@@ -19,8 +20,14 @@ impl Input {
         let (mut sender, receiver) = pipe::new()?;
         receiver.set_nonblocking(false)?;
         registry.register(&mut sender, token, Interest::WRITABLE)?;
+        self.inode = Some(rustix::fs::fstat(&sender)?.st_ino);
         self.pipe = Some(sender);
         Ok(receiver.into())
+    }
+
+    /// That of the pipe, once there has been one.
+    pub fn inode(&self) -> Option<u64> {
+        self.inode
     }
 
     /// An empty piece is the end.

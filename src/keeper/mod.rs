@@ -1,52 +1,64 @@
 //! The keeper, `brood keeper`: one on each node of a family that forks, running as the job's user.
 //!
-//! It is to forked ranks what slurmstepd is to the tasks of a step. It starts a node server and the
-//! ranks for its part of each world, reaps them, relays their output, and kills what they leave.
-//! It has one thread, which lets it fork, and it ends when its link to the launcher does.
+//! Its loop carries events and actions between the launcher, the processes and the [`Keeper`], which
+//! decides what they mean. It waits for nothing but a fork: files are another thread's. It ends when
+//! its link to the launcher has, and all its worlds.
 
+mod actions;
 mod environment;
 mod input;
-mod parts;
+mod pipes;
+mod processes;
 mod rank;
 mod servers;
-mod streams;
 
-use crate::model::Time;
+use crate::engine::keeper::{Event, Keeper, PipeId, Setup};
 use crate::model::gpu_variables::StepGpus;
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links};
-use crate::os::events::{Clock, watch};
+use crate::os::events::{Clock, Mailbox, watch};
 use crate::os::signal::{self, SignalFd};
+use crate::os::worker::Worker;
 use crate::os::{self, own, process, procfs};
-use crate::wire::keeper::{FromKeeper, Hello, INVITATION_VARIABLE, Invitation, ToKeeper};
+use crate::slurm::proctrack;
+use crate::wire::keeper::{FromKeeper, Hello, INVITATION_VARIABLE, Invitation};
 use crate::wire::link::{LinkEnd, LinkId, Message, VERSION};
+use crossbeam_channel::Receiver;
 use input::Input;
 use mio::{Events, Poll, Token};
-use parts::Parts;
+use pipes::Pipes;
+use processes::Processes;
 use rank::Surroundings;
 use servers::Servers;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use streams::Streams;
 
 const LAUNCHER: LinkId = LinkId(0);
 
 const SIGNALS: Token = Token(Links::FREE_TOKENS);
 const INPUT: Token = Token(Links::FREE_TOKENS + 1);
+const POSTED: Token = Token(Links::FREE_TOKENS + 2);
 /// Any node server's door has room again.
-const DOORS: Token = Token(Links::FREE_TOKENS + 2);
-/// Each output stream has one, from here up.
-const STREAMS: usize = Links::FREE_TOKENS + 3;
+const DOORS: Token = Token(Links::FREE_TOKENS + 3);
+/// Each pipe has one, from here up.
+const PIPES: usize = Links::FREE_TOKENS + 4;
 
-struct Keeper {
+/// Reads of pipes in one turn of the loop.
+const READS_PER_TURN: usize = 64;
+
+struct Driver {
+    keeper: Keeper,
     poll: Poll,
     net: Links,
     signals: SignalFd,
     surroundings: Surroundings,
     servers: Servers,
-    parts: Parts,
-    streams: Streams,
+    processes: Processes,
+    pipes: Pipes,
     input: Input,
+    files: Worker,
+    mailbox: Mailbox<Event>,
+    inbox: Receiver<Event>,
     /// Why the link to the launcher has ended, once it has.
     end: Option<LinkEnd>,
 }
@@ -56,7 +68,7 @@ pub fn run() -> Result<(), String> {
     let invitation = std::env::var(INVITATION_VARIABLE).ok();
     let invitation = invitation.and_then(|text| Invitation::from_text(&text));
     let invitation = invitation.ok_or("`brood keeper` is started by a launcher, not by hand")?;
-    let in_step = |name: &str| std::env::var(name).ok().filter(|_| invitation.in_step);
+    let in_step = |name: &str| std::env::var(name).ok().filter(|_| invitation.in_step());
     let host = in_step("SLURMD_NODENAME").unwrap_or_else(os::hostname);
     environment::keep_to_callers_cpus(&host);
     let hub = in_step("SLURM_LAUNCH_NODE_IPADDR").and_then(|text| text.parse::<IpAddr>().ok());
@@ -71,7 +83,7 @@ pub fn run() -> Result<(), String> {
     };
 
     let launcher = SocketAddr::new(hub, invitation.port);
-    let end = Keeper::new(&invitation, launcher, hello).and_then(|mut keeper| keeper.serve());
+    let end = Driver::new(&invitation, launcher, hello).and_then(|mut driver| driver.serve());
     kill_descendants();
     match end {
         Ok(LinkEnd::Closed(_)) => Ok(()),
@@ -80,7 +92,7 @@ pub fn run() -> Result<(), String> {
              its host, within SrunPortRange",
             invitation.port
         )),
-        Err(error) => Err(format!("the keeper on {host} has failed: {}", os::describe(&error))),
+        Err(error) => Err(explain(&error, &host)),
     }
 }
 
@@ -94,29 +106,35 @@ fn kill_descendants() {
     }
 }
 
-impl Keeper {
+impl Driver {
     fn new(invitation: &Invitation, launcher: SocketAddr, hello: Hello) -> io::Result<Self> {
-        // Slurm signals the ranks itself.
         signal::set_all_blocked(true);
         signal::reset_actions();
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        let surroundings = Surroundings::read(launcher.ip(), invitation.in_step)?;
+        let surroundings = Surroundings::read(launcher.ip(), invitation.in_step())?;
         own::allow_all_descriptors();
         own::prefer_short_turns();
 
         let poll = Poll::new()?;
-        let signals = SignalFd::new(&[libc::SIGCHLD])?;
+        let signals = SignalFd::new(&Vec::from_iter(1..=libc::SIGRTMAX()))?;
         watch(poll.registry(), &signals, SIGNALS)?;
+        let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
+        let host = hello.host.clone();
         let mut net = Links::new(poll.registry(), invitation.key, Role::Node)?;
         net.dial(LAUNCHER, launcher, &invitation.key);
         net.send(LAUNCHER, &Message::FromKeeper(FromKeeper::Hello(hello)));
         net.flush();
+        let slurm_signals_ranks = invitation.proctrack.is_some_and(proctrack::signals_descendants);
         Ok(Self {
+            keeper: Keeper::new(Setup { host, in_step: invitation.in_step(), slurm_signals_ranks }),
             servers: Servers::new(&surroundings),
-            parts: Parts::default(),
-            streams: Streams::new(poll.registry())?,
+            processes: Processes::default(),
+            pipes: Pipes::new(poll.registry())?,
             input: Input::default(),
+            files: Worker::new("brood files", usize::MAX),
             end: None,
+            mailbox,
+            inbox,
             poll,
             net,
             signals,
@@ -127,55 +145,64 @@ impl Keeper {
     fn serve(&mut self) -> io::Result<LinkEnd> {
         let (mut clock, mut events) = (Clock::default(), Events::with_capacity(1024));
         loop {
-            let deadlines = [
-                self.net.next_deadline(),
-                self.servers.next_deadline(),
-                self.parts.next_deadline(),
-                self.streams.next_deadline(),
-            ];
+            let deadlines = [self.net.next_deadline(), self.keeper.next_deadline()];
             let deadline = deadlines.into_iter().flatten().min();
             let now = clock.wait(&mut self.poll, &mut events, deadline)?;
             self.net.tick(now);
+            self.keeper.set_time(now);
             for event in &events {
                 match event.token() {
-                    SIGNALS => self.reap(now),
-                    INPUT => {}
-                    DOORS => self.parts.tell_servers(),
-                    Token(token @ STREAMS..) => self.streams.ready(token),
+                    SIGNALS => self.take_signals(),
+                    INPUT | POSTED => {}
+                    DOORS => self.processes.tell_servers(),
+                    Token(token @ PIPES..) => self.handle(Event::Readable(PipeId(token))),
                     _ => self.net.ready(event),
                 }
             }
-            self.take_news(now)?;
-            self.report(now);
-            if self.parts.is_empty()
-                && let Some(end) = self.end.take()
-            {
+            self.take_news()?;
+            while let Ok(event) = self.inbox.try_recv() {
+                self.handle(event);
+            }
+            self.move_streams();
+            self.keeper.expire();
+            self.act();
+            self.net.flush();
+            if let Some(end) = self.end.take_if(|_| self.keeper.has_finished()) {
                 self.servers.dismiss();
                 return Ok(end);
             }
-            self.servers.tick(now);
         }
     }
 
-    fn reap(&mut self, now: Time) {
-        while self.signals.take().is_some() {}
-        while let Some((pid, status)) = process::reap() {
-            self.servers.reaped(pid);
-            if let Some(world) = self.parts.reaped(pid, status, now) {
-                self.streams.finish(world);
-                self.servers.hurry(now);
+    fn handle(&mut self, event: Event) {
+        self.keeper.handle(event);
+        self.act();
+    }
+
+    /// Only slurmstepd's signals are meant for the ranks. Those of others, as by `pkill brood`, go
+    /// to the launcher too, which acts on them.
+    fn take_signals(&mut self) {
+        while let Some(signal) = self.signals.take() {
+            if self.surroundings.in_step && signal.is_from_parent() {
+                self.handle(Event::Signalled(signal.number));
             }
         }
+        while let Some((pid, status)) = process::reap() {
+            self.servers.reaped(pid);
+            let event = self.processes.reaped(pid, status);
+            self.handle(event);
+        }
     }
 
-    fn take_news(&mut self, now: Time) -> io::Result<()> {
+    fn take_news(&mut self) -> io::Result<()> {
         for news in self.net.take_news() {
             match news {
-                LinkEvent::Message(_, _, Message::ToKeeper(order)) => self.obey(order, now),
+                LinkEvent::Message(_, _, Message::ToKeeper(order)) => {
+                    self.handle(Event::Order(order));
+                }
                 LinkEvent::Closed(_, end) => {
                     self.end = Some(end);
-                    self.parts.kill_all(now);
-                    self.streams.abandon();
+                    self.handle(Event::LauncherLost);
                 }
                 LinkEvent::OtherVersion(_, theirs) => {
                     return Err(io::Error::other(format!(
@@ -189,41 +216,16 @@ impl Keeper {
         Ok(())
     }
 
-    fn obey(&mut self, order: ToKeeper, now: Time) {
-        match order {
-            ToKeeper::Start(part) => {
-                if let Err(error) = self.start(&part, now) {
-                    let (world, host) = (part.contact.world, part.layout.name(part.node));
-                    self.send(FromKeeper::Refused(world, explain(&error, &host)));
-                    self.parts.abort(world, now);
-                    self.streams.finish(world);
-                }
-            }
-            ToKeeper::Kill(world) => {
-                self.parts.kill(world, now);
-                self.streams.hurry(world);
-            }
-            ToKeeper::Written { length, closed } => self.streams.written(length, closed),
-            ToKeeper::Input(text) => self.input.give(text),
-        }
-    }
-
-    /// Ends a turn of the loop.
-    fn report(&mut self, now: Time) {
+    fn move_streams(&mut self) {
         if self.input.write() {
-            self.send(FromKeeper::InputTaken);
+            self.net.send(LAUNCHER, &Message::FromKeeper(FromKeeper::InputTaken));
         }
-        for (target, text) in self.streams.read(now) {
-            self.send(FromKeeper::Output(target, text));
+        for _ in 0..READS_PER_TURN {
+            let Some(pipe) = self.keeper.next_read() else { break };
+            if let Some(event) = self.pipes.read(pipe) {
+                self.handle(event);
+            }
         }
-        for (world, failed) in self.parts.take_ended(now, |world| self.streams.has_any(world)) {
-            self.send(FromKeeper::Ended(world, failed));
-        }
-        self.net.flush();
-    }
-
-    fn send(&mut self, news: FromKeeper) {
-        self.net.send(LAUNCHER, &Message::FromKeeper(news));
     }
 }
 
@@ -238,6 +240,6 @@ fn explain(error: &io::Error, host: &str) -> String {
             "the keeper on {host} may start no more processes: raise `ulimit -u` there, or let \
              some children end first"
         ),
-        _ => format!("the keeper on {host} has failed: {}", os::describe(error)),
+        _ => format!("the keeper on {host} has failed: {}", os::describe_shortage(error)),
     }
 }

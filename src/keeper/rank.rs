@@ -2,12 +2,13 @@
 //! in a step, so it gets its program and its cores from the node server in the same way.
 #![allow(unsafe_code)]
 
-use super::{DOORS, INPUT, Keeper, environment};
-use crate::model::output::Stream;
-use crate::model::{Proc, Time, Variables, join_pair, split_pair};
+use super::{DOORS, Driver, INPUT, environment, explain};
+use crate::engine::keeper::{Forked, Pipe};
+use crate::model::output::{Destination, Stream};
+use crate::model::{Proc, Variables, join_pair, shown, split_pair};
 use crate::node::task::{self, Connection};
 use crate::node::trampoline;
-use crate::os::{self, own, path, signal, start};
+use crate::os::{self, fd, own, path, signal, start};
 use crate::wire::keeper::{INVITATION_VARIABLE, Part};
 use crate::wire::link::VERSION;
 use crate::wire::local::TaskCall;
@@ -16,7 +17,7 @@ use mio::Interest;
 use mio::unix::SourceFd;
 use rustix::process::{self, Pid, Signal};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
@@ -60,34 +61,42 @@ struct Rank<'a> {
     /// Absent for the first, which leads it.
     group: Option<Pid>,
     door: BorrowedFd<'a>,
-    /// Its standard input, output and error.
-    streams: [OwnedFd; 3],
+    /// Its standard input, and its output and error unless it is to write those to their files itself.
+    stdin: OwnedFd,
+    output: [(Destination, Option<OwnedFd>); 2],
 }
 
-impl Keeper {
-    pub(super) fn start(&mut self, part: &Part, now: Time) -> io::Result<()> {
+impl Driver {
+    pub(super) fn fork(&mut self, part: &Part) -> Forked {
+        let mut forked = Forked::default();
+        let outcome = self.fork_all(part, &mut forked);
+        let refusal = outcome.err().map(|error| explain(&error, &part.layout.name(part.node)));
+        Forked { refusal, ..forked }
+    }
+
+    fn fork_all(&mut self, part: &Part, forked: &mut Forked) -> io::Result<()> {
         let world = part.contact.world;
         let mut variables = environment::of_part(part, &self.surroundings);
         let entries = variables.iter().map(|(name, value)| join_pair(name, value)).collect();
-        let server = self.servers.take(entries, part.has_parent, now)?;
+        let server = self.servers.take(entries)?;
         let door = server.door.try_clone();
         let source = &mut SourceFd(&server.door.as_raw_fd());
         let watched = self.poll.registry().register(source, DOORS, Interest::WRITABLE);
-        self.parts.add(world, server);
+        self.processes.add_server(world, server);
+        forked.has_server = true;
         let (door, mut group) = (watched.and(door)?, None);
 
         let ranks: Vec<_> = part.layout.ranks_on(part.node).collect();
         for (index, &rank) in (0..).zip(&ranks) {
+            let proc = Proc { world, rank };
             let stdin = match rank == 0 && !part.has_parent {
                 true => self.input.open(self.poll.registry(), INPUT)?,
                 false => File::open("/dev/null")?.into(),
             };
-            let lookup = |name: &str| variables.get(name.as_bytes()).cloned();
-            let mut output =
-                |stream| self.streams.open(part, Proc { world, rank }, stream, &lookup);
-            let streams = [stdin, output(Stream::Stdout)?, output(Stream::Stderr)?];
-            let mut kept = streams.each_ref().map(AsRawFd::as_raw_fd).to_vec();
-            kept.push(door.as_raw_fd());
+            let mut open = |stream| self.open_output(part, (proc, stream), &variables, forked);
+            let output = [open(Stream::Stdout)?, open(Stream::Stderr)?];
+            let pipes = output.iter().filter_map(|(_, pipe)| pipe.as_ref());
+            let kept: Vec<_> = pipes.chain([&stdin, &door]).map(AsRawFd::as_raw_fd).collect();
             let child = Rank {
                 part,
                 surroundings: &self.surroundings,
@@ -96,24 +105,55 @@ impl Keeper {
                 local: (index, ranks.len() as u32),
                 group,
                 door: door.as_fd(),
-                streams,
+                stdin,
+                output,
             };
-            // SAFETY: a keeper has one thread, and a rank uses no descriptor of its but those kept.
+            // SAFETY: a rank uses no descriptor of the keeper's but those kept. The only other thread
+            // writes and removes files, and holds no lock that a rank takes.
             let pid = unsafe { start::fork(&kept, || child.run(&mut variables)) }?;
             // Both sides do this, as either may come first.
             let _ = process::setpgid(Pid::from_raw(pid), group);
             group = group.or(Pid::from_raw(pid));
-            self.parts.add_rank(world, rank, pid);
+            self.processes.add_rank(proc, pid);
+            forked.ranks.push(rank);
         }
         Ok(())
     }
+
+    /// Where a stream goes, with the rank's end of a pipe if it must pass through the keeper.
+    fn open_output(
+        &mut self,
+        part: &Part,
+        (proc, stream): (Proc, Stream),
+        variables: &Variables,
+        forked: &mut Forked,
+    ) -> io::Result<(Destination, Option<OwnedFd>)> {
+        let lookup = |name: &str| variables.get(name.as_bytes()).cloned();
+        let to = part.output.destination(stream, proc, &lookup);
+        let label = part.output.prefix(proc, part.layout.size());
+        if label.is_empty() && matches!(to, Destination::File(_)) {
+            return Ok((to, None));
+        }
+        let (id, writer) = self.pipes.open(proc.world)?;
+        forked.pipes.push(Pipe { id, to: to.clone(), label, buffering: part.output.buffering });
+        Ok((to, Some(writer)))
+    }
+}
+
+/// The rank opens its own files, as that may take long.
+fn open_file(to: &Destination) -> io::Result<Option<OwnedFd>> {
+    let Destination::File(name) = to else { return Ok(None) };
+    let file = os::append_to(path(name)).map_err(|error| {
+        io::Error::other(format!("cannot open {}: {}", shown(name), os::describe(&error)))
+    })?;
+    Ok(Some(file.into()))
 }
 
 impl Rank<'_> {
     /// Returns only if the program cannot be run. The hub says why.
     fn run(&self, variables: &mut Variables) -> u8 {
         let (contact, hub) = (self.part.contact, self.surroundings.hub);
-        let connection = self.leave_keeper().map_err(|error| os::describe(&error));
+        let connection = self.leave_keeper().map_err(|error| os::describe_shortage(&error));
         match connection.and_then(|()| self.connect()) {
             Ok(connection) => _ = self.exec(&connection, std::mem::take(variables)),
             Err(reason) => _ = task::tell_hub(contact, hub, &reason, ""),
@@ -127,10 +167,13 @@ impl Rank<'_> {
         if process::getppid() != Some(self.keeper) {
             own::exit_now(NOT_STARTED);
         }
-        let [stdin, stdout, stderr] = &self.streams;
-        rustix::stdio::dup2_stdin(stdin)?;
-        rustix::stdio::dup2_stdout(stdout)?;
-        rustix::stdio::dup2_stderr(stderr)?;
+        rustix::stdio::dup2_stdin(&self.stdin)?;
+        for (number, (to, pipe)) in (1..).zip(&self.output) {
+            let file = open_file(to)?;
+            if let Some(source) = pipe.as_ref().or(file.as_ref()) {
+                fd::redirect(number, source)?;
+            }
+        }
         signal::set_all_blocked(false);
         Ok(())
     }
@@ -176,6 +219,6 @@ impl Rank<'_> {
         }
         let (program, mut socket) = trampoline::ask(connection.socket.as_fd(), None)?;
         own::limit_descriptors(self.surroundings.descriptor_limit);
-        socket.write_all(trampoline::exec(&program, variables, contact.pmi).as_bytes())
+        trampoline::exec(&program, variables, contact.pmi, &mut socket)
     }
 }

@@ -11,7 +11,7 @@ pub mod script;
 pub mod step;
 
 use crate::engine::launch::{Command, Launch, Report, SpawnId, Stop};
-use crate::model::{Key, Pmi, Proc, SpawnRequest, WorldId};
+use crate::model::{Grace, Key, Pmi, Proc, SpawnRequest, WorldId};
 use crate::net::rendezvous::Cluster;
 use crate::os::worker::Worker;
 use crate::os::{self, signal};
@@ -36,6 +36,7 @@ pub struct Family {
     pub wrapper: Vec<String>,
     pub pmi: Pmi,
     pub trace: bool,
+    pub grace: Grace,
 }
 
 /// More for an `srun` that a launcher runs.
@@ -66,8 +67,9 @@ pub trait Launcher {
 
     fn stop(&mut self, spawn: SpawnId, how: Stop);
 
-    /// Continues that process, if a signal has stopped it.
-    fn wake(&mut self, spawn: SpawnId);
+    /// Its world is ending, and nothing must hold that up: neither a signal that has stopped the
+    /// process, nor output that nobody reads.
+    fn hasten(&mut self, spawn: SpawnId);
 
     /// Has a world killed without the help of its nodes or its process.
     fn cancel(&mut self, world: WorldId);
@@ -91,7 +93,7 @@ pub trait Launcher {
             Command::Prepare { spawn, parent, request } => self.prepare(spawn, parent, *request),
             Command::Start { spawn, launch } => self.start(spawn, *launch),
             Command::Stop { spawn, how } => self.stop(spawn, how),
-            Command::Wake { spawn } => self.wake(spawn),
+            Command::Hasten { spawn } => self.hasten(spawn),
             Command::Cancel(world) => self.cancel(world),
             Command::CheckJob => self.check_job(),
             Command::FindHubs { known } => self.find_hubs(known),
@@ -111,9 +113,10 @@ fn delegate(
         let outcome = os::guard(None, || Some(work()));
         report(outcome.unwrap_or_else(|| failed("internal error".into())));
     };
-    let refused = |error: &std::io::Error| {
-        let why = os::describe(error);
-        reporter(failed(format!("cannot start a thread: {why}; see `ulimit -u`")));
-    };
+    let refused = |error: &std::io::Error| reporter(failed(no_thread(error)));
     signal::spawn_thread("brood worker", run).inspect_err(refused).ok()
+}
+
+fn no_thread(error: &std::io::Error) -> String {
+    format!("cannot start a thread: {}; see `ulimit -u`", os::describe(error))
 }

@@ -7,13 +7,17 @@ use crate::model::{
 };
 use crate::os;
 use bytes::Bytes;
+use std::collections::HashMap;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
 use std::slice;
 
 /// Checks a request, and says what each of its commands asks for.
 pub fn demands(request: &SpawnRequest, expand: Expand) -> Result<Vec<Demand>, String> {
     request.check()?;
-    let demand = |command| Demand::new(command, hosts(command, &request.directory, expand)?);
+    let mut files = HashMap::new();
+    let demand =
+        |command| Demand::new(command, hosts(command, (&request.directory, &mut files), expand)?);
     request.commands.iter().map(demand).collect()
 }
 
@@ -43,7 +47,12 @@ pub fn wrap(request: &mut SpawnRequest, words: &[String]) {
 }
 
 /// Of `host`, `hosts` and `hostfile`, the first that is given counts.
-fn hosts(command: &Command, directory: &[u8], expand: Expand) -> Result<Vec<HostSlots>, String> {
+/// `files` has those that have been read, since a pipe can be read only once.
+fn hosts(
+    command: &Command,
+    (directory, files): (&[u8], &mut HashMap<PathBuf, Vec<u8>>),
+    expand: Expand,
+) -> Result<Vec<HostSlots>, String> {
     if let Some((key, list)) =
         ["host", "hosts"].into_iter().find_map(|key| Some((key, command.info(key)?)))
     {
@@ -52,14 +61,13 @@ fn hosts(command: &Command, directory: &[u8], expand: Expand) -> Result<Vec<Host
     }
     let Some(name) = command.info("hostfile") else { return Ok(Vec::new()) };
     let path = os::path(directory).join(os::path(name));
-    let text = os::read_text_file(&path).map_err(|error| {
-        format!(
-            "cannot read hostfile {} on {}: {}",
-            shown(name),
-            os::hostname(),
-            os::describe(&error)
-        )
-    })?;
-    parse_hosts(&text, expand)
+    if !files.contains_key(&path) {
+        let text = os::read_users_file(&path).map_err(|error| {
+            let (name, host, why) = (shown(name), os::hostname(), os::describe(&error));
+            format!("cannot read hostfile {name} on {host}: {why}")
+        })?;
+        files.insert(path.clone(), text);
+    }
+    parse_hosts(&files[&path], expand)
         .map_err(|why| format!("hostfile {} is not valid: {why}", shown(name)))
 }

@@ -44,6 +44,21 @@ pub const OUTPUT_LINE: usize = 1 << 20;
 /// Output that a keeper has sent and the launcher has yet to write. Beyond it, ranks wait.
 pub const OUTPUT_WINDOW: usize = 256 << 10;
 
+/// How long a process that a forked rank has left behind may hold the rank's output.
+pub const OUTPUT_HOLDERS_TIME: Duration = Duration::from_secs(10);
+
+/// And how long if it is a filter that is at work, such as a `sort` of gigabytes.
+pub const OUTPUT_FILTER_TIME: Duration = Duration::from_secs(600);
+
+/// When Slurm ends a job, a node may lose the launcher this long before it gets its own SIGTERM.
+pub const WARNING_TIME: Duration = Duration::from_secs(1);
+
+/// How long ranks that Slurm has sent SIGTERM run on without a launcher. If the job is ending,
+/// Slurm kills them before that.
+pub fn orphan_time(slurm_kill_wait: Duration) -> Duration {
+    slurm_kill_wait + Duration::from_secs(5)
+}
+
 /// How many different complaints are remembered, so as not to be repeated.
 pub const REMEMBERED_COMPLAINTS: usize = 256;
 

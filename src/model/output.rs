@@ -42,11 +42,10 @@ pub enum Stream {
 
 /// Where one stream of one rank goes.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Sink {
+pub enum Destination {
     Launcher(Target),
     /// A file on the rank's own node.
     File(Bytes),
-    Nowhere,
 }
 
 /// A place on the launcher's host.
@@ -72,15 +71,15 @@ impl OutputRules {
     }
 
     /// Reads the options as Slurm does.
-    pub fn sink(&self, stream: Stream, proc: Proc, variable: Lookup) -> Sink {
+    pub fn destination(&self, stream: Stream, proc: Proc, variable: Lookup) -> Destination {
         let own = self.stderr.as_ref().filter(|_| stream == Stream::Stderr);
-        let standard = Sink::Launcher(Target::Standard(stream));
+        let standard = Destination::Launcher(Target::Standard(stream));
         let Some(pattern) = own.or(self.stdout.as_ref()) else { return standard };
         let only_rank = str::from_utf8(pattern).ok().and_then(|text| text.parse::<u32>().ok());
         if pattern.eq_ignore_ascii_case(b"all") || only_rank == Some(proc.rank) {
             standard
         } else if pattern.eq_ignore_ascii_case(b"none") || only_rank.is_some() {
-            Sink::Nowhere
+            Destination::File("/dev/null".into())
         } else {
             fill_in(pattern, proc, variable)
         }
@@ -88,11 +87,11 @@ impl OutputRules {
 }
 
 /// A name that differs between ranks or nodes is that of a file on the node.
-fn fill_in(pattern: &[u8], Proc { world, rank }: Proc, variable: Lookup) -> Sink {
+fn fill_in(pattern: &[u8], Proc { world, rank }: Proc, variable: Lookup) -> Destination {
     // A backslash anywhere turns Slurm's patterns off.
     if pattern.contains(&b'\\') {
         let name = pattern.iter().copied().filter(|&byte| byte != b'\\');
-        return Sink::Launcher(Target::File(name.collect()));
+        return Destination::Launcher(Target::File(name.collect()));
     }
     let (mut name, mut rest, mut on_node) = (Vec::new(), pattern, false);
     while let Some(at) = rest.iter().position(|&byte| byte == b'%') {
@@ -124,7 +123,11 @@ fn fill_in(pattern: &[u8], Proc { world, rank }: Proc, variable: Lookup) -> Sink
         rest = &rest[end..];
     }
     name.extend(rest);
-    if on_node { Sink::File(name.into()) } else { Sink::Launcher(Target::File(name.into())) }
+    if on_node {
+        Destination::File(name.into())
+    } else {
+        Destination::Launcher(Target::File(name.into()))
+    }
 }
 
 /// Cuts one stream into whole lines, and labels them.

@@ -24,6 +24,49 @@ pub struct Settings {
     /// Absent for the default, which differs between `srun` and `brood run`.
     pub pmi: Option<Pmi>,
     pub on_failure: OnFailure,
+    pub grace: Grace,
+}
+
+/// How long ranks have to save their work, between SIGTERM and SIGKILL.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grace {
+    /// When only `brood run` was signalled.
+    pub own: Duration,
+    /// When Slurm ends the job: the `KillWait` of slurm.conf.
+    pub of_slurm: Duration,
+}
+
+impl Grace {
+    /// Slurm's.
+    pub const DEFAULT: Duration = Duration::from_secs(30);
+}
+
+/// How Slurm knows the processes of a step: the `ProctrackType` of slurm.conf.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Proctrack {
+    Cgroup,
+    /// By their process group.
+    Group,
+    /// As the descendants of slurmstepd, which is how `linuxproc` does it.
+    Descendants,
+}
+
+impl Proctrack {
+    pub fn parse(name: &str) -> Self {
+        match name.rsplit('/').next() {
+            Some("cgroup") => Self::Cgroup,
+            Some("pgid") => Self::Group,
+            _ => Self::Descendants,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cgroup => "cgroup",
+            Self::Group => "pgid",
+            Self::Descendants => "linuxproc",
+        }
+    }
 }
 
 /// Who else ends when a rank dies.
@@ -95,6 +138,7 @@ impl Default for Settings {
             launcher: LauncherKind::Step,
             pmi: None,
             on_failure: OnFailure::Family,
+            grace: Grace { own: Grace::DEFAULT, of_slurm: Grace::DEFAULT },
         }
     }
 }
@@ -103,7 +147,7 @@ impl Default for Settings {
 type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
 
 /// Each setting's key, variable and parser.
-const TABLE: [(&str, &str, Setter); 14] = [
+const TABLE: [(&str, &str, Setter); 15] = [
     ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
     ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| {
         let size = text.parse().ok().filter(|size| (1..=i32::MAX as u32).contains(size));
@@ -125,6 +169,7 @@ const TABLE: [(&str, &str, Setter); 14] = [
     ("SuspendGrace", "BROOD_SUSPEND_GRACE", |s, text| {
         seconds(text).map(|time| s.suspend_grace = time)
     }),
+    ("KillWait", "BROOD_KILL_WAIT", |s, text| seconds(text).map(|time| s.grace.own = time)),
     ("PmixLibrary", "BROOD_PMIX_LIBRARY", |s, text| {
         let path = (!text.is_empty()).then(|| text.to_owned());
         path.map(|path| s.pmix_library = Some(path)).ok_or("the path of libpmix.so")

@@ -38,6 +38,8 @@ pub enum Caller {
         pid: i32,
         exit: Exit,
     },
+    /// Slurm has sent the step SIGTERM.
+    Warned,
     /// slurmstepd has ended.
     Nobody,
 }
@@ -81,6 +83,7 @@ impl Door {
                     self.spare = Some(pid);
                     continue;
                 }
+                Ok(Call::Warned) => return Ok(Some(Caller::Warned)),
                 Ok(Call::Reaped { pid, .. }) if self.spare == Some(pid) => continue,
                 Ok(Call::Reaped { pid, wait_status }) => {
                     self.waits.extend(fds);

@@ -10,6 +10,7 @@ use crate::model::{Program, SpawnRequest};
 use crate::os::events::watch;
 use crate::os::procfs;
 use crate::wire::frame;
+use crate::wire::link::{LinkId, Message, Up};
 use bytes::{Buf, Bytes};
 use mio::Interest;
 use mio::unix::SourceFd;
@@ -34,8 +35,8 @@ impl Trampoline {
         Self { socket, report: report.map(File::from), unsent: None, complaint: Vec::new() }
     }
 
-    /// Sends and reads what it can, and gives the outcome once there is one.
-    fn advance(&mut self) -> Option<Result<(), String>> {
+    /// Sends and reads what it can, and gives the outcome once there is one, after any remark.
+    fn advance(&mut self) -> Option<(String, Result<(), String>)> {
         let unsent = self.unsent.as_mut()?;
         while !unsent.is_empty() {
             match rustix::net::send(&self.socket, unsent, SendFlags::NOSIGNAL) {
@@ -54,8 +55,10 @@ impl Trampoline {
                 !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
             }
         };
-        let complaint = String::from_utf8_lossy(&self.complaint).into_owned();
-        finished.then_some(if complaint.is_empty() { Ok(()) } else { Err(complaint) })
+        let said = String::from_utf8_lossy(&self.complaint);
+        let (remark, complaint) = said.split_once('\0').unwrap_or(("", &said));
+        let outcome = if complaint.is_empty() { Ok(()) } else { Err(complaint.into()) };
+        finished.then(|| (remark.into(), outcome))
     }
 }
 
@@ -101,8 +104,12 @@ impl Server {
 
     pub(super) fn read_launch(&mut self, slot: usize) {
         let rank = &mut self.ranks[slot];
-        if let Some(outcome) = rank.trampoline.as_mut().and_then(Trampoline::advance) {
+        if let Some((line, outcome)) = rank.trampoline.as_mut().and_then(Trampoline::advance) {
             rank.trampoline = None;
+            if !line.is_empty() {
+                let remark = Up::Warn { topic: "trampoline".into(), line };
+                self.net.send(LinkId::HUB, &Message::Up(remark));
+            }
             self.node.handle(Event::Execed(rank.rank, outcome));
         }
     }

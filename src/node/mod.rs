@@ -17,6 +17,7 @@ mod program;
 mod rank;
 mod stacks;
 pub mod start;
+pub mod strays;
 pub mod sweep;
 pub mod task;
 pub mod trampoline;
@@ -148,7 +149,7 @@ fn explain(error: &io::Error) -> String {
                 hard limit (`ulimit -Hn`)"
             .into();
     }
-    os::describe(error)
+    os::describe_shortage(error)
 }
 
 impl Server {
@@ -257,10 +258,11 @@ impl Server {
             DOOR => self.answer_door(door)?,
             SIGNALS => {
                 while let Some(signal) = self.signals.take() {
-                    self.handle(match signal {
-                        libc::SIGTERM => Event::Warned,
-                        _ => Event::Frozen(signal == libc::SIGTSTP),
-                    });
+                    match signal.number {
+                        libc::SIGTERM if signal.is_from_parent() => self.handle(Event::Warned),
+                        libc::SIGTERM => {}
+                        number => self.handle(Event::Frozen(number == libc::SIGTSTP)),
+                    }
                 }
             }
             POSTED => {}
@@ -286,6 +288,7 @@ impl Server {
         match caller {
             door::Caller::Task(task) => self.add_task(task)?,
             door::Caller::Reaped { pid, exit } => self.task_reaped(pid, exit),
+            door::Caller::Warned => self.handle(Event::Warned),
             door::Caller::Nobody => {
                 // Without the SPANK hooks, slurmstepd does not wait for the server.
                 if !self.orderly {

@@ -70,7 +70,7 @@ pub fn connect(door: BorrowedFd, call: TaskCall, server: &Path) -> Result<Connec
             }
             _ => format!(
                 "the node server {path} on {host} does not answer: {}",
-                os::describe(&error)
+                os::describe_shortage(&error)
             ),
         })
     })

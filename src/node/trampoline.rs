@@ -35,7 +35,7 @@ pub fn run() -> io::Result<()> {
         Err(_) => return Ok(()),
     };
     let variables = own::environment().iter().filter_map(split_pair).collect();
-    socket.write_all(exec(&program, variables, Pmi::Port).as_bytes())
+    exec(&program, variables, Pmi::Port, &mut socket)
 }
 
 /// Gets this task's program, and binds to its CPUs. `report` is the pipe of a shell that will
@@ -52,8 +52,24 @@ pub fn ask(pmi: BorrowedFd, report: Option<OwnedFd>) -> io::Result<(Program, Uni
     Ok((program, socket))
 }
 
-/// Returns why it could not. `pmi` chooses, if `variables` offer both the descriptor and the port.
-pub fn exec(program: &Program, mut variables: Variables, pmi: Pmi) -> String {
+/// Returns once it has told the server why it could not. `pmi` chooses, if `variables` offer both
+/// the descriptor and the port.
+pub fn exec(
+    program: &Program,
+    variables: Variables,
+    pmi: Pmi,
+    server: &mut UnixStream,
+) -> io::Result<()> {
+    let reason = try_exec(program, variables, pmi, server);
+    server.write_all(reason.as_bytes())
+}
+
+fn try_exec(
+    program: &Program,
+    mut variables: Variables,
+    pmi: Pmi,
+    server: &mut UnixStream,
+) -> String {
     let host = os::hostname();
     let base = path(&program.base);
     match &program.wdir {
@@ -66,8 +82,18 @@ pub fn exec(program: &Program, mut variables: Variables, pmi: Pmi) -> String {
                 );
             }
         }
-        // Where the parent's directory is missing, Slurm's choice stands.
-        None => _ = std::env::set_current_dir(base),
+        // As under `srun`, a program still runs where its caller's directory is missing.
+        None => {
+            if let Err(error) = std::env::set_current_dir(base) {
+                let (base, why) = (shown(&program.base), os::describe(&error));
+                let here = std::env::current_dir().unwrap_or_default();
+                let here = here.display();
+                let _ = write!(
+                    server,
+                    "cannot enter {base} on {host} ({why}), so ranks there run in {here}\0"
+                );
+            }
+        }
     }
     if let Ok(here) = std::env::current_dir() {
         variables.insert("PWD".into(), here.into_os_string().into_vec().into());

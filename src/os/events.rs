@@ -44,8 +44,14 @@ impl<T> Mailbox<T> {
     }
 
     pub fn post(&self, item: T) {
-        let _ = self.0.send(item);
+        self.deliver(item);
+    }
+
+    /// Posts, and says whether the loop is still there.
+    pub fn deliver(&self, item: T) -> bool {
+        let is_there = self.0.send(item).is_ok();
         let _ = self.1.wake();
+        is_there
     }
 }
 

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 /// Room for the descriptors and credentials of any one message.
@@ -93,7 +93,6 @@ pub fn duplicate(fd: RawFd) -> io::Result<OwnedFd> {
 
 /// Makes a descriptor that something else in the process owns refer to `source`.
 pub fn redirect(fd: RawFd, source: impl AsFd) -> io::Result<()> {
-    use std::os::fd::AsRawFd;
     // SAFETY: the number stays open throughout, so its owner never sees it closed.
     match unsafe { libc::dup2(source.as_fd().as_raw_fd(), fd) } {
         ..0 => Err(io::Error::last_os_error()),
@@ -128,6 +127,32 @@ pub fn wait(fd: impl AsFd, events: PollFlags, timeout: Option<Duration>) -> io::
 /// Waits until there is something to read, or the end. False once the time is over.
 pub fn readable(fd: impl AsFd, timeout: Option<Duration>) -> io::Result<bool> {
     wait(fd, PollFlags::IN, timeout)
+}
+
+/// Opens /dev/null for each standard stream that is closed. `srun` would otherwise give the number
+/// to a socket of its own, and the ranks' output would go there.
+pub fn fill_standard() {
+    let open =
+        || rustix::fs::open("/dev/null", rustix::fs::OFlags::RDWR, rustix::fs::Mode::empty());
+    // The kernel gives the lowest number that is free.
+    while let Some(null) = open().ok().filter(|null| null.as_raw_fd() <= 2) {
+        std::mem::forget(null);
+    }
+}
+
+/// Whether a pipe has no writer left.
+pub fn has_hung_up(fd: impl AsFd) -> bool {
+    wait(fd, PollFlags::empty(), Some(Duration::ZERO)).unwrap_or(false)
+}
+
+/// Closes a descriptor and says how that went, which dropping it does not.
+pub fn close(fd: OwnedFd) -> io::Result<()> {
+    // SAFETY: the descriptor is ours, and is not used again.
+    if unsafe { libc::close(fd.into_raw_fd()) } == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// Writes everything, even to a descriptor that someone has made non-blocking.

@@ -7,6 +7,7 @@ pub mod claim;
 pub mod cpus;
 pub mod events;
 pub mod fd;
+pub mod output;
 pub mod own;
 pub mod peer;
 pub mod process;
@@ -19,12 +20,13 @@ pub mod worker;
 
 use crate::model::{Key, limits};
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// Runs `body` so that no panic leaves it. Every function that C calls goes through here.
 pub fn guard<T>(fallback: T, body: impl FnOnce() -> T) -> T {
@@ -72,7 +74,14 @@ pub fn user_id(name: &str) -> Option<u32> {
 /// Reads a file of at most `most` bytes, a whole number of MiB. A FIFO without a writer does not
 /// block.
 pub fn read_file(path: &Path, most: u64) -> io::Result<Vec<u8>> {
-    let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    read_at_most(open_at_once(path)?, most)
+}
+
+fn open_at_once(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+fn read_at_most(file: File, most: u64) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     if file.take(most + 1).read_to_end(&mut text)? as u64 > most {
         let why = format!("it is over the limit of {} MiB", most >> 20);
@@ -81,18 +90,47 @@ pub fn read_file(path: &Path, most: u64) -> io::Result<Vec<u8>> {
     Ok(text)
 }
 
-/// Reads a host file or a settings file.
+/// Reads a file of the site's.
 pub fn read_text_file(path: &Path) -> io::Result<Vec<u8>> {
     read_file(path, limits::TEXT_FILE)
 }
 
-pub fn append_to(path: &Path) -> io::Result<std::fs::File> {
-    std::fs::File::options().append(true).create(true).open(path)
+/// Reads a file that a user has named, which may be a pipe, as `<(command)` gives.
+pub fn read_users_file(path: &Path) -> io::Result<Vec<u8>> {
+    /// How long a named pipe may be without a writer.
+    const WRITER_TIME: Duration = Duration::from_secs(2);
+
+    let file = open_at_once(path)?;
+    fd::readable(&file, Some(WRITER_TIME))?;
+    rustix::io::ioctl_fionbio(&file, false)?;
+    read_at_most(file, limits::TEXT_FILE)
+}
+
+pub fn append_to(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).open(path)
 }
 
 /// Writes `brood: TEXT` as one line in one write, so that it is not mixed with others' output.
 pub fn say(text: &str) {
     let _ = fd::write_all(io::stderr(), format!("brood: {text}\n").as_bytes());
+}
+
+/// As [`say`], unless standard error stays full for `time`.
+pub fn say_within(text: &str, time: Duration) {
+    if fd::wait(io::stderr(), rustix::event::PollFlags::OUT, Some(time)).unwrap_or(false) {
+        say(text);
+    }
+}
+
+/// As [`describe`], with the limit to look at if the error says that one has been reached.
+pub fn describe_shortage(error: &io::Error) -> String {
+    let limit = match error.raw_os_error() {
+        Some(libc::EMFILE) => "-Hn",
+        Some(libc::EAGAIN) => "-u` or `ulimit -v",
+        Some(libc::ENOMEM) => "-v",
+        _ => return describe(error),
+    };
+    format!("{}; raise `ulimit {limit}`", describe(error))
 }
 
 /// An error without Rust's `(os error 2)`.

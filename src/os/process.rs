@@ -101,15 +101,11 @@ pub fn reap() -> Option<(i32, i32)> {
     Some((pid.as_raw_nonzero().get(), status.as_raw()))
 }
 
-/// Kills a process group, unless none of this process's children is in it: its number may then be
-/// another's by now.
-pub fn kill_own_group(group: i32) {
+/// Whether any child of this process, ended or not, is in a process group.
+pub fn has_child_in_group(group: i32) -> bool {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    if let Some(group) = Pid::from_raw(group)
-        && rustix::process::waitid(WaitId::Pgid(Some(group)), options).is_ok()
-    {
-        let _ = rustix::process::kill_process_group(group, rustix::process::Signal::KILL);
-    }
+    let has_child = |group| rustix::process::waitid(WaitId::Pgid(Some(group)), options).is_ok();
+    Pid::from_raw(group).is_some_and(has_child)
 }
 
 /// Whether this process has any child, ended or not.

@@ -16,6 +16,8 @@ pub struct Stat {
     pub parent: i32,
     pub group: i32,
     flags: u32,
+    /// The CPU time that it has used.
+    pub ticks: u64,
     threads: u32,
     /// In clock ticks since the boot.
     pub started: u64,
@@ -58,6 +60,7 @@ pub fn stat(pid: i32) -> Option<Stat> {
         parent: field(4)?.parse().ok()?,
         group: field(5)?.parse().ok()?,
         flags: field(9)?.parse().ok()?,
+        ticks: field(14)?.parse::<u64>().ok()? + field(15)?.parse::<u64>().ok()?,
         threads: field(20)?.parse().ok()?,
         started: field(22)?.parse().ok()?,
         caught: field(34)?.parse().ok()?,
@@ -69,6 +72,14 @@ pub fn stat(pid: i32) -> Option<Stat> {
 fn numbered(directory: &str) -> io::Result<impl Iterator<Item = i32>> {
     let entries = std::fs::read_dir(directory)?.flatten();
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}
+
+/// The processes of this one's user.
+pub fn own_users() -> impl Iterator<Item = i32> {
+    let is_own = |pid: &i32| {
+        std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|entry| entry.uid() == super::uid())
+    };
+    numbered("/proc").into_iter().flatten().filter(is_own)
 }
 
 /// This process's descriptors, and one that is closed again.
@@ -136,6 +147,14 @@ pub fn has_socket(pid: i32, inode: u64) -> bool {
     let name = PathBuf::from(format!("socket:[{inode}]"));
     let mut open = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     open.any(|entry| std::fs::read_link(entry.path()).is_ok_and(|target| target == name))
+}
+
+/// The inode of a process's standard input, if that is a pipe which has no writer left.
+pub fn ended_input(pid: i32) -> Option<u64> {
+    let path = PathBuf::from(format!("/proc/{pid}/fd/0"));
+    let target = std::fs::read_link(&path).ok()?;
+    let inode = target.to_str()?.strip_prefix("pipe:[")?.strip_suffix(']')?.parse().ok()?;
+    super::fd::has_hung_up(super::open_at_once(&path).ok()?).then_some(inode)
 }
 
 pub fn has_other_root(pid: i32) -> bool {

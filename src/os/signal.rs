@@ -34,16 +34,34 @@ pub fn set_all_blocked(blocked: bool) -> libc::sigset_t {
 
 /// Gives every signal its default action, whatever this process was started with.
 pub fn reset_actions() {
-    for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action runs no code of ours, and a number that has none is refused.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
-    }
+    (1..=libc::SIGRTMAX()).for_each(reset_action);
 }
 
-/// Has SIGALRM sent to this process after some seconds.
-pub fn alarm(seconds: u32) {
-    // SAFETY: it takes any number, and has no memory effects.
-    unsafe { libc::alarm(seconds) };
+/// Gives a signal its default action.
+pub fn reset_action(signal: i32) {
+    // SAFETY: the default action runs no code of ours, and a number that has none is refused.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+}
+
+/// Blocks these signals in this thread.
+pub fn block(signals: &[i32]) {
+    change_mask(libc::SIG_BLOCK, &set_of(signals));
+}
+
+/// Stops this process with SIGTSTP or SIGSTOP, and returns when it is continued. It must have
+/// SIGCONT blocked: if one has come since it was asked to stop, it stays as it is.
+pub fn stop_self(signal: i32) {
+    let mut pending = set_of(&[]);
+    // SAFETY: the set is initialised, and raising a signal has no memory effects.
+    unsafe {
+        libc::sigpending(&raw mut pending);
+        if libc::sigismember(&raw const pending, libc::SIGCONT) == 1 {
+            return;
+        }
+        libc::raise(signal);
+    }
+    let mask = change_mask(libc::SIG_UNBLOCK, &set_of(&[signal]));
+    change_mask(libc::SIG_SETMASK, &mask);
 }
 
 /// Whether a signal is ignored, as SIGHUP is under `nohup`.
@@ -81,10 +99,28 @@ impl SignalFd {
         }
     }
 
-    pub fn take(&self) -> Option<i32> {
-        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-        rustix::io::read(&self.0, &mut info).ok()?;
-        info.first_chunk().copied().map(i32::from_ne_bytes)
+    pub fn take(&self) -> Option<Received> {
+        let mut bytes = [0; size_of::<libc::signalfd_siginfo>()];
+        rustix::io::read(&self.0, &mut bytes).ok()?;
+        // SAFETY: the kernel has written one, and it holds only numbers.
+        let info: libc::signalfd_siginfo = unsafe { std::mem::transmute(bytes) };
+        let sender = (info.ssi_code == libc::SI_USER).then_some(info.ssi_pid as i32);
+        Some(Received { number: info.ssi_signo as i32, sender, uid: info.ssi_uid })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Received {
+    pub number: i32,
+    /// Absent if it comes from the kernel, as for a key at a terminal. It is 0 for a process outside
+    /// this one's PID namespace.
+    pub sender: Option<i32>,
+    pub uid: u32,
+}
+
+impl Received {
+    pub fn is_from_parent(self) -> bool {
+        self.sender == Some(std::os::unix::process::parent_id() as i32)
     }
 }
 

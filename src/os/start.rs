@@ -83,7 +83,8 @@ pub fn exec(file: &Path, argv: &[Bytes], variables: &Variables) -> io::Error {
 /// standard three and `kept`.
 ///
 /// # Safety
-/// The process must have one thread, and `body` must use no other descriptor that is open now.
+/// `body` must use no other descriptor that is open now, and take no lock that another thread may
+/// hold. The allocator's is safe, as the C library's `fork` provides for it.
 pub unsafe fn fork(kept: &[RawFd], body: impl FnOnce() -> u8) -> io::Result<i32> {
     // SAFETY: by the caller's promise, no lock is held by a thread that the child lacks.
     match unsafe { libc::fork() } {

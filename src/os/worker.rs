@@ -4,7 +4,7 @@ use super::{guard, signal};
 use crossbeam_channel::Sender;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::Instant;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -26,24 +26,29 @@ impl Worker {
         self.load.load(Ordering::Relaxed)
     }
 
-    /// False if the worker is full or cannot start, and the job is dropped.
+    /// False if the worker is full, and the job is dropped. If no thread can be had, as near
+    /// `ulimit -u`, the job is done here: late is better than lost.
     pub fn submit(&mut self, weight: usize, job: impl FnOnce() + Send + 'static) -> bool {
         if self.load() >= self.capacity {
             return false;
         }
         self.queue = self.queue.take().or_else(|| self.start());
-        let Some(queue) = &self.queue else { return false };
+        let Some(queue) = &self.queue else {
+            job();
+            return true;
+        };
         self.load.fetch_add(weight, Ordering::Relaxed);
         queue.send((weight, Box::new(job))).is_ok()
     }
 
-    /// Waits until the jobs so far are done, or for `time`.
-    pub fn drain(&self, time: Duration) {
-        let (done, wait) = crossbeam_channel::bounded::<()>(0);
-        if let Some(queue) = &self.queue
-            && queue.send((0, Box::new(move || drop(done)))).is_ok()
-        {
-            let _ = wait.recv_timeout(time);
+    /// Waits until the jobs so far are done. False if they are not by the deadline.
+    pub fn drain(&self, deadline: Option<Instant>) -> bool {
+        let Some(queue) = &self.queue else { return true };
+        let (done, wait) = crossbeam_channel::bounded(1);
+        let _ = queue.send((0, Box::new(move || _ = done.send(()))));
+        match deadline {
+            Some(deadline) => wait.recv_deadline(deadline).is_ok(),
+            None => wait.recv().is_ok(),
         }
     }
 
@@ -76,7 +81,7 @@ mod tests {
         });
         assert_eq!(taken, [true, true, false]);
         drop(release);
-        worker.drain(Duration::MAX);
+        assert!(worker.drain(None));
         assert_eq!(done.try_iter().collect::<Vec<_>>(), [1, 2]);
     }
 }

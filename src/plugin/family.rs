@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::multi_prog;
-use crate::engine::hub::{self as engine, Description};
+use crate::engine::hub::{self as engine, Description, First};
 use crate::engine::launch::Launch;
 use crate::engine::placement::Slots;
 use crate::hub::{self, unattended::Attendance};
@@ -13,7 +13,7 @@ use crate::launch::step::plan::Template;
 use crate::launch::step::{StepLauncher, nodes_of};
 use crate::launch::{Family, Launcher, Policy, Reporter, allocation};
 use crate::model::{Allocation, Host, LauncherKind, Layout, Pmi, Programs, TaskNeeds, Trace};
-use crate::model::{Key, OnFailure, shown, variable};
+use crate::model::{Key, OnFailure, Proctrack, shown, variable};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
 use crate::os::{self, procfs};
@@ -109,7 +109,9 @@ pub fn lead(
     let inheritance = Arc::new(inheritance);
 
     let (wrapper, trace) = (settings.spawn_wrapper.clone(), settings.trace != Trace::Off);
-    let family = Family { root, port, key, cluster: cluster.clone(), policy, wrapper, pmi, trace };
+    let grace = settings.grace;
+    let family =
+        Family { root, port, key, cluster: cluster.clone(), policy, wrapper, pmi, trace, grace };
     let template = installation::executable().map(|trampoline| Template {
         srun: invocation.srun(),
         trampoline,
@@ -120,14 +122,16 @@ pub fn lead(
         environment: environment_for_children(),
     });
     let keepers = (settings.launcher == LauncherKind::Fork).then(|| {
-        template.clone().map(|template| for_keepers(template, &family, &inheritance, &slots))
+        template
+            .clone()
+            .map(|template| for_keepers((template, site.proctrack), &family, &inheritance, &slots))
     });
 
     let spawned = spawned.map(Arc::new);
+    let description = Description { program, apps: apps.into(), spawned, ..Description::default() };
     let engine = engine::Setup {
         id: root,
-        layout: step.layout.clone(),
-        description: Description { program, apps: apps.into(), spawned, ..Description::default() },
+        first: First::Launched(step.layout.clone(), Box::new(description)),
         descriptors: hub::spare_descriptors(step.layout.nodes(), settings.launcher, &slots),
         slots,
         settings,
@@ -145,18 +149,21 @@ pub fn lead(
     };
     let setup = hub::Setup { engine, listener, key_server, caller };
     let hub = match attendance {
-        Some(attendance) => attendance.start_hub((setup, options.wait()), make_launcher),
+        Some(attendance) => {
+            attendance.start_hub((setup, step.layout.clone(), options.wait()), make_launcher)
+        }
         None => hub::start(setup, make_launcher),
     };
     Ok((hub.map_err(failed)?, contact))
 }
 
 fn for_keepers(
-    Template { srun: path, trampoline: executable, job, environment, .. }: Template,
+    (template, proctrack): (Template, Proctrack),
     family: &Family,
     inheritance: &Arc<Inheritance>,
     slots: &Slots,
 ) -> fork::Setup {
+    let Template { srun: path, trampoline: executable, job, environment, .. } = template;
     let hosts: Vec<_> = slots.iter().map(|(host, _)| (host.component, host.name.clone())).collect();
     let (parent, step) = (inheritance.clone(), family.root.number);
     let options = Arc::new(move |component| {
@@ -167,7 +174,7 @@ fn for_keepers(
         options
     });
     fork::Setup {
-        srun: Some(Srun { path, job, environment, options }),
+        srun: Some(Srun { path, job, proctrack, environment, options }),
         executable,
 
         ports: family.cluster.ports.clone(),

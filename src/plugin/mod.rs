@@ -58,6 +58,7 @@ pub static plugin_id: u32 = 0xb00d;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn init() -> c_int {
+    guard((), os::fd::fill_standard);
     // SAFETY: only srun sets a variable here, in the call in which it sets SLURM_MPI_TYPE itself.
     guard((), || unsafe { unattended::submission::announce() });
     SUCCESS

@@ -1,15 +1,11 @@
 //! From the command line to the ranks of the first world.
 
 use super::{Options, Place};
-use crate::engine::hub::Description;
-use crate::engine::launch::Launch;
+use crate::engine::hub::First;
 use crate::engine::placement::{Demand, Slots};
 use crate::launch::prepare;
 use crate::model::{HostSlots, SpawnRequest, expand_range};
 use crate::os::{own, procfs};
-use crate::wire::local::Origin;
-use std::collections::HashMap;
-use std::sync::Arc;
 
 /// The request, as a rank would make it. This finds what is wrong before any step is made.
 pub fn request(options: &Options) -> Result<(SpawnRequest, Vec<Demand>), String> {
@@ -35,13 +31,12 @@ pub fn request(options: &Options) -> Result<(SpawnRequest, Vec<Demand>), String>
     Ok((request, demands))
 }
 
-pub fn place(
+pub fn spawn(
     options: &Options,
     (request, mut demands): (SpawnRequest, Vec<Demand>),
-    place: &mut Place,
-) -> Result<(Launch, Description), String> {
-    let slots = &mut place.slots;
-
+    place: &Place,
+) -> First {
+    let slots = &place.slots;
     if let ([command], [demand]) = (&options.commands[..], &mut demands[..])
         && command.processes == 0
     {
@@ -53,39 +48,10 @@ pub fn place(
     }
 
     // Commands on the same hosts go on where the one before has stopped.
-    let counts: Vec<_> = demands.iter().map(|demand| demand.sizes[0]).collect();
     let are_alike = demands.iter().all(|d| d.hosts == demands[0].hosts && d.sizes.len() == 1);
-    if are_alike {
-        demands.truncate(1);
-        demands[0].sizes = vec![counts.iter().sum()];
-    }
+    demands.iter_mut().skip(1).for_each(|demand| demand.continues = are_alike);
     let home = slots.find(&place.host).unwrap_or(0);
-    let mut placement = slots.place(&demands, home, place.settings.oversubscribe)?;
-    if are_alike {
-        placement.counts = counts;
-    }
-
-    // The world takes its slots and GPUs itself, once the hub has it. It has those that Slurm
-    // would give a step's tasks.
-    let mut tasks_on = HashMap::new();
-    let gpus = placement.hosts.iter().map(|&host| {
-        let task = tasks_on.entry(host).and_modify(|task| *task += 1).or_insert(0);
-        let pool = slots.ledger(host).gpu_pool.clone();
-        slots.host(host).needs.gpus.apply(*task, &pool)
-    });
-    let gpus = gpus.collect();
-    let continues = place.settings.continues();
-    let launch = Launch { continues, ..slots.launch(&request, &placement, None) };
-    let description = Description {
-        program: request.name(),
-        origin: Origin::Keeper,
-        apps: launch.programs.apps().into(),
-        spawned: Some(Arc::new(launch.programs.clone())),
-        width: options.binding,
-        gpus,
-        ..Description::default()
-    };
-    Ok((launch, description))
+    First::Spawn { request: Box::new(request), demands, width: options.binding, home }
 }
 
 /// Says how many ranks each host takes in a turn, if the options do.

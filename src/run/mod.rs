@@ -5,24 +5,26 @@
 mod first_world;
 mod job;
 mod place;
+mod signals;
 pub mod singleton;
 
 use crate::engine::binding::Width;
-use crate::engine::hub::{self as engine, Description, FinalStatus, Summary};
-use crate::engine::launch::{FIRST_WORLD, Launch};
+use crate::engine::hub::{self as engine, FinalStatus, First, Summary};
+use crate::engine::launch::Launch;
 use crate::hub;
+use crate::launch::Family;
 use crate::launch::fork::{Bare, ForkLauncher, Inherited, Keepers};
-use crate::launch::{Family, Launcher};
 use crate::model::output::{Buffering, Label, OutputRules};
-use crate::model::{Command, LauncherKind, Layout, OnFailure, Pmi, Trace};
+use crate::model::{Command, LauncherKind, OnFailure, Pmi, Trace};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
-use crate::os::{self, signal};
+use crate::os;
 use crate::wire::local::{HubContact, Origin};
 use bytes::Bytes;
-use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use place::Place;
+use signals::Watch;
 use std::io::{self, IsTerminal};
+use std::time::Duration;
 
 /// What the user has asked for, in the words of `brood run` or of `mpiexec`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,22 +53,16 @@ pub struct Options {
 
 /// Gives the exit status.
 pub fn run(options: &Options) -> Result<u8, String> {
+    let watch = Watch::start(options.timeout.map(|seconds| Duration::from_secs(seconds.into())))?;
     let (request, demands) = first_world::request(options)?;
-    let mut place = Place::enter(options, &request.name())?;
-    let (launch, description) = match first_world::place(options, (request, demands), &mut place) {
-        Ok(placed) => placed,
-        Err(reason) => {
-            place.keepers.finish();
-            return Err(reason);
-        }
-    };
-    let layout = Layout::of_hosts(&launch.hosts);
-    let (hub, _) = start_hub(options, place, (layout, description), Some(launch))?;
+    let place = Place::enter(options, &request.name())?;
+    let first = first_world::spawn(options, (request, demands), &place);
+    let (hub, _) = start_hub(options, place, first, &watch)?;
+    Ok(status(hub.wait()))
+}
 
-    let mut signals = vec![SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM];
-    signals.extend((!signal::is_ignored(SIGHUP)).then_some(SIGHUP));
-    options.timeout.inspect(|&seconds| signal::alarm(seconds));
-    Ok(status(hub.wait(&signals)))
+fn cannot_start(error: &io::Error) -> String {
+    format!("cannot start: {}", os::describe_shortage(error))
 }
 
 fn status(summary: Summary) -> u8 {
@@ -77,37 +73,37 @@ fn status(summary: Summary) -> u8 {
     }
 }
 
-/// `first` is absent if the first world runs already.
 fn start_hub(
     options: &Options,
     Place { root, cluster, settings, slots, keepers, variables, .. }: Place,
-    (layout, description): (Layout, Description),
-    first: Option<Launch>,
+    first: First,
+    watch: &Watch,
 ) -> Result<(hub::Handle, HubContact), String> {
-    let failed = |error: io::Error| format!("cannot start: {}", os::describe(&error));
+    let failed = |error| cannot_start(&error);
     let key = os::random_key().map_err(failed)?;
     let listener = ports::listen_for(root, cluster.ports.clone()).map_err(failed)?;
     let port = listener.local_addr().map_err(failed)?.port();
     let (wrapper, trace) = (settings.spawn_wrapper.clone(), settings.trace != Trace::Off);
     let pmi = settings.pmi.unwrap_or(Pmi::ByCommand);
     let key_server = KeyServer { cluster: cluster.clone(), root, key, port };
-    let family = Family { root, port, key, cluster, policy: None, wrapper, pmi, trace };
+    let grace = settings.grace;
+    let family = Family { root, port, key, cluster, policy: None, wrapper, pmi, trace, grace };
 
     let hosts = slots.iter().map(|(host, _)| host.clone()).collect();
     let inherited = Inherited { output: output_rules(options), variables, needs_step: false };
-    let descriptors = hub::spare_descriptors(layout.nodes(), LauncherKind::Fork, &slots);
-    let engine = engine::Setup { id: root, layout, description, slots, descriptors, settings, key };
+    let descriptors =
+        hub::spare_descriptors(slots.iter().count() as u32, LauncherKind::Fork, &slots);
+    let engine = engine::Setup { id: root, first, slots, descriptors, settings, key };
+    let mut stage = watch.stage();
     let hub = hub::start(hub::Setup { engine, listener, key_server, caller: None }, |report| {
         let bare = Bare { family: family.clone(), hosts, report: report.clone() };
         let (keepers, inherit) = (Keepers::Running(keepers), move |_: &Launch| inherited.clone());
-        let mut launcher = ForkLauncher::new(bare, (family, keepers), inherit, report);
-        if let Some(launch) = first {
-            launcher.start(FIRST_WORLD, launch);
-        }
-        Box::new(launcher)
+        Box::new(ForkLauncher::new(bare, (family, keepers), inherit, report))
     });
+    let hub = hub.map_err(failed)?;
+    stage.hand_to(hub.remote());
     let (pmi, origin) = (Pmi::Descriptor, Origin::Singleton);
-    Ok((hub.map_err(failed)?, HubContact { world: root, port, key, spawned: false, pmi, origin }))
+    Ok((hub, HubContact { world: root, port, key, spawned: false, pmi, origin }))
 }
 
 fn output_rules(options: &Options) -> OutputRules {

@@ -2,10 +2,11 @@
 
 use super::Options;
 use super::job::{self, first_component, job_count, job_variable, variable};
-use crate::engine::keepers::Event;
+use crate::engine::forks::Event;
 use crate::engine::placement::Slots;
 use crate::launch::fork::{self, Srun};
 use crate::launch::{SrunOptions, allocation};
+use crate::model::Proctrack;
 use crate::model::limits;
 use crate::model::{Allocation, GpuRule, Host, LOCAL_JOB, Settings, TaskNeeds, WorldId};
 use crate::net::rendezvous::Cluster;
@@ -50,10 +51,10 @@ impl Place {
         settings.universe_size = options.universe_size.or(settings.universe_size);
         settings.pmi = options.pmi.or(settings.pmi);
 
-        let failed = |error| format!("cannot start the keepers: {}", os::describe(&error));
+        let failed = |error| format!("cannot start the keepers: {}", os::describe_shortage(&error));
         let setup = fork::Setup {
             ports: site.cluster.ports.clone(),
-            srun: job.map(|job| srun(job, name)).transpose()?,
+            srun: job.map(|job| srun(job, site.proctrack, name)).transpose()?,
             executable: std::env::current_exe().map_err(failed)?,
             descriptor_limit: own::descriptor_limit(),
         };
@@ -94,7 +95,7 @@ impl Place {
     }
 }
 
-fn srun(job: u32, name: &str) -> Result<Srun, String> {
+fn srun(job: u32, proctrack: Proctrack, name: &str) -> Result<Srun, String> {
     let mut of_component = HashMap::new();
     for component in allocation::components() {
         let mut options = job::for_keepers(component)?;
@@ -107,7 +108,13 @@ fn srun(job: u32, name: &str) -> Result<Srun, String> {
         };
         SrunOptions { arguments: arguments.clone(), environment: environment.clone() }
     });
-    Ok(Srun { path: "srun".into(), job, environment: std::env::vars_os().collect(), options })
+    Ok(Srun {
+        path: "srun".into(),
+        job,
+        proctrack,
+        environment: std::env::vars_os().collect(),
+        options,
+    })
 }
 
 /// The first world's id, and the slots.
@@ -136,7 +143,8 @@ fn survey(
             (WorldId::of_step(job, step), hosts.map_err(|why| why.to_string())?)
         }
         None => {
-            let [a, b, c, d, ..] = os::random_key().map_err(|error| os::describe(&error))?.0;
+            let [a, b, c, d, ..] =
+                os::random_key().map_err(|error| os::describe_shortage(&error))?.0;
             let number = u32::from_ne_bytes([a, b, c, d]) % LOCAL_NUMBERS;
             let cpus = cpus::allowed(0).len() as u32;
             let (name, slots) = (os::hostname(), (cpus / needs.cpus).max(1));

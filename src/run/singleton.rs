@@ -1,15 +1,16 @@
 //! A program of MPICH's that was started without a launcher. When it first needs one, it listens on
 //! a port and runs `mpiexec -pmi_args`. It then becomes the first world of a new family.
 
-use super::{Options, Place, start_hub, status};
-use crate::engine::hub::Description;
+use super::{Options, Place, Watch, start_hub, status};
+use crate::engine::hub::{Description, Event, First};
 use crate::model::{Layout, limits, shown};
 use crate::node::start::ServerProcess;
 use crate::os::peer::{self, Connection};
+use crate::os::process::{self, Process};
 use crate::os::{self, fd, own, procfs, start};
 use crate::wire;
 use crate::wire::link::VERSION;
-use crate::wire::local::{Call, HubContact, Origin, TaskCall};
+use crate::wire::local::{Call, HubContact, TaskCall};
 use rustix::net::SendFlags;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
@@ -35,6 +36,8 @@ pub fn detach(port: u16) -> Result<(), String> {
 /// Serves the process `pid`, which listens at `port`.
 pub fn adopt(port: u16, pid: i32) -> Result<u8, String> {
     let failed = |error: io::Error| format!("cannot serve process {pid}: {}", os::describe(&error));
+    let watch = Watch::start(None)?;
+    let process = Process::open(pid);
     let socket = greet(port).map_err(failed)?;
     let server = std::env::current_exe()
         .and_then(|executable| ServerProcess::start(&executable, &own::environment()))
@@ -44,14 +47,17 @@ pub fn adopt(port: u16, pid: i32) -> Result<u8, String> {
     let (program, options) = (shown(name.trim_ascii()), Options::default());
     let place = Place::enter(&options, &program)?;
     let layout = Layout::of_hosts(std::slice::from_ref(&place.host));
-    let origin = Origin::Singleton;
-    let description = Description { program, origin, apps: [(0, 0)].into(), ..Default::default() };
-    let (hub, contact) = start_hub(&options, place, (layout, description), None)?;
+    let description = Description { program, apps: [(0, 0)].into(), ..Default::default() };
+    let first = First::Launched(layout, Box::new(description));
+    let (hub, contact) = start_hub(&options, place, first, &watch)?;
 
     hand_over(socket, (pid, contact), &server).map_err(failed)?;
     server.wait();
+    // A server that has ended before its program was killed, and nobody else could end that.
+    process::kill_all(|| if process.has_ended() { Vec::new() } else { procfs::tree(&[pid], &[]) });
     server.sweep();
-    Ok(status(hub.finish(None)))
+    hub.remote().post(Event::RootEnded { wait: None });
+    Ok(status(hub.wait()))
 }
 
 /// Connects, and reads the program's offer.

@@ -4,6 +4,7 @@
 
 use super::records::{Error, JobRecord, StepId, StepRecord};
 use super::site::{self, Site};
+use crate::model::Proctrack;
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
 use crate::os::{self, start};
@@ -165,7 +166,8 @@ pub fn site() -> Result<Site, String> {
             ports: ports::parse_range(value("SrunPortRange")).unwrap_or(ports::DEFAULT_RANGE),
             munge: site::munge(value("AuthInfo")),
         },
-        freezes_suspended_jobs: value("ProctrackType").contains("cgroup"),
+        proctrack: Proctrack::parse(value("ProctrackType")),
+        kill_wait: site::kill_wait(value("KillWait")),
         settings_file: Some(site::settings_beside(&main)),
     })
 }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 pub mod commands;
+pub mod proctrack;
 mod records;
 mod site;
 

@@ -1,7 +1,7 @@
 //! The little that brood needs of a site's configuration, and its own files beside that.
 #![forbid(unsafe_code)]
 
-use crate::model::Settings;
+use crate::model::{Grace, Proctrack, Settings};
 use crate::net::munge::Munge;
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
@@ -9,16 +9,18 @@ use crate::os;
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub const SETTINGS_FILE: &str = "brood.conf";
 
 /// What [`Site::from_file`] reads of slurm.conf.
-const READ_KEYS: [&str; 4] = ["slurmuser", "srunportrange", "authinfo", "proctracktype"];
+const READ_KEYS: [&str; 5] =
+    ["slurmuser", "srunportrange", "authinfo", "proctracktype", "killwait"];
 
 pub struct Site {
     pub cluster: Cluster,
-    /// Whether a suspended job is in a frozen cgroup, where no part of it can act or be made to end.
-    pub freezes_suspended_jobs: bool,
+    pub proctrack: Proctrack,
+    pub kill_wait: Duration,
     /// Where `brood.conf` would be.
     pub settings_file: Option<PathBuf>,
 }
@@ -32,7 +34,17 @@ impl Site {
             ports: ports::DEFAULT_RANGE,
             munge: Munge::default(),
         };
-        Self { cluster, freezes_suspended_jobs: false, settings_file: None }
+        Self {
+            cluster,
+            proctrack: Proctrack::Descendants,
+            kill_wait: Duration::ZERO,
+            settings_file: None,
+        }
+    }
+
+    /// Whether a suspended job is in a frozen cgroup, where no part of it can act or be made to end.
+    pub fn freezes_suspended_jobs(&self) -> bool {
+        self.proctrack == Proctrack::Cgroup
     }
 
     /// That of this process's job, if its slurm.conf is at hand and plain. Asking the controller
@@ -50,7 +62,8 @@ impl Site {
                     .unwrap_or(ports::DEFAULT_RANGE),
                 munge: munge(value("authinfo", "")),
             },
-            freezes_suspended_jobs: value("proctracktype", "cgroup").contains("cgroup"),
+            proctrack: Proctrack::parse(value("proctracktype", "cgroup")),
+            kill_wait: kill_wait(value("killwait", "")),
             settings_file: Some(settings_beside(&path)),
         })
     }
@@ -58,6 +71,7 @@ impl Site {
     /// The site's `brood.conf`, overridden by this process's `BROOD_*` variables.
     pub fn settings(&self) -> Result<Settings, String> {
         let mut settings = Settings::default();
+        settings.grace.of_slurm = self.kill_wait;
         if let Some(path) = &self.settings_file {
             let name = path.display();
             match os::read_text_file(path) {
@@ -86,6 +100,11 @@ fn plain_pairs(text: &str) -> Option<HashMap<String, &str>> {
         }
     }
     Some(pairs)
+}
+
+/// Reads `30`, which Slurm shows as `30 sec`.
+pub(super) fn kill_wait(text: &str) -> Duration {
+    text.trim_end_matches(" sec").parse().map_or(Grace::DEFAULT, Duration::from_secs)
 }
 
 /// The munged that `AuthInfo` names.

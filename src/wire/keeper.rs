@@ -2,7 +2,7 @@
 
 use super::local::HubContact;
 use crate::model::output::{OutputRules, Target};
-use crate::model::{Exit, Key, Layout, WorldId};
+use crate::model::{Exit, Grace, Key, Layout, Proctrack, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -18,14 +18,18 @@ pub struct Invitation {
     pub key: Key,
     /// Which of the launcher's starts this is.
     pub start: u32,
-    /// False if the keeper is no task of Slurm's, but the launcher's own child.
-    pub in_step: bool,
+    /// Absent if the keeper is no task of Slurm's, but the launcher's own child.
+    pub proctrack: Option<Proctrack>,
 }
 
 impl Invitation {
+    pub fn in_step(&self) -> bool {
+        self.proctrack.is_some()
+    }
+
     pub fn to_text(self) -> String {
-        let Self { port, key, start, in_step } = self;
-        format!("{port}:{start}:{in_step}:{}", key.to_text())
+        let Self { port, key, start, proctrack } = self;
+        format!("{port}:{start}:{}:{}", proctrack.map_or("", Proctrack::name), key.to_text())
     }
 
     pub fn from_text(text: &str) -> Option<Self> {
@@ -33,7 +37,7 @@ impl Invitation {
         Some(Self {
             port: fields.next()?.parse().ok()?,
             start: fields.next()?.parse().ok()?,
-            in_step: fields.next()?.parse().ok()?,
+            proctrack: Some(fields.next()?).filter(|name| !name.is_empty()).map(Proctrack::parse),
             key: Key::from_text(fields.next()?)?,
         })
     }
@@ -42,6 +46,8 @@ impl Invitation {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToKeeper {
     Start(Box<Part>),
+    /// A world is being killed, so nothing must hold up its end.
+    Hasten(WorldId),
     /// Kill a world without the help of its node server.
     Kill(WorldId),
     /// This much output has been written, or could not be, as its target is closed.
@@ -66,6 +72,7 @@ pub struct Part {
     /// As `NAME=value`.
     pub environment: Vec<Bytes>,
     pub output: OutputRules,
+    pub grace: Grace,
 }
 
 // Environments hold users' secrets.
@@ -81,13 +88,19 @@ pub enum FromKeeper {
     Output(Target, Bytes),
     /// The last [`ToKeeper::Input`] has gone to its rank.
     InputTaken,
-    /// A part cannot start, for this reason. [`FromKeeper::Ended`] follows.
+    /// Slurm has sent the keepers' step this signal.
+    Signalled(i32),
+    /// A line for the user, who needs it from only one keeper.
+    Remark(String),
+    /// Some output will never arrive, for this reason.
+    LostOutput(String),
+    /// A part cannot start in full, for this reason.
     Refused(WorldId, String),
     /// A part's processes and files are gone, and its output is sent. With the ranks that failed.
     Ended(WorldId, Vec<(u32, Exit)>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     /// As in its [`Invitation`].
     pub start: u32,

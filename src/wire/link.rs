@@ -215,8 +215,14 @@ pub enum Up {
     },
     /// The world cannot go on, for this reason.
     Fail(String),
-    /// The tasks' parent, a slurmstepd or a keeper, has died. The server kills its ranks and leaves.
+    /// It cannot go on without this other node, which it has not reached.
+    Unreachable {
+        node: u32,
+        reason: String,
+    },
+    /// The tasks' parent has died. The server kills its ranks and leaves.
     StepdDied,
+    KeeperDied,
     /// A line for the user, unless there has been one on the same topic.
     Warn {
         topic: String,
@@ -227,7 +233,7 @@ pub enum Up {
     Describe(WorldId),
     /// Slurm is suspending the step, or has resumed it.
     Frozen(bool),
-    /// The server has had a SIGTERM, as all processes of a job do when Slurm ends that.
+    /// Slurm has sent the step SIGTERM, as it does before it ends a job.
     Warned,
     Obeyed {
         sequence: u64,

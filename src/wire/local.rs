@@ -75,6 +75,8 @@ pub enum Call {
     /// From slurmstepd after a task has ended, with a socket that it waits on. The server closes
     /// that if tasks remain. Otherwise it sends a byte there, and exits. A keeper sends no socket.
     Reaped { pid: i32, wait_status: i32 },
+    /// From a keeper: Slurm has sent its step SIGTERM.
+    Warned,
     /// From a [spare task](RANKS_VARIABLE), whose end means nothing.
     Spare { pid: i32 },
 }
@@ -95,7 +97,8 @@ pub struct TaskCall {
 
 /// The first byte that the trampoline sends on the PMI socket, which no PMI message starts with.
 /// It comes with a socket, on which the server sends a frame with the `Program`. The trampoline
-/// closes that by `exec`, or first writes why it could not.
+/// closes that by `exec`, or first writes why it could not. Before either, it may write a remark for
+/// the user, which ends with a NUL.
 ///
 /// A task that starts a shell instead also sends a pipe. On that the shell writes one line: an empty
 /// one just before its `exec`, or why it cannot go on.

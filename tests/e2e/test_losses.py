@@ -185,3 +185,40 @@ def test_a_fault_in_a_child_at_a_random_moment_spares_whom_the_rule_says(sh, rul
     done.complained(cause.format(rank=rank))
     sibling = [f"child{1 - rank}"] * (rule == "continue" and fault not in ("cancel", "srun"))
     assert sorted(done.lines) == [*sibling, "parent0", "parent1"]
+
+
+def test_a_wrapped_program_does_not_outlive_its_keeper_and_its_server(sh):
+    sh.client("connect().fence(); touch('up'); time.sleep(300)")
+    done = sh("""
+        brood run -n 2 sh -c './client; true' & soon test -e up
+        both=$(pgrep -f 'brood ([k]eeper|[n]ode)$'); kill -STOP $both; kill -KILL $both; exits 137 wait $!
+    """)
+    done.complained("the keeper on .* was killed")
+
+
+@mpis("mpich5")
+def test_a_singleton_does_not_outlive_its_server(sh):
+    done = sh("""
+        PATH=$PREFIX/libexec/brood:$PATH $BIN/heartbeat . & soon all_alive
+        pkill -KILL -P "$(pgrep -f 'brood [a]dopt')" -f 'brood [n]ode'; exits 137 wait $!
+    """)
+    assert len(done.complaints) <= 1
+
+
+def test_a_node_that_several_worlds_have_lost_has_one_line(sh):
+    sh.client("""
+        pmi = connect()
+        for _ in range(3 * (not CHILD and RANK == 0)):
+            assert pmi.spawn(Command(SELF, n=2, host="n1:1,n2:1"))
+        open("up", "a").write(f"{HOST} {os.getppid()}\\n")
+        await_file("go")
+        pmi.finalize()
+    """)
+    done = sh("""
+        BROOD_ON_FAILURE=continue job brood run --ppn 1 ./client 2>errors &
+        all_up() { [ "$(cat up | wc -l)" = 8 ]; }; soon all_up 2>/dev/null
+        keeper=$(awk '/n2/ { print $2; exit }' up); both="$keeper $(pgrep -P $keeper -x brood)"
+        kill -STOP $both; kill -KILL $both; soon grep -q ^brood: errors; sleep 1.5
+        touch go; exits 137 wait $!; cat errors >&2
+    """)
+    done.complained("the keeper on n2")

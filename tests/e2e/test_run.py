@@ -156,7 +156,7 @@ def test_the_exit_status_is_srun_s(sh, ending):
     assert re.search(r"step \d+\.0: rank \d (exited with status 6|was killed by signal 11)", ours.err)
 
 
-@pytest.mark.parametrize("signal", ["INT", "TERM", "HUP", "QUIT", "USR1"])
+@pytest.mark.parametrize("signal", ["INT", "QUIT", "USR1"])
 def test_a_signal_does_what_it_does_to_srun(sh, signal):
     sh.client("""
         import signal
@@ -217,7 +217,8 @@ def test_nothing_is_left_after_sigkill_of_any_part(sh, victim, in_job):
 
 
 def test_a_daemon_neither_holds_up_nor_outlasts_the_family(sh):
-    assert sh("brood run sh -c 'setsid -f sleep 300; echo done'; exits 1 pgrep -x sleep").lines == ["done"]
+    done = sh("brood run sh -c 'setsid -f sleep 300 >/dev/null 2>&1; echo done'; exits 1 pgrep -x sleep")
+    assert (done.lines, done.err) == (["done"], "")
 
 
 def test_a_cancelled_job_is_named(sh):

@@ -56,3 +56,22 @@ def test_slurm_finds_nothing_to_kill_when_the_keepers_end(sh):
         sed -En "s/.*\\[$(<job)\\.([0-9]+)\\].*killing process.*/\\1/p" /run/guest/log/n1 | sort -u
     """)
     assert done.lines == ["1"]
+
+
+@pytest.mark.parametrize("start", ["srun -n2", "brood run -n 2"])
+def test_slurms_signals_reach_each_rank_once_and_the_end_of_the_script_cuts_no_checkpoint_short(sh, start):
+    done = sh(f"""
+        cat >saver <<'END'
+#!/bin/bash
+trap 'echo USR1 >>got.$SLURM_PROCID' USR1
+trap 'echo TERM >>got.$SLURM_PROCID; sleep 1.5; echo saving; echo saved >>got.$SLURM_PROCID; exit' TERM
+: >up.$SLURM_PROCID
+while :; do sleep 0.2; done
+END
+        chmod +x saver
+        job=$(sbatch --parsable -N2 -n2 -o log --wrap '{start} ./saver; true')
+        soon test -e up.0 -a -e up.1; scancel -s USR1 $job; soon test -e got.0 -a -e got.1
+        scancel $job; soon grep -q saved got.0; soon grep -q saved got.1
+        cat got.0 got.1; soon exits 1 pgrep -x brood >/dev/null
+    """)
+    assert done.lines == ["USR1", "TERM", "saved"] * 2

@@ -123,7 +123,7 @@ proptest! {
             sim.wait(10_000);
         }
         sim.exit(proc(0, gone), Exit::Code(0));
-        sim.wait(if fenced { 0 } else { 3 });
+        sim.wait(if fenced { 1 } else { 3 });
         sim.said_once(&format!("rank {gone} of"));
         prop_assert_eq!(sim.verdicts.get(&0), Some(&FinalStatus::Override(1)));
     }

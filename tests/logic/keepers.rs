@@ -2,10 +2,10 @@
 
 use super::seeded;
 use proptest::prelude::*;
-use slurm_brood::engine::keepers::{Action, Event, Keepers, Wanted};
-use slurm_brood::engine::launch::{FIRST_WORLD, LaunchEnd, Report, SpawnId, Stop};
-use slurm_brood::model::output::{Lines, OutputRules, Sink, Stream, Target};
-use slurm_brood::model::{Exit, Key, Layout, Pmi, Proc, WorldId};
+use slurm_brood::engine::forks::{Action, Event, Forks, Wanted};
+use slurm_brood::engine::launch::{LaunchEnd, Report, SpawnId, Stop};
+use slurm_brood::model::output::{Destination, Lines, OutputRules, Stream, Target};
+use slurm_brood::model::{Exit, Key, Layout, Pmi, Proc, Settings, WorldId};
 use slurm_brood::wire::keeper::{FromKeeper, Hello, Part, ToKeeper};
 use slurm_brood::wire::link::{LinkEnd, LinkId};
 use slurm_brood::wire::local::{HubContact, Origin};
@@ -23,18 +23,19 @@ fn start(spawn: SpawnId, nodes: &[u64]) -> Event {
         contact: HubContact { world: world(spawn), port: 1, key, spawned: true, pmi, origin },
         layout: Layout::of_hosts(&hosts),
         node: 0,
-        has_parent: true,
+        has_parent: spawn > 0,
         by_shell: false,
         environment: Vec::new(),
         output: OutputRules::default(),
+        grace: Settings::default().grace,
     };
-    Event::Start(Box::new(Wanted { continues: false, spawn, component: None, part }))
+    Event::Start(Box::new(Wanted { spawn, component: None, part }))
 }
 
 /// The keeper of node N has link N.
 fn hello(node: u64) -> Event {
     let (host, step) = (format!("n{node}"), Some((1, "n[1-3]".into())));
-    let hello = Hello { start: 1, host, step, cpus: 1, gpus: Vec::new() };
+    let hello = Hello { start: 1, host, step, ..Hello::default() };
     Event::Message(LinkId(node), FromKeeper::Hello(hello))
 }
 
@@ -47,7 +48,7 @@ fn lost(node: u64) -> Event {
 }
 
 /// What follows from some events, in short.
-fn after(keepers: &mut Keepers, seconds: u64, events: Vec<Event>) -> Vec<String> {
+fn after(keepers: &mut Forks, seconds: u64, events: Vec<Event>) -> Vec<String> {
     keepers.advance(Duration::from_secs(seconds), events);
     let describe = |action| match action {
         Action::Launch { hosts, .. } => format!("launch {}", hosts.unwrap_or_default().join(",")),
@@ -57,17 +58,19 @@ fn after(keepers: &mut Keepers, seconds: u64, events: Vec<Event>) -> Vec<String>
         Action::Report(Report::Ended { spawn, end }) => {
             format!("ended {spawn} {}: {}", end.exit.status(), end.complaints)
         }
+        Action::Report(Report::KeeperLost { host, .. }) => format!("lost {host}"),
+        Action::FeedInput(..) => "input".into(),
         other => format!("{other:?}"),
     };
     std::iter::from_fn(|| keepers.next_action()).map(describe).collect()
 }
 
 /// With spawn 1 running on two nodes.
-fn running() -> Keepers {
-    let mut keepers = Keepers::default();
+fn running() -> Forks {
+    let mut keepers = Forks::default();
     assert_eq!(after(&mut keepers, 0, vec![start(1, &[1, 2])]), ["launch "]);
     assert!(after(&mut keepers, 0, vec![hello(1)]).is_empty());
-    assert_eq!(after(&mut keepers, 0, vec![hello(2)]), ["start on n1", "start on n2", "created 1"]);
+    assert_eq!(after(&mut keepers, 0, vec![hello(2)]), ["created 1", "start on n1", "start on n2"]);
     keepers
 }
 
@@ -82,11 +85,11 @@ fn a_world_ends_with_its_last_part_and_its_highest_status() {
 }
 
 #[test]
-fn a_lost_keeper_ends_its_worlds_once_and_only_its_node_gets_another() {
+fn a_world_that_has_lost_a_keeper_has_not_succeeded_and_only_its_node_gets_another() {
     let mut keepers = running();
-    let line = "ended 1 137: the keeper on n2 was killed, or its step was cancelled";
-    assert_eq!(after(&mut keepers, 0, vec![lost(2)]), ["kill on n1", "kill on n2", line]);
-    assert_eq!(after(&mut keepers, 9, vec![ended(1, 1, &[]), start(2, &[1, 2, 3])]), ["launch n2"]);
+    assert_eq!(after(&mut keepers, 0, vec![lost(2)]), ["lost n2"]);
+    let next = vec![ended(1, 1, &[]), start(2, &[1, 2, 3])];
+    assert_eq!(after(&mut keepers, 9, next), ["ended 1 137: ", "launch n2"]);
     assert_eq!(keepers.unswept().worlds, [world(1)].into());
 }
 
@@ -94,25 +97,25 @@ fn a_lost_keeper_ends_its_worlds_once_and_only_its_node_gets_another() {
 fn a_world_that_its_keepers_do_not_end_is_given_up_once() {
     let mut keepers = running();
     after(&mut keepers, 0, vec![Event::Cancel(world(1)), ended(1, 1, &[])]);
-    assert!(after(&mut keepers, 5, Vec::new())[1].starts_with("ended 1 137"));
+    assert!(after(&mut keepers, 5, Vec::new()) == ["ended 1 137: "]);
     assert!(after(&mut keepers, 20, vec![ended(1, 2, &[])]).is_empty());
     assert_eq!(keepers.next_deadline(), None);
 }
 
 #[test]
 fn a_keeper_that_never_comes_fails_only_the_spawns_that_need_it() {
-    let mut keepers = Keepers::default();
+    let mut keepers = Forks::default();
     after(&mut keepers, 0, vec![start(1, &[2]), start(2, &[3])]);
     let end = LaunchEnd { exit: Exit::Unknown, complaints: "no file".into() };
     let exited = Event::Exited { start: 1, hosts: Some(vec!["n3".into()]), end };
     let refusal = "ended 2 0: cannot start the keepers: no file";
     assert_eq!(after(&mut keepers, 0, vec![hello(1), exited]), [refusal]);
-    assert_eq!(after(&mut keepers, 0, vec![hello(2)]), ["start on n2", "created 1"]);
+    assert_eq!(after(&mut keepers, 0, vec![hello(2)]), ["created 1", "start on n2"]);
 }
 
 #[test]
 fn a_start_that_no_spawn_waits_for_is_withdrawn() {
-    let mut keepers = Keepers::default();
+    let mut keepers = Forks::default();
     after(&mut keepers, 0, vec![start(1, &[1])]);
     let stopped = after(&mut keepers, 0, vec![Event::Stop(1, Stop::Terminate)]);
     assert_eq!(stopped, ["ended 1 0: ", "Withdraw(1)"]);
@@ -121,10 +124,10 @@ fn a_start_that_no_spawn_waits_for_is_withdrawn() {
 
 #[test]
 fn the_first_world_starts_on_each_node_as_its_keeper_comes() {
-    let mut keepers = Keepers::default();
+    let mut keepers = Forks::default();
     after(&mut keepers, 0, vec![Event::Gather { component: None, all: false }, hello(2)]);
-    assert_eq!(after(&mut keepers, 0, vec![start(FIRST_WORLD, &[1, 2])]), ["start on n2"]);
-    assert_eq!(after(&mut keepers, 0, vec![ended(0, 2, &[]), hello(1)]), ["start on n1"]);
+    assert_eq!(after(&mut keepers, 0, vec![start(0, &[1, 2])]), ["created 0", "start on n2"]);
+    assert_eq!(after(&mut keepers, 0, vec![ended(0, 2, &[]), hello(1)]), ["start on n1", "input"]);
     assert_eq!(after(&mut keepers, 0, vec![ended(0, 1, &[])]), ["ended 0 0: "]);
 }
 
@@ -133,13 +136,13 @@ fn a_file_pattern_is_read_as_slurm_does() {
     let sink = |pattern: &'static str| {
         let rules = OutputRules { stdout: Some(pattern.into()), ..OutputRules::default() };
         let variable = |name: &str| (name == "SLURMD_NODENAME").then(|| "n2".into());
-        rules.sink(Stream::Stderr, Proc { world: world(4), rank: 3 }, &variable)
+        rules.destination(Stream::Stderr, Proc { world: world(4), rank: 3 }, &variable)
     };
-    let here = |name: &'static str| Sink::Launcher(Target::File(name.into()));
-    assert_eq!(sink("%N/%3t.%%.%q%"), Sink::File("n2/003.%.%q%".into()));
+    let here = |name: &'static str| Destination::Launcher(Target::File(name.into()));
+    assert_eq!(sink("%N/%3t.%%.%q%"), Destination::File("n2/003.%.%q%".into()));
     assert_eq!([sink("%J-%s-%2j"), sink(r"a\%t")], [here("7.0.4-0.4-07"), here("a%t")]);
-    assert_eq!([sink("none"), sink("2")], [Sink::Nowhere, Sink::Nowhere]);
-    assert_eq!(sink("3"), Sink::Launcher(Target::Standard(Stream::Stderr)));
+    assert_eq!([sink("none"), sink("2")], [(); 2].map(|()| Destination::File("/dev/null".into())));
+    assert_eq!(sink("3"), Destination::Launcher(Target::Standard(Stream::Stderr)));
 }
 
 proptest! {

@@ -11,6 +11,7 @@ mod links;
 mod model;
 mod orders;
 mod placement;
+mod signals;
 mod sim;
 mod spawns;
 mod tracker;

@@ -23,6 +23,7 @@ fn slots(hosts: &[(u32, u32)]) -> Slots {
 
 fn demand(sizes: &[u32], hosts: &str) -> Demand {
     Demand {
+        continues: false,
         sizes: sizes.into(),
         hosts: parse_hosts(hosts.as_bytes(), &|_| None).unwrap_or_default(),
         mapping: Mapping::Slot,

@@ -117,6 +117,7 @@ fn a_child_whose_step_comes_after_its_parent_has_died_is_killed() {
     sim.slurm.stalls = true;
     sim.ask(proc(0, 0), spawn_of("child", 2));
     sim.exit(proc(0, 3), Exit::Code(4));
+    sim.wait(1);
     assert!(sim.verdicts.is_empty());
     sim.unstall();
     assert_eq!((sim.child_sruns(), sim.verdicts[&0]), (0, FinalStatus::Override(4)));

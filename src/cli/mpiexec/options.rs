@@ -248,7 +248,7 @@ impl Reader {
         if std::mem::replace(&mut self.has_read_file, true) {
             return Err(bad("only one file of programs may be given"));
         }
-        let text = os::read_text_file(Path::new(&name)).map_err(|e| bad(&os::describe(&e)))?;
+        let text = os::read_users_file(Path::new(&name)).map_err(|e| bad(&os::describe(&e)))?;
         let text = String::from_utf8(text).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or_else(|| bad("it is not UTF-8 text: save it as UTF-8"))?;
         let joined = lines(&text).collect::<Vec<_>>().join("\n").replace("\\\n", " ");

@@ -13,6 +13,11 @@ pub struct Departures {
     silent: Vec<u32>,
     /// The ranks that died between their init and their finalize, of a signal that was not brood's.
     deaths_by_signal: Vec<(u32, Exit)>,
+    /// Whether the launcher is killing the ranks, which their node servers cannot know.
+    is_cancelled: bool,
+    /// The ranks that have aborted, and whether any other has ended without finalizing.
+    aborted: BTreeSet<u32>,
+    any_left_early: bool,
     /// The least epoch at which a rank ended, with that rank.
     earliest: Option<(u64, u32)>,
     /// The greatest epoch after which a rank waits in a collective.
@@ -32,10 +37,12 @@ impl Departures {
             return;
         }
         self.exits.insert(rank, (exit, epoch));
+        self.any_left_early |= phase == Phase::Active && !self.aborted.contains(&rank);
         if phase == Phase::Silent {
             self.silent.push(rank);
         }
-        if phase == Phase::Active && exit.signal().is_some() && exit != Exit::KilledByBrood {
+        let is_ours = exit == Exit::KilledByBrood || self.is_cancelled;
+        if phase == Phase::Active && exit.signal().is_some() && !is_ours {
             self.deaths_by_signal.push((rank, exit));
         }
         if self.earliest.is_none_or(|(least, _)| epoch < least) {
@@ -81,6 +88,22 @@ impl Departures {
         told.retain(|rank| exits.contains_key(rank));
         let earliest = exits.keys().next().map(|&rank| (0, rank));
         *self = Self { exits, silent, earliest, told, ..Self::default() };
+    }
+
+    pub fn note_cancel(&mut self) {
+        self.is_cancelled = true;
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled
+    }
+
+    pub fn note_abort(&mut self, rank: u32) {
+        self.aborted.insert(rank);
+    }
+
+    pub fn any_left_early(&self) -> bool {
+        self.any_left_early
     }
 
     pub fn note_waiting(&mut self, epoch: u64) {

@@ -1,12 +1,15 @@
-//! The symptoms that are not yet acted on. Each in turn gets its victims from [`policy`] and its
-//! line from [`diagnosis`].
+//! The symptoms that are not yet acted on. When one is due, it gets its victims from [`policy`],
+//! and goes into the log together with those that have the same cause.
 
-use super::context::{Context, Timer};
+use super::context::{Context, Post, Timer};
 use super::job::Job;
-use super::symptom::{Case, Symptom};
+use super::log::{Incident, Log, Sign};
+use super::policy;
+use super::report;
+use super::roster::Loss;
+use super::symptom::{self, Case, Symptom};
 use super::world::World;
 use super::worlds::Worlds;
-use super::{diagnosis, policy};
 use crate::model::{Proc, WorldId};
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -21,67 +24,47 @@ pub struct Failures {
     last: u64,
 }
 
-/// What follows from one cause.
-pub struct Decision {
-    pub world: WorldId,
-    pub cause: Symptom,
-    /// Empty if everything may run on.
+/// An order to kill worlds, of any hub.
+pub struct Killing {
     pub victims: BTreeSet<WorldId>,
-    /// The worlds that were connected, and must be told of the victims unless they are among them.
-    pub connected: BTreeSet<WorldId>,
-    /// Whether the wrapper of a lone program may run on, if its world is a victim.
-    pub spares_wrapper: bool,
-    /// Whether the other ranks have been told, and run on.
-    pub survived: bool,
+    /// The worlds that must be told of the victims, unless they are among them.
+    pub audience: BTreeSet<WorldId>,
+    /// The rank that PMIx clients hear of first.
     pub lost: Option<Proc>,
-    /// Absent if there is nothing that Slurm would not say.
-    pub line: Option<String>,
+    /// Whether only the program ends, in a step whose one task has started that.
+    pub spares_wrapper: bool,
+    /// For other hubs.
+    pub reason: String,
     pub status: u8,
-    /// Whether the world had run on for a while after the symptom.
-    pub outlived: bool,
-    /// Whether the symptom may be a reaction to a death that has yet to be reported.
-    pub doubtful: bool,
 }
 
 impl Failures {
     pub fn note(
         &mut self,
         cx: &mut Context,
-        (worlds, job): (&Worlds, &mut Job),
-        id: WorldId,
-        symptom: Symptom,
+        (worlds, job, log): (&Worlds, &mut Job, &mut Log),
+        case: Case,
     ) {
-        let Some(world) = worlds.get(id) else { return };
+        let Some(world) = worlds.get(case.world).filter(|world| !world.has_ended()) else { return };
+        if is_effect(&case.symptom, world) {
+            return note_effect(cx, &case, worlds, log);
+        }
         // Where the others run on, each rank's death is a failure of its own.
-        let is_like = |case: &Case| case.world == id && case.symptom.is_like(&symptom);
-        let survived = policy::is_survived(&symptom, world);
-        let known = !survived && self.cases.iter().any(is_like);
-        if known || is_effect(&symptom, world) || world.has_ended() {
+        let is_like = |open: &Case| open.world == case.world && open.symptom.is_like(&case.symptom);
+        if !case.is_survived && self.cases.iter().any(is_like) {
             return;
         }
-        if !worlds.is_plain(id) && !matches!(symptom, Symptom::Failed(_)) {
+        // For the line. A plain step is left to Slurm, which says itself that the job has ended.
+        let is_slurms = worlds.is_plain(case.world) && !world.description().fails_as_one;
+        if !is_slurms && !matches!(case.symptom, Symptom::Failed(_) | Symptom::Unreachable { .. }) {
             job.ask(cx);
         }
         self.last += 1;
-        if let Some(patience) = policy::patience(&symptom, world) {
+        let patience = policy::patience(&case, world);
+        if !patience.is_zero() {
             cx.timers.set(Timer::Patience(self.last), patience);
         }
-        let connected = worlds.connected_to(id);
-        let some_run = world.departures().ranks().len() < world.info().layout.size() as usize;
-        let witnessed = connected.len() > 1 || some_run;
-        let rule = policy::rule(&symptom, world);
-        self.cases.push(Case {
-            number: self.last,
-            world: id,
-            rule,
-            reach: policy::reach(rule, id, worlds),
-            survived,
-            seen: cx.now(),
-            is_of_lone_program: world.runs_lone_program() && symptom.rank().is_some(),
-            symptom,
-            connected,
-            witnessed,
-        });
+        self.cases.push(Case { number: self.last, ..case });
     }
 
     pub fn is_empty(&self) -> bool {
@@ -90,109 +73,127 @@ impl Failures {
 
     /// Whether a world's end must wait for a decision.
     pub fn involves(&self, id: WorldId) -> bool {
-        self.cases.iter().any(|case| case.reach.contains(&id))
+        self.cases.iter().any(|case| case.world == id || case.reach.contains(&id))
     }
 
-    /// The next decision that is due. The caller kills its victims before it asks again.
-    pub fn decide(&mut self, cx: &mut Context, worlds: &Worlds, job: &Job) -> Option<Decision> {
-        self.close(cx, |case| {
+    /// Decides the cases that are due, up to the first that kills.
+    pub fn advance(&mut self, cx: &mut Context, worlds: &Worlds, job: &Job, log: &mut Log) {
+        for case in self.close(cx, |case| {
             worlds.get(case.world).is_none_or(|world| is_effect(&case.symptom, world))
-        });
-        let decisive = self.cases.iter().find(|case| policy::is_decisive(case, worlds));
-        // A death that was survived has its line before whatever the survivors then did.
-        let is_earlier = |case: &&Case| {
-            case.survived && decisive.is_some_and(|later| case.number < later.number)
-        };
-        let earlier = self.cases.iter().find(is_earlier);
-        let trigger = earlier.or(decisive).or_else(|| self.ripe(cx, worlds, job))?;
-        let related = || self.cases.iter().filter(|case| self.are_related(trigger, case, worlds));
-        let cause = diagnosis::likeliest(related(), worlds)?;
-        let world = worlds.get(cause.world)?;
-
-        // Slurm signals every step of an ending job itself.
-        let mut victims = BTreeSet::new();
-        if decisive.is_some() || job.ending().is_none() {
-            victims.extend(policy::victims(trigger, &self.cases, worlds));
-            victims.extend(policy::victims(cause, &self.cases, worlds));
+        }) {
+            note_effect(cx, &case, worlds, log);
         }
-
-        let outlived =
-            !cx.timers.is_set(Timer::Patience(cause.number)) && world.outcome().is_none();
-        let mut line = diagnosis::describe(&cause.symptom, world, outlived);
-        let companion = diagnosis::companion(cause, related());
-        if let Some(other) = companion
-            && let Some(its_world) = worlds.get(other.world)
+        while !cx.has_posts()
+            && let Some(due) = self.next_due(cx, worlds, job)
         {
-            line += &format!("; also, {}", diagnosis::describe(&other.symptom, its_world, true));
+            self.decide(cx, due, (worlds, job, log));
         }
-        let left = matches!(cause.symptom, Symptom::Left { .. });
-        let had_effects = cause.witnessed && world.protocol().is_some() && !left;
-        let survived = cause.survived;
-        let status = diagnosis::status(&cause.symptom, world);
-        let is_noticed = is_loss(cause)
-            || policy::is_missed(cause, worlds)
-            || cause.witnessed && status != 0 && world.protocol().is_some();
-        let had_effects = had_effects || survived && is_noticed;
-        let worth_saying = !victims.is_empty() || had_effects || job.ending().is_some();
-        let is_of_root_step =
-            |case: &Case| case.world == worlds.root() && case.symptom.rank().is_none();
-        let decision = Decision {
-            world: cause.world,
-            cause: cause.symptom.clone(),
-            lost: policy::lost_rank(cause),
-            line: worth_saying.then_some(line),
-            status,
-            outlived,
-            connected: &trigger.connected | &cause.connected,
-            spares_wrapper: !is_of_root_step(trigger) && !is_of_root_step(cause),
-            survived,
-            doubtful: !survived
-                && companion.is_none()
-                && diagnosis::could_be_reaction(&cause.symptom),
-            victims,
+    }
+
+    /// The index of a case that is certain. Or else that of the first cause, once it has waited.
+    fn next_due(&self, cx: &Context, worlds: &Worlds, job: &Job) -> Option<usize> {
+        if let Some(certain) = self.cases.iter().position(|case| policy::is_certain(case, worlds)) {
+            // A death that was survived has its line before whatever the survivors then did. The loss
+            // of a server is no such thing, if it is why its world cannot go on.
+            let comes_first = |case: &Case| match self.cases[certain].symptom {
+                Symptom::Aborted { .. } => case.is_survived,
+                Symptom::Failed(_) | Symptom::Unreachable { .. } => {
+                    case.is_survived && case.symptom.loss().is_none()
+                }
+                _ => false,
+            };
+            return self.cases[..certain].iter().position(comes_first).or(Some(certain));
+        }
+        let first =
+            symptom::first_cause(self.cases.iter().map(|c| (&c.symptom, c.is_over(worlds))))?;
+        let case = &self.cases[first];
+        let is_patient = cx.timers.is_set(Timer::Patience(case.number))
+            || matches!(case.symptom, Symptom::Exited { .. }) && cx.timers.is_set(Timer::Signalled);
+        let waits = is_patient && job.ending().is_none() && policy::is_worth_waiting(case, worlds)
+            || job.is_awaited(cx) && policy::may_be_slurms(case, worlds);
+        (!waits).then_some(first)
+    }
+
+    fn decide(
+        &mut self,
+        cx: &mut Context,
+        due: usize,
+        (worlds, job, log): (&Worlds, &Job, &mut Log),
+    ) {
+        let due = &self.cases[due];
+        let mut related: Vec<_> =
+            self.cases.iter().filter(|case| self.are_related(due, case, worlds)).collect();
+        let first =
+            symptom::first_cause(related.iter().map(|case| (&case.symptom, case.is_over(worlds))));
+        let cause = first.map_or(due, |index| related[index]);
+        let victims_of = |case| policy::victims(case, &self.cases, worlds, job.ending().is_some());
+        let victims = &victims_of(due) | &victims_of(cause);
+
+        // A symptom that calls for more than these victims is a failure of its own.
+        related.retain(|case| victims_of(case).is_subset(&victims));
+        let signs =
+            related.iter().filter_map(|case| Some(sign(cx, case, worlds.get(case.world)?, worlds)));
+        let incident = Incident {
+            signs: signs.collect(),
+            has_killed: !victims.is_empty(),
+            has_killed_first_world: worlds.root_is_live_among(&victims),
+            follows_failed_spawn: cause.follows_failed_spawn,
+            other_death: None,
         };
-        let mut explained = BTreeSet::from([trigger.number, cause.number]);
-        if worth_saying {
-            explained.extend(related().map(|case| case.number));
+        // If nothing came of it, the other symptoms are still to be judged.
+        let mut closed = BTreeSet::from([due.number, cause.number]);
+        if incident.has_killed || incident.cause().was_noticed {
+            closed.extend(related.iter().map(|case| case.number));
         }
-        self.close(cx, |case| explained.contains(&case.number));
-        Some(decision)
+        let is_of_first_step =
+            |case: &&Case| case.world == worlds.root() && case.symptom.rank().is_none();
+        let killing = Killing {
+            victims: victims.clone(),
+            audience: &due.connected | &cause.connected,
+            lost: cause.lost_rank(),
+            spares_wrapper: !related.iter().any(is_of_first_step),
+            reason: report::describe(&incident),
+            status: report::status_of(&incident).max(1),
+        };
+        if worlds.get(cause.world).is_some_and(|world| cause.symptom.stops_start(world)) {
+            // Whoever has asked for the world gets the reason, in place of the user.
+            cx.post(Post::NotStarted(cause.world, killing));
+        } else {
+            log.add_incident(cx, incident, victims);
+            if !killing.victims.is_empty() {
+                cx.post(Post::Kill(killing));
+            }
+        }
+        self.close(cx, |case| closed.contains(&case.number));
     }
 
     /// Whether two cases may have one cause. Deaths that a world survives do so only if their node
     /// was lost, or if the whole world has left or been killed at once.
-    fn are_related(&self, trigger: &Case, other: &Case, worlds: &Worlds) -> bool {
-        let Some(world) = worlds.get(trigger.world).filter(|_| trigger.survived) else {
-            return trigger.reach.contains(&other.world) || other.reach.contains(&trigger.world);
-        };
-        if other.number == trigger.number {
+    fn are_related(&self, due: &Case, other: &Case, worlds: &Worlds) -> bool {
+        if other.number == due.number {
             return true;
         }
-        let is_over = trigger.is_over(worlds);
-        let is_near = |case: &Case| {
-            case.world == trigger.world
-                && (is_over || case.symptom.node(world) == trigger.symptom.node(world))
+        let Some(world) = worlds.get(due.world).filter(|_| due.is_survived) else {
+            return due.reach.contains(&other.world) || other.reach.contains(&due.world);
         };
-        let node_was_lost = || self.cases.iter().any(|case| is_near(case) && is_loss(case));
+        let is_over = due.is_over(worlds);
+        let is_near = |case: &Case| {
+            case.world == due.world
+                && (is_over || case.symptom.node(world) == due.symptom.node(world))
+        };
+        let node_was_lost =
+            || self.cases.iter().any(|case| is_near(case) && case.symptom.loss().is_some());
         let ended_together = is_over
-            && other.symptom.is_like(&trigger.symptom)
-            && !matches!(trigger.symptom, Symptom::Crashed { .. })
-            && other.seen.abs_diff(trigger.seen) < AT_ONCE;
+            && other.symptom.is_like(&due.symptom)
+            && !matches!(due.symptom, Symptom::Crashed { .. })
+            && other.seen.abs_diff(due.seen) < AT_ONCE;
         is_near(other) && (ended_together || node_was_lost())
     }
 
-    /// The likeliest case, once the controller has had its say and patience is at an end.
-    fn ripe(&self, cx: &Context, worlds: &Worlds, job: &Job) -> Option<&Case> {
-        let case =
-            diagnosis::likeliest(self.cases.iter(), worlds).filter(|_| !job.is_awaited(cx))?;
-        let patient = cx.timers.is_set(Timer::Patience(case.number)) && job.ending().is_none();
-        (!patient || !policy::is_worth_waiting(case, worlds)).then_some(case)
-    }
-
-    fn close(&mut self, cx: &mut Context, done: impl Fn(&Case) -> bool) {
-        for case in self.cases.extract_if(.., |case| done(case)) {
-            cx.timers.cancel(Timer::Patience(case.number));
-        }
+    fn close(&mut self, cx: &mut Context, done: impl Fn(&Case) -> bool) -> Vec<Case> {
+        let closed: Vec<_> = self.cases.extract_if(.., |case| done(case)).collect();
+        closed.iter().for_each(|case| cx.timers.cancel(Timer::Patience(case.number)));
+        closed
     }
 }
 
@@ -201,6 +202,39 @@ fn is_effect(symptom: &Symptom, world: &World) -> bool {
     world.is_killed() || world.program().is_killed && symptom.rank().is_some()
 }
 
-fn is_loss(case: &Case) -> bool {
-    matches!(case.symptom, Symptom::NodeLost { .. })
+/// An effect may still tell more of its cause, unless brood's own cancel has brought it about.
+fn note_effect(cx: &Context, case: &Case, worlds: &Worlds, log: &mut Log) {
+    if let Some(world) = worlds.get(case.world).filter(|world| !world.departures().is_cancelled()) {
+        log.add_late_sign(sign(cx, case, world, worlds));
+    }
+}
+
+/// All that the log needs to know of a case.
+fn sign(cx: &Context, case: &Case, world: &World, worlds: &Worlds) -> Sign {
+    let (symptom, speaks) = (&case.symptom, world.protocol().is_some());
+    let node = symptom.node(world);
+    let has_failed = symptom.exit().is_some_and(|exit| exit.status() != 0);
+    let was_seen = case.is_witnessed && speaks;
+    let was_noticed = match symptom {
+        // The way in which a rank has acted on SIGTERM is its own.
+        _ if world.is_warned() && symptom.exit().is_some_and(symptom::may_follow_term) => false,
+        Symptom::NodeLost { .. } if case.is_survived || world.is_warned() => true,
+        Symptom::Left { .. } if !case.is_survived => false,
+        Symptom::Left { .. } => was_seen && has_failed || policy::is_missed(case, worlds),
+        _ => was_seen || case.is_survived && policy::is_missed(case, worlds),
+    };
+    let is_settling =
+        symptom.loss() == Some(Loss::Server) && cx.timers.is_set(Timer::Patience(case.number));
+    Sign {
+        world: case.world,
+        symptom: symptom.clone(),
+        host: node.map(|node| world.host(node)).unwrap_or_default(),
+        is_of_first_world: case.world == worlds.root(),
+        is_orderly: node.is_some_and(|node| world.roster().is_orderly(node)),
+        is_survived: case.is_survived,
+        had_started: !world.is_unstarted(),
+        was_noticed,
+        launch_status: world.outcome().map(|end| end.exit.status()),
+        was_outlived: !is_settling && world.outcome().is_none(),
+    }
 }

@@ -1,41 +1,42 @@
 //! What a hub decides for one world and all that it spawns.
 //!
-//! [`Hub`] only routes: it hands each event to the parts, which own their state. A part uses only
-//! those above it in this table.
+//! [`Hub`] only routes. It hands each event to the parts, which own their state. What one part finds
+//! and others must act on, it posts to one queue, which [`Hub::advance`] drains.
 //!
 //! | Part | Job |
 //! |---|---|
-//! | `context` | The timer table and the queue of actions |
+//! | `context` | The timers, the queue of posts and the queue of actions |
 //! | `job` | Whether the job runs, is suspended or is ending |
-//! | `addresses` | Where nodes reach each other |
-//! | `roster`, `bindings`, `departures`, `world` | One world: its nodes, its cores and GPUs, its ranks that have ended, and its life |
-//! | `worlds` | All worlds, and how they are related |
-//! | `spawns`, `roll_calls` | From a request to a running child; whether a slot is about to come free for it |
-//! | `mesh` | The hubs of the job's other steps |
-//! | `directory`, `collectives` | Publish and lookup; the collectives that no one tree can finish |
-//! | `symptom`, `policy`, `diagnosis`, `failures` | What has gone wrong, who ends for it, and why |
-//! | `account`, `inquests` | The user's lines and exit status; the lines that wait for the last reports |
+//! | `spawns`, `death_checks` | From a request to a world; whether a slot is about to come free for it |
+//! | `world`, with `roster`, `bindings`, `departures` | One world's life; its nodes, its cores and GPUs, its ranks that have ended |
+//! | `worlds`, `early` | All worlds, and how they are related; the nodes that have come before theirs |
+//! | `exchange`, with `mesh`, `directory`, `collectives`, `addresses` | What passes between worlds: the job's other hubs, names, collectives, addresses |
+//! | `symptom`, `policy`, `failures` | What has gone wrong; who ends for it; what is yet to be decided |
+//! | `log`, `report` | What has happened; the user's lines and the exit status |
+//! | `signals` | The signals of the hub's own process, and the grace period |
 //! | `status`, `stacks`, `orders` | What the command line asks |
 //!
 //! The routing itself is in `routing`, with a file for each source of events.
 
-mod account;
 mod addresses;
 mod bindings;
 mod collectives;
 mod context;
+mod death_checks;
 mod departures;
-mod diagnosis;
 mod directory;
+mod early;
+mod exchange;
 mod failures;
-mod inquests;
 mod job;
+mod log;
 mod mesh;
 mod orders;
 mod policy;
-mod roll_calls;
+mod report;
 mod roster;
 mod routing;
+mod signals;
 pub mod spawns;
 mod stacks;
 mod status;
@@ -43,29 +44,50 @@ mod symptom;
 mod world;
 mod worlds;
 
-pub use account::{FinalStatus, Summary};
-pub use context::{Context, Timer};
+pub use context::{Context, Post, Timer};
 pub use job::Job;
+pub use report::{FinalStatus, KILLED};
 pub use routing::Hub;
+pub use signals::{Signal, Source};
 pub use world::Description;
 
+use super::binding::Width;
 use super::launch::{Command, Report};
-use super::placement::Slots;
-use crate::model::{Key, Layout, Settings, WorldId};
+use super::placement::{Demand, Slots};
+use crate::model::{Key, Layout, Settings, SpawnRequest, WorldId};
 use crate::wire::link::{LinkEnd, LinkId, Message, Note};
 use bytes::Bytes;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+pub const TIMED_OUT: &str = "the time of --timeout is up";
+
 /// The world that a family begins with, and what the family may use.
 pub struct Setup {
     pub id: WorldId,
-    pub layout: Layout,
-    pub description: Description,
+    pub first: First,
     pub slots: Slots,
     pub descriptors: spawns::Descriptors,
     pub settings: Settings,
     pub key: Key,
+}
+
+/// How the first world comes to be.
+pub enum First {
+    /// The hub's own process sees to it, and to [`Event::RootEnded`].
+    Launched(Layout, Box<Description>),
+    /// As any other does. `home` is the index of the hub's own host.
+    Spawn { request: Box<SpawnRequest>, demands: Vec<Demand>, width: Option<Width>, home: usize },
+}
+
+/// How a family has ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Summary {
+    pub status: FinalStatus,
+    /// A line for the user, unless the first step turns out to have been killed.
+    pub unless_killed: Option<String>,
+    /// How long its last output may wait for a reader. Absent for as long as there is one.
+    pub output_time: Option<Duration>,
 }
 
 #[derive(Debug)]
@@ -78,10 +100,11 @@ pub enum Event {
     RootEnded {
         wait: Option<Duration>,
     },
-    /// The family must end, for this reason and with this status.
-    Interrupted(String, u8),
-    /// `brood run` has had this signal.
-    Signalled(i32),
+    Signalled(Signal),
+    /// Ctrl-Z. With the signal for [`Action::Stop`].
+    Suspend(i32),
+    Resume,
+    TimedOut,
     /// A node, of a world that cannot be told, was turned away for this reason.
     Refused(String),
 }
@@ -108,8 +131,8 @@ pub enum Action {
     Trace(Note),
     /// Tell the C program that launched the first world whether it runs.
     Started(Result<(), String>),
-    /// Nothing is left to do.
-    Finish(Summary),
+    /// Stop this process with this signal, and tell of [`Event::Resume`] when it goes on.
+    Stop(i32),
     /// The first world cannot be ended: leave `srun` at once, with this status.
     Abandon(u8),
 }

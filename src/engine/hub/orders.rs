@@ -10,7 +10,7 @@
 //! Orders are carried out one at a time. An order waits for the children that are being launched
 //! and holds back further spawns, so it reaches every rank exactly once.
 
-use super::context::{Context, Requester, Timer};
+use super::context::{Context, Timer};
 use super::job::Job;
 use super::spawns::Spawns;
 use super::stacks::{self, Census};
@@ -154,7 +154,7 @@ impl Orders {
         &mut self,
         cx: &mut Context,
         worlds: &mut Worlds,
-        (spawns, job): (&Spawns<Requester>, &Job),
+        (spawns, job): (&Spawns, &Job),
     ) -> Vec<Outcome> {
         let mut outcomes = self.end_rounds(cx, worlds, job);
         while let Some(&Queued { number, client, top, order }) = self.queue.front() {
@@ -237,9 +237,9 @@ impl Orders {
     }
 }
 
-fn is_launching(worlds: &Worlds, spawns: &Spawns<Requester>, top: WorldId) -> bool {
+fn is_launching(worlds: &Worlds, spawns: &Spawns, top: WorldId) -> bool {
     let starting = worlds.select(|world| world.state() == State::Starting);
-    starting.into_iter().chain(spawns.launching_parents()).any(|id| worlds.is_within(id, top))
+    starting.into_iter().chain(spawns.launching().flatten()).any(|id| worlds.is_within(id, top))
 }
 
 /// The worlds that an order goes to, or why it is refused.

@@ -4,9 +4,116 @@ use super::roster::Loss;
 use super::symptom::{Case, Symptom};
 use super::world::World;
 use super::worlds::Worlds;
-use crate::model::{Exit, OnFailure, Proc, WorldId};
+use crate::model::{Exit, LOCAL_JOB, OnFailure, WorldId};
 use std::collections::BTreeSet;
 use std::time::Duration;
+
+/// Whom a symptom of a world kills.
+#[derive(Clone, Copy, PartialEq)]
+enum Whom {
+    Nobody,
+    /// The world alone.
+    Itself,
+    /// The world and its descendants.
+    Offspring,
+    /// The worlds that it is connected to, of any hub.
+    Connected,
+    /// Those, and its descendants that are no longer connected.
+    Both,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum When {
+    Always,
+    /// If ranks of a connected world may be waiting for others.
+    IfMissed,
+    /// That, or if the world has descendants.
+    IfMissedOrParent,
+    /// If any of the world's own ranks still runs.
+    IfOthersRun,
+}
+
+/// Who dies. [`victims`] adds two exceptions, and spares ranks that have been sent SIGTERM.
+#[rustfmt::skip]
+fn table(symptom: &Symptom, rule: OnFailure) -> (When, Whom) {
+    use {Symptom::*, When::*, Whom::*};
+    let [family, world, continues] = match symptom {
+        //                           OnFailure=family               world                          continue
+        Aborted { .. } | Failed(_) => [(Always, Connected),         (Always, Offspring),           (Always, Itself)],
+        Unreachable { .. }         => [(Always, Connected),         (Always, Offspring),           (Always, Itself)],
+        LaunchEnded(_)             => [(Always, Both),              (Always, Offspring),           (Always, Itself)],
+        NodeLost { .. }            => [(Always, Both),              (Always, Offspring),           (Always, Nobody)],
+        Killed { .. }              => [(IfMissedOrParent, Both),    (IfMissedOrParent, Offspring), (Always, Nobody)],
+        Crashed { .. }             => [(IfMissed, Connected),       (IfMissedOrParent, Offspring), (Always, Nobody)],
+        Missed { .. }              => [(Always, Connected),         (Always, Offspring),           (Always, Nobody)],
+        Left { .. }                => [(IfMissed, Connected),       (IfMissed, Offspring),         (Always, Nobody)],
+        Exited { .. }              => [(IfOthersRun, Connected),    (IfOthersRun, Offspring),      (Always, Nobody)],
+    };
+    match rule {
+        OnFailure::Family => family,
+        OnFailure::World => world,
+        OnFailure::Continue => continues,
+    }
+}
+
+/// How long a case waits before it kills, because the others may end well by themselves or Slurm
+/// may be ending them.
+pub fn patience(case: &Case, world: &World) -> Duration {
+    let is_of_script = |rank| world.departures().is_interrupted(rank) && !case.is_of_lone_program;
+    Duration::from_millis(match case.symptom {
+        Symptom::Left { .. } | Symptom::Exited { .. } => 2000,
+        // The programs of all tasks may fail together, and their scripts then go on.
+        Symptom::Crashed { rank, .. } | Symptom::Killed { rank, .. } if is_of_script(rank) => 2000,
+        // Slurm's SIGTERM reaches the steps of a job one after another.
+        _ if world.is_warned() => 1000,
+        // `scancel` kills the servers with the ranks.
+        Symptom::NodeLost { loss: Loss::Server, .. } => 1000,
+        Symptom::Killed { exit, .. } if exit.signal() != Some(libc::SIGKILL) => 1000,
+        // Nobody is to be killed, and the whole step may be going.
+        Symptom::Killed { .. } if case.is_survived => 1000,
+        // A rank may have acted on Slurm's SIGTERM before its node server has had that.
+        Symptom::Crashed { exit: Exit::Code(_), .. }
+        | Symptom::Missed { exit: Exit::Code(_), .. }
+            if world.id().job != LOCAL_JOB =>
+        {
+            100
+        }
+        _ => 0,
+    })
+}
+
+/// Whether a case is beyond doubt, so that it waits for no earlier one.
+pub fn is_certain(case: &Case, worlds: &Worlds) -> bool {
+    match case.symptom {
+        Symptom::Aborted { .. } => !worlds.get(case.world).is_some_and(World::is_warned),
+        Symptom::Failed(_) | Symptom::Unreachable { .. } | Symptom::LaunchEnded(_) => true,
+        Symptom::NodeLost { loss: Loss::Server, .. } => case.is_over(worlds),
+        Symptom::NodeLost { .. } => true,
+        _ => false,
+    }
+}
+
+/// Whether a death may be Slurm's ending the job, so that the controller has a say first.
+pub fn may_be_slurms(case: &Case, worlds: &Worlds) -> bool {
+    let signal = case.symptom.exit().and_then(Exit::signal);
+    signal == Some(libc::SIGTERM) || worlds.get(case.world).is_some_and(World::is_warned)
+}
+
+/// Whether more patience could change anything.
+pub fn is_worth_waiting(case: &Case, worlds: &Worlds) -> bool {
+    let Some(world) = worlds.get(case.world) else { return false };
+    match case.symptom {
+        Symptom::Left { .. } | Symptom::Crashed { .. } => is_missed(case, worlds),
+        Symptom::Exited { .. } => world.has_running_ranks(),
+        // Its wrapper has outlived it, so the step was not cancelled.
+        Symptom::Killed { rank, .. }
+            if case.is_of_lone_program && world.departures().is_interrupted(rank) =>
+        {
+            false
+        }
+        _ => !case.is_over(worlds),
+    }
+}
 
 /// The world's `OnFailure`. But MPICH cannot be told that a child will never connect, and would wait
 /// for it for ever.
@@ -21,9 +128,7 @@ pub fn rule(symptom: &Symptom, world: &World) -> OnFailure {
 
 /// Whether the world's other ranks are told at once, and run on.
 pub fn is_survived(symptom: &Symptom, world: &World) -> bool {
-    let ends_world =
-        matches!(symptom, Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_));
-    rule(symptom, world) == OnFailure::Continue && !ends_world && !world.is_unstarted()
+    table(symptom, rule(symptom, world)).1 == Whom::Nobody && !symptom.stops_start(world)
 }
 
 /// The worlds whose symptoms may have the same cause as one of `id`.
@@ -35,48 +140,6 @@ pub fn reach(rule: OnFailure, id: WorldId, worlds: &Worlds) -> BTreeSet<WorldId>
     }
 }
 
-/// Whether a case kills at once, however the job stands: an abort, a cancel, or a fault that is
-/// certain. The others may be Slurm's way of ending the job, which gives ranks time to save their
-/// work.
-pub fn is_decisive(case: &Case, worlds: &Worlds) -> bool {
-    match case.symptom {
-        Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_) => true,
-        Symptom::NodeLost { loss: Loss::Server, .. } => case.is_over(worlds),
-        Symptom::NodeLost { .. } => true,
-        _ => false,
-    }
-}
-
-/// How long to see whether a world ends by itself.
-pub fn patience(symptom: &Symptom, world: &World) -> Option<Duration> {
-    match symptom {
-        // The programs of all tasks may fail together, and their scripts then go on.
-        Symptom::Crashed { rank, .. }
-            if world.departures().is_interrupted(*rank) && !world.runs_lone_program() =>
-        {
-            Some(Duration::from_secs(2))
-        }
-        Symptom::NodeLost { loss: Loss::Server, .. } | Symptom::Killed { .. } => {
-            Some(Duration::from_secs(1))
-        }
-        Symptom::Left { .. } => Some(Duration::from_secs(2)),
-        _ => None,
-    }
-}
-
-/// Whether more patience could change anything.
-pub fn is_worth_waiting(case: &Case, worlds: &Worlds) -> bool {
-    match case.symptom {
-        Symptom::Left { .. } | Symptom::Crashed { .. } => is_missed(case, worlds),
-        // Its wrapper has outlived it, so the step was not cancelled.
-        Symptom::Killed { rank, .. } if case.is_of_lone_program => {
-            let is_spared = |world: &World| world.departures().is_interrupted(rank);
-            !case.is_over(worlds) && !worlds.get(case.world).is_some_and(is_spared)
-        }
-        _ => !case.is_over(worlds),
-    }
-}
-
 /// Whether ranks of a world that was connected may be waiting for others.
 pub fn is_missed(case: &Case, worlds: &Worlds) -> bool {
     case.connected.iter().any(|&id| match worlds.get(id) {
@@ -85,87 +148,63 @@ pub fn is_missed(case: &Case, worlds: &Worlds) -> bool {
     })
 }
 
-/// Who ends for a case.
-#[derive(Clone, Copy, PartialEq)]
-enum Toll {
-    Nobody,
-    /// The world ends, and so do those that the rule ties to it.
-    World,
-    /// Its descendants end too, even if they are no longer connected.
-    WithDescendants,
-}
-
-fn toll(case: &Case, world: &World, worlds: &Worlds) -> Toll {
-    let has_descendants = worlds.offspring(case.world).len() > 1;
-    // Nobody is left to use the workers of the first step's only task.
-    let is_only_task = case.world == worlds.root() && world.info().layout.size() == 1;
-    let is_their_master = case.is_of_lone_program || case.survived && is_only_task;
-    if world.is_unstarted() || is_their_master && has_descendants && has_died(&case.symptom) {
-        return Toll::WithDescendants;
-    }
-    if case.survived {
-        return Toll::Nobody;
-    }
-    let only_if = |is_needed: bool, toll: Toll| if is_needed { toll } else { Toll::Nobody };
-    match (&case.symptom, case.rule) {
-        (
-            Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::LaunchEnded(_),
-            OnFailure::Continue,
-        ) => {
-            if is_only_task {
-                Toll::WithDescendants
-            } else {
-                Toll::World
-            }
-        }
-        (Symptom::NodeLost { .. } | Symptom::LaunchEnded(_), _) => Toll::WithDescendants,
-        (Symptom::Killed { .. }, _) | (Symptom::Crashed { .. }, OnFailure::World) => {
-            only_if(is_missed(case, worlds) || has_descendants, Toll::WithDescendants)
-        }
-        (Symptom::Aborted { .. } | Symptom::Failed(_) | Symptom::Missed { .. }, _) => Toll::World,
-        (Symptom::Crashed { .. } | Symptom::Left { .. }, _) => {
-            only_if(is_missed(case, worlds), Toll::World)
-        }
-    }
-}
-
 /// The worlds, of any hub, that must end. `others` are the other open cases.
-pub fn victims(case: &Case, others: &[Case], worlds: &Worlds) -> BTreeSet<WorldId> {
+pub fn victims(
+    case: &Case,
+    others: &[Case],
+    worlds: &Worlds,
+    job_is_ending: bool,
+) -> BTreeSet<WorldId> {
     let Some(world) = worlds.get(case.world) else { return BTreeSet::new() };
-    let (toll, descendants) = (toll(case, world, worlds), worlds.offspring(case.world));
-    match (case.rule, toll) {
-        (_, Toll::Nobody) => return BTreeSet::new(),
-        (OnFailure::Continue, Toll::World) => return BTreeSet::from([case.world]),
-        (OnFailure::World | OnFailure::Continue, _) => return descendants.into_iter().collect(),
-        (OnFailure::Family, _) => {}
+    let offspring = worlds.offspring(case.world);
+    let is_parent = offspring.len() > 1;
+    let (when, mut whom) = table(&case.symptom, case.rule);
+    let mut applies = match when {
+        When::Always => true,
+        When::IfMissed => is_missed(case, worlds),
+        When::IfMissedOrParent => is_missed(case, worlds) || is_parent,
+        When::IfOthersRun => world.has_running_ranks(),
+    };
+    // A world cannot do without what it has lost before it had started. And with the first step's only task, or its program,
+    // goes the only one who could use its descendants.
+    let is_only_task = case.world == worlds.root() && world.info().layout.size() == 1;
+    let is_master = case.is_of_lone_program || is_only_task && case.rule == OnFailure::Continue;
+    let came_too_early =
+        case.symptom.stops_start(world) || whom == Whom::Nobody && !case.is_survived;
+    if came_too_early || is_master && is_parent && case.symptom.is_death() {
+        applies = true;
+        whom = if case.rule == OnFailure::Family { Whom::Both } else { Whom::Offspring };
     }
-    // A world that was connected and has finalized since runs on, unless it has only crashed.
-    let mut victims = case.connected.clone();
-    victims.retain(|&id| {
-        others.iter().any(|other| other.world == id)
-            || worlds.get(id).is_none_or(World::needs_others)
-    });
-    victims.extend(worlds.connected_to(case.world));
-    if toll == Toll::WithDescendants {
-        victims.extend(descendants);
+
+    let mut victims = BTreeSet::new();
+    match whom {
+        _ if !applies => {}
+        Whom::Nobody => {}
+        Whom::Itself => victims.extend([case.world]),
+        Whom::Offspring => victims.extend(offspring),
+        Whom::Connected => victims.extend(connected(case, others, worlds)),
+        Whom::Both => victims.extend(connected(case, others, worlds).chain(offspring)),
+    }
+    if !is_deliberate(case, worlds) {
+        let is_spared = |id| job_is_ending || worlds.get(id).is_some_and(World::is_warned);
+        victims.retain(|&id| !is_spared(id) || id == case.world && case.symptom.stops_start(world));
     }
     victims
 }
 
-/// False for a rank that is known to have exited with status 0, or to have been asked to.
-fn has_died(symptom: &Symptom) -> bool {
-    match symptom {
-        Symptom::Left { exit, .. } => *exit == Exit::Unknown,
-        _ => true,
-    }
+/// A world that was connected and has finalized since runs on, unless it has only crashed.
+fn connected(case: &Case, others: &[Case], worlds: &Worlds) -> impl Iterator<Item = WorldId> {
+    let is_affected = |&id: &WorldId| {
+        others.iter().any(|other| other.world == id)
+            || worlds.get(id).is_none_or(World::needs_others)
+    };
+    case.connected.iter().copied().filter(is_affected).chain(worlds.connected_to(case.world))
 }
 
-/// The rank whose loss PMIx clients are told of before they are killed.
-pub fn lost_rank(case: &Case) -> Option<Proc> {
-    match case.symptom {
-        Symptom::Killed { rank, .. }
-        | Symptom::Crashed { rank, .. }
-        | Symptom::Left { rank, .. } => Some(Proc { world: case.world, rank }),
-        _ => None,
-    }
+/// Whether it is an abort that the program has chosen. An MPI library also aborts when a peer has
+/// left or a spawn has failed, and that must not cut short the others' time to save their work.
+fn is_deliberate(case: &Case, worlds: &Worlds) -> bool {
+    matches!(case.symptom, Symptom::Aborted { .. })
+        && !case.follows_failed_spawn
+        && !worlds.any_left_early()
 }

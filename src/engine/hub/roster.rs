@@ -13,6 +13,10 @@ pub struct Roster {
     expected: usize,
     joined: usize,
     unfinished: usize,
+    /// How many have yet to exec their programs, if the world is spawned.
+    unstarted: usize,
+    /// Whether Slurm has suspended them.
+    is_frozen: bool,
 }
 
 struct Node {
@@ -32,6 +36,8 @@ enum Presence {
     Expected,
     Joined(LinkId, SocketAddr),
     Done,
+    /// Its server went without a goodbye, but had told of all its ranks.
+    Vanished,
     Lost(Loss),
 }
 
@@ -42,7 +48,9 @@ pub enum Loss {
     Server,
     /// Its host stopped answering.
     CutOff,
+    /// The parent of its tasks died.
     Stepd,
+    Keeper,
 }
 
 /// Whether a node's ranks need their server.
@@ -68,7 +76,16 @@ impl Roster {
             Node { presence, usage, orderly: false, host, held, seekers: Vec::new() }
         };
         let nodes: Vec<_> = (0..).zip(layout.ranks_per_node()).map(node).collect();
-        Self { world, expected: nodes.len(), joined: 0, unfinished: nodes.len(), nodes }
+        let all = nodes.len();
+        Self {
+            world,
+            nodes,
+            expected: all,
+            joined: 0,
+            unfinished: all,
+            unstarted: all,
+            is_frozen: false,
+        }
     }
 
     /// False unless the node was expected.
@@ -88,10 +105,47 @@ impl Roster {
         true
     }
 
-    /// A node that had joined has left: in good order, unless there is a `loss`.
-    pub fn leave(&mut self, node: u32, loss: Option<Loss>) {
-        self.nodes[node as usize].presence = loss.map_or(Presence::Done, Presence::Lost);
-        self.joined -= 1;
+    /// A node has left: in good order, unless there is a `loss`. Gives its link, if it had one.
+    pub fn leave(&mut self, node: u32, loss: Option<Loss>) -> Option<LinkId> {
+        let presence = &mut self.nodes[node as usize].presence;
+        match std::mem::replace(presence, loss.map_or(Presence::Done, Presence::Lost)) {
+            Presence::Joined(link, _) => {
+                self.joined -= 1;
+                return Some(link);
+            }
+            Presence::Expected => self.expected -= 1,
+            Presence::Done | Presence::Vanished | Presence::Lost(_) => {}
+        }
+        None
+    }
+
+    pub fn mark_vanished(&mut self, node: u32) {
+        self.nodes[node as usize].presence = Presence::Vanished;
+    }
+
+    /// A node that has vanished, once all the others have left too. If the launch does not end now,
+    /// that node's slurmstepd has died as well.
+    pub fn last_vanished(&self) -> Option<u32> {
+        let has_vanished = |node: &Node| node.presence == Presence::Vanished && node.orderly;
+        let all_have_left = self.expected == 0 && self.joined == 0;
+        all_have_left
+            .then(|| self.nodes.iter().position(has_vanished))
+            .flatten()
+            .map(|node| node as u32)
+    }
+
+    /// A node has exec'd its programs. True if it is the last.
+    pub fn count_started(&mut self) -> bool {
+        self.unstarted = self.unstarted.saturating_sub(1);
+        self.unstarted == 0
+    }
+
+    pub fn set_frozen(&mut self, is_frozen: bool) {
+        self.is_frozen = is_frozen;
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.is_frozen
     }
 
     /// The world has ended, so no node holds a slot or will join.

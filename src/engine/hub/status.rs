@@ -1,7 +1,5 @@
 //! A family as `brood ps` shows it: its worlds, what each waits for, and what is wrong with it.
 
-use super::context::Requester;
-use super::diagnosis;
 use super::directory::Directory;
 use super::roster::Loss;
 use super::spawns::Spawns;
@@ -51,7 +49,7 @@ impl Inspection {
     pub fn into_status(
         self,
         now: Time,
-        (worlds, spawns): (&Worlds, &Spawns<Requester>),
+        (worlds, spawns): (&Worlds, &Spawns),
         (slots, directory): (&Slots, &Directory),
     ) -> Status {
         let step = |world: &World| StepStatus {
@@ -92,13 +90,13 @@ impl Inspection {
         tasks.filter_map(status).collect()
     }
 
-    fn problems_of(&self, spawns: &Spawns<Requester>, world: &World) -> Vec<String> {
+    fn problems_of(&self, spawns: &Spawns, world: &World) -> Vec<String> {
         let id = world.id();
         let reported = self.problems.iter().filter(|(of, _)| *of == id);
         let mut problems: Vec<_> = reported.map(|(_, problem)| problem.clone()).collect();
         for (node, loss) in world.roster().losses() {
             if loss != Loss::Server || world.roster().is_orderly(node) {
-                problems.push(diagnosis::describe_loss(world, node, loss));
+                problems.push(world.describe_loss(node, loss));
             }
         }
         for NodeId { node, .. } in self.unanswered.iter().filter(|node| node.world == id) {
@@ -108,12 +106,11 @@ impl Inspection {
                 world.host(*node)
             ));
         }
-        for (_, parent, spawned) in spawns.stopped() {
-            if spawned == Some(id) {
-                problems.push(format!("the srun of step {id} is stopped"));
-            } else if spawned.is_none() && parent == Some(id) {
-                problems.push(format!("the srun of a spawn of step {id} is stopped"));
-            }
+        if world.launch_is_stopped {
+            problems.push(format!("the srun of step {id} is stopped"));
+        }
+        for _ in spawns.stopped().filter(|&parent| parent == id) {
+            problems.push(format!("the srun of a spawn of step {id} is stopped"));
         }
         problems
     }

@@ -3,11 +3,13 @@
 //! One cause has many symptoms: a cancelled step loses its ranks and its servers in any order, and
 //! their peers crash in turn.
 
+use super::context::{Context, Post, Timer};
+use super::policy;
 use super::roster::Loss;
-use super::world::World;
+use super::world::{Description, World};
 use super::worlds::Worlds;
 use crate::engine::launch::LaunchEnd;
-use crate::model::{Exit, Kind, OnFailure, Time, WorldId};
+use crate::model::{Exit, Kind, OnFailure, Proc, Time, WorldId};
 use crate::wire::link::Phase;
 use bytes::Bytes;
 use libc::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
@@ -26,6 +28,11 @@ pub enum Symptom {
     },
     /// The world cannot go on, for a reason that is known.
     Failed(String),
+    /// Another of its nodes cannot reach this one, and says so.
+    Unreachable {
+        node: u32,
+        reason: String,
+    },
     /// Its launch was killed, or ended before the ranks ran.
     LaunchEnded(LaunchEnd),
     NodeLost {
@@ -53,6 +60,11 @@ pub enum Symptom {
         rank: u32,
         exit: Exit,
         when: Leaving,
+    },
+    /// A rank has failed in a world that uses no protocol, and is to fail as one all the same.
+    Exited {
+        rank: u32,
+        exit: Exit,
     },
 }
 
@@ -84,6 +96,9 @@ impl Symptom {
             exit.signal() == Some(*signal) || ENDING_SIGNALS.contains(signal) && !killed
         });
         let in_family = || world.parent().is_some() || worlds.subtree(world.id()).len() > 1;
+        let Description { fails_as_one, on_failure, .. } = *world.description();
+        let fails_as_one =
+            fails_as_one && on_failure != OnFailure::Continue && world.protocol().is_none();
         Some(match (phase, ordered) {
             (Phase::Active, Some(signal)) => {
                 Self::Left { rank, exit, when: Leaving::OnSignal(signal) }
@@ -96,8 +111,48 @@ impl Symptom {
             (Phase::Silent, _) if world.description().awaited => {
                 Self::missed(world, rank, Waiter::Parent)
             }
+            (Phase::Silent, None) if exit.status() != 0 && fails_as_one => {
+                Self::Exited { rank, exit }
+            }
             _ => return None,
         })
+    }
+
+    /// What only a world's end shows: that it never started, or that it was cancelled while no rank
+    /// was using its server.
+    pub fn of_outcome(world: &World) -> Option<Self> {
+        let end = world.outcome().filter(|_| !world.is_killed())?;
+        let lost = world.roster().losses().find(|&(_, loss)| loss == Loss::Server);
+        if world.is_unstarted() {
+            let unexplained = Self::LaunchEnded(end.clone());
+            return Some(lost.map_or(unexplained, |(node, loss)| Self::NodeLost { node, loss }));
+        }
+        let (node, loss) = lost?;
+        let is_suspicious = match world.launch() {
+            Some(_) if world.roster().is_orderly(node) => end.exit.status() != 0,
+            Some(_) => end.exit.status() > 128,
+            None => world.roster().is_orderly(node),
+        };
+        is_suspicious.then_some(Self::NodeLost { node, loss })
+    }
+
+    /// Posts it as a case of a world, with how things stand now.
+    pub fn post(self, cx: &mut Context, worlds: &Worlds, id: WorldId) {
+        let Some(world) = worlds.get(id) else { return };
+        let (connected, rule) = (worlds.connected_to(id), policy::rule(&self, world));
+        cx.post(Post::Symptom(Box::new(Case {
+            number: 0,
+            world: id,
+            rule,
+            reach: policy::reach(rule, id, worlds),
+            is_survived: policy::is_survived(&self, world),
+            seen: cx.now(),
+            is_of_lone_program: world.runs_lone_program() && self.rank().is_some(),
+            is_witnessed: connected.len() > 1 || world.has_running_ranks(),
+            follows_failed_spawn: cx.timers.is_set(Timer::Reaction(id)),
+            symptom: self,
+            connected,
+        })));
     }
 
     /// Whether ranks of a world wait for one of its ranks that has ended.
@@ -136,8 +191,54 @@ impl Symptom {
             | Self::Killed { rank, .. }
             | Self::Crashed { rank, .. }
             | Self::Missed { rank, .. }
-            | Self::Left { rank, .. } => Some(rank),
-            Self::Failed(_) | Self::LaunchEnded(_) | Self::NodeLost { .. } => None,
+            | Self::Left { rank, .. }
+            | Self::Exited { rank, .. } => Some(rank),
+            Self::Failed(_)
+            | Self::Unreachable { .. }
+            | Self::LaunchEnded(_)
+            | Self::NodeLost { .. } => None,
+        }
+    }
+
+    /// How its rank has ended, if it is the end of one.
+    pub fn exit(&self) -> Option<Exit> {
+        match *self {
+            Self::Killed { exit, .. }
+            | Self::Crashed { exit, .. }
+            | Self::Missed { exit, .. }
+            | Self::Left { exit, .. }
+            | Self::Exited { exit, .. } => Some(exit),
+            _ => None,
+        }
+    }
+
+    /// Whether it keeps its world from ever starting. In the first world of `brood run`, nobody waits
+    /// for that, and a rank that has run its program fails as it would later.
+    pub fn stops_start(&self, world: &World) -> bool {
+        world.is_unstarted() && !(world.description().fails_as_one && self.rank().is_some())
+    }
+
+    pub fn loss(&self) -> Option<Loss> {
+        if let Self::NodeLost { loss, .. } = *self { Some(loss) } else { None }
+    }
+
+    pub fn is_sigkill(&self) -> bool {
+        matches!(self, Self::Killed { exit, .. } if exit.signal() == Some(SIGKILL))
+    }
+
+    /// False for a rank that is known to have exited with status 0, or to have been asked to.
+    pub fn is_death(&self) -> bool {
+        !matches!(self, Self::Left { exit, .. } if *exit != Exit::Unknown)
+    }
+
+    /// Whether a program might do this by itself when a spawn has returned an error, or a peer has died.
+    pub fn could_be_reaction(&self) -> bool {
+        match self {
+            Self::Aborted { .. } => true,
+            Self::Crashed { exit, .. } | Self::Missed { exit, .. } => {
+                matches!(exit, Exit::Code(1..) | Exit::Wrapped(1..))
+            }
+            _ => false,
         }
     }
 
@@ -153,7 +254,7 @@ impl Symptom {
     /// The node that it is seen on, if it is of one.
     pub fn node(&self, world: &World) -> Option<u32> {
         match *self {
-            Self::NodeLost { node, .. } => Some(node),
+            Self::NodeLost { node, .. } | Self::Unreachable { node, .. } => Some(node),
             _ => world.info().layout.node_of(self.rank()?),
         }
     }
@@ -167,6 +268,37 @@ impl Symptom {
     }
 }
 
+/// Whether a rank may end so because it has been sent SIGTERM or SIGHUP.
+pub fn may_follow_term(exit: Exit) -> bool {
+    exit.signal().is_none_or(|signal| matches!(signal, SIGTERM | SIGHUP))
+}
+
+/// The index of the symptom that explains the others. They come in the order seen, each with whether
+/// its world is over.
+///
+/// The first explains those after it, with two exceptions. A rank that merely left explains least.
+/// And whatever takes a whole node or launch with it may show in a rank first.
+pub fn first_cause<'a>(
+    symptoms: impl Iterator<Item = (&'a Symptom, bool)> + Clone,
+) -> Option<usize> {
+    let breadth = |(symptom, is_over): (&Symptom, bool)| match symptom {
+        Symptom::NodeLost { loss: Loss::Server, .. } if !is_over => 2,
+        // One cancel takes all forked worlds. The first of them to be over tells its status.
+        Symptom::NodeLost { loss: Loss::Server, .. } => 3,
+        Symptom::NodeLost { .. } | Symptom::LaunchEnded(_) => 4,
+        Symptom::Killed { .. } => 1,
+        _ => 0,
+    };
+    let all = symptoms.enumerate();
+    let mut telling =
+        all.clone().filter(|(_, (symptom, _))| !matches!(symptom, Symptom::Left { .. }));
+    let (index, first) = telling.next().or_else(|| all.clone().next())?;
+    if breadth(first) == 0 {
+        return Some(index);
+    }
+    all.min_by_key(|&(_, symptom)| std::cmp::Reverse(breadth(symptom))).map(|(index, _)| index)
+}
+
 /// A symptom of a world, with how things stood when it was seen.
 pub struct Case {
     pub number: u64,
@@ -178,15 +310,27 @@ pub struct Case {
     pub rule: OnFailure,
     pub reach: BTreeSet<WorldId>,
     /// Whether the other ranks have been told, and run on.
-    pub survived: bool,
+    pub is_survived: bool,
     pub seen: Time,
     /// Whether it is of a program whose wrapper is the only task of the family's first step.
     pub is_of_lone_program: bool,
     /// Whether other ranks were running, which may have crashed of it since.
-    pub witnessed: bool,
+    pub is_witnessed: bool,
+    /// Whether a spawn had just returned an error to its world.
+    pub follows_failed_spawn: bool,
 }
 
 impl Case {
+    /// The rank whose loss PMIx clients are told of before they are killed.
+    pub fn lost_rank(&self) -> Option<Proc> {
+        match self.symptom {
+            Symptom::Killed { rank, .. }
+            | Symptom::Crashed { rank, .. }
+            | Symptom::Left { rank, .. } => Some(Proc { world: self.world, rank }),
+            _ => None,
+        }
+    }
+
     /// Whether its world has ended since.
     pub fn is_over(&self, worlds: &Worlds) -> bool {
         worlds.get(self.world).is_none_or(|world| world.outcome().is_some())

@@ -1,7 +1,9 @@
 //! Every world that a hub knows, its own and those of other hubs, and how they are related.
 
 use super::context::Context;
+use super::spawns::Load;
 use super::world::World;
+use crate::engine::launch::SpawnId;
 use crate::model::{WorldId, WorldInfo};
 use crate::wire::link::{Down, LinkId, NodeId};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -18,6 +20,8 @@ pub struct Worlds {
     connections: BTreeMap<WorldId, BTreeSet<WorldId>>,
     /// For each world, the nodes of other worlds that must be told of its end.
     known_to: BTreeMap<WorldId, BTreeSet<LinkId>>,
+    /// As [`Worlds::any_left_early`], of the worlds that have ended.
+    has_left_early: bool,
 }
 
 impl Worlds {
@@ -29,6 +33,7 @@ impl Worlds {
             nodes: HashMap::new(),
             connections: BTreeMap::new(),
             known_to: BTreeMap::new(),
+            has_left_early: false,
         }
     }
 
@@ -53,6 +58,35 @@ impl Worlds {
 
     pub fn get_mut(&mut self, id: WorldId) -> Option<&mut World> {
         self.own.get_mut(&id)
+    }
+
+    pub fn launched_by(&mut self, spawn: SpawnId) -> Option<&mut World> {
+        self.own.values_mut().find(|world| world.launch() == Some(spawn))
+    }
+
+    /// Whether a rank that had been sent SIGTERM has ended without finalizing or aborting.
+    pub fn any_left_early(&self) -> bool {
+        self.has_left_early
+            || self.iter().any(|world| world.is_warned() && world.departures().any_left_early())
+    }
+
+    /// Must come before a world's ranks are forgotten.
+    pub fn remember_departures(&mut self) {
+        self.has_left_early = self.any_left_early();
+    }
+
+    pub fn load(&self) -> Load {
+        let mut load = Load::default();
+        for world in self.iter().filter(|world| world.parent().is_some() && !world.has_ended()) {
+            load.worlds += 1;
+            load.nodes += u64::from(world.info().layout.nodes());
+            load.starting += usize::from(world.is_unstarted());
+        }
+        load
+    }
+
+    pub fn root_is_live_among(&self, ids: &BTreeSet<WorldId>) -> bool {
+        ids.contains(&self.root) && self.get(self.root).is_some_and(World::is_live)
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &World> {

@@ -26,6 +26,8 @@ pub enum Timer {
     /// A task's next program stops waiting for the other ranks.
     Turn(u32),
     Kill,
+    /// Without a hub, the ranks are killed.
+    Orphaned,
     /// With the program's number.
     KillProgram(u32),
     /// See whether the ranks have stopped.

@@ -4,6 +4,7 @@ use super::context::Timer;
 use super::service::Service;
 use super::{Action, Asker, Event, Examination, Node, State, control, uplink};
 use crate::model::stacks::Merged;
+use crate::model::{LOCAL_JOB, limits};
 use crate::wire::link::{self, Down, Findings, LinkEnd, LinkId, Message, Order, Up, Welcome};
 use crate::wire::local::Origin;
 
@@ -49,7 +50,35 @@ impl<T: Asker> Node<T> {
         {
             return;
         }
-        self.lose_hub(uplink::describe_loss(&self.setup, end));
+        let reason = uplink::describe_loss(&self.setup, end);
+        if self.service().is_none() || self.setup.contact.world.job == LOCAL_JOB {
+            return self.lose_hub(reason);
+        }
+        // When Slurm ends a job, the hub dies with the batch script, and the ranks have yet to save
+        // their work. They can still fence and finalize.
+        self.orphaned = Some(reason);
+        self.await_slurms_kill();
+    }
+
+    pub(super) fn warned(&mut self) {
+        self.is_warned = true;
+        self.cx.tell(Up::Warned);
+        if self.orphaned.is_some() {
+            self.await_slurms_kill();
+        }
+    }
+
+    fn await_slurms_kill(&mut self) {
+        let grace = self.welcome().filter(|_| self.is_warned).map(|welcome| welcome.settings.grace);
+        let time = grace.map_or(limits::WARNING_TIME, |grace| limits::orphan_time(grace.of_slurm));
+        self.cx.timers.set(Timer::Orphaned, time);
+    }
+
+    /// Takes [`Timer::Orphaned`].
+    pub(super) fn give_up_hub(&mut self) {
+        if let Some(reason) = self.orphaned.take() {
+            self.lose_hub(reason);
+        }
     }
 
     pub(super) fn lose_hub(&mut self, reason: String) {
@@ -124,6 +153,7 @@ impl<T: Asker> Node<T> {
             }
         }
         self.control.kill(&mut self.cx);
-        self.leave(Up::StepdDied);
+        let is_stepd = self.setup.contact.origin == Origin::Stepd;
+        self.leave(if is_stepd { Up::StepdDied } else { Up::KeeperDied });
     }
 }

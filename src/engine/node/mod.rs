@@ -45,6 +45,10 @@ pub struct Node<T> {
     /// Whether a rank has used PMI, and whether one has used PMIx.
     spoken: bool,
     pmix: bool,
+    /// Whether Slurm has sent SIGTERM.
+    is_warned: bool,
+    /// Why the hub is gone, while the ranks are served without it.
+    orphaned: Option<String>,
     cx: Context<T>,
 }
 
@@ -70,6 +74,8 @@ impl<T: Asker> Node<T> {
             control: Control::default(),
             spoken: false,
             pmix: false,
+            is_warned: false,
+            orphaned: None,
             setup,
             cx,
         }
@@ -159,7 +165,7 @@ impl<T: Asker> Node<T> {
             Event::PmixClient => self.pmix_client(),
             Event::Provided(rank, outcome) => self.serve(|service| service.provided(rank, outcome)),
             Event::Frozen(frozen) => self.control.freeze(&mut self.cx, frozen),
-            Event::Warned => self.cx.tell(Up::Warned),
+            Event::Warned => self.warned(),
             Event::Surveyed(survey) => self.control.surveyed(&mut self.cx, &survey),
             Event::Examined(sequence, examination) => self.examined(sequence, &examination),
             Event::StacksRead(sequence, stacks) => self.stacks_read(sequence, stacks),
@@ -194,6 +200,7 @@ impl<T: Asker> Node<T> {
             Timer::Turn(_) => {}
             Timer::Kill => self.control.kill(&mut self.cx),
             Timer::KillProgram(number) => self.kill_program_now(number),
+            Timer::Orphaned => self.give_up_hub(),
             Timer::Look => self.cx.act(Action::Survey),
             Timer::Thaw => self.control.freeze(&mut self.cx, false),
         }

@@ -33,7 +33,7 @@ impl Launcher for Bare {
 
     // It has started nothing that these could act on.
     fn stop(&mut self, _: SpawnId, _: Stop) {}
-    fn wake(&mut self, _: SpawnId) {}
+    fn hasten(&mut self, _: SpawnId) {}
     fn cancel(&mut self, _: WorldId) {}
 
     fn check_job(&mut self) {

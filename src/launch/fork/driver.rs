@@ -1,19 +1,19 @@
-//! The fork launcher's thread. It carries messages between the keepers' links and the [`Keepers`],
+//! The fork launcher's thread. It carries messages between the keepers' links and the [`Forks`],
 //! which decide what they mean. The links have a port and a key of their own, since under `brood
 //! run` there is no hub until the keepers have told the number of their step.
 
-use super::relay;
+use super::input;
 use super::start::{Everywhere, Running, Srun};
-use crate::engine::keepers::{Action, Event, Keepers, Unswept};
-use crate::engine::launch::LaunchEnd;
-use crate::launch::Reporter;
+use crate::engine::forks::{Action, Event, Forks, Unswept};
+use crate::engine::launch::{LaunchEnd, Report};
+use crate::launch::{Reporter, no_thread};
 use crate::model::output::Target;
 use crate::model::{Exit, WorldId};
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, ports};
 use crate::os::events::{Clock, Mailbox};
 use crate::os::worker::Worker;
-use crate::os::{self, own, signal};
+use crate::os::{self, output, own, signal};
 use crate::wire::keeper::{FromKeeper, Hello, Invitation, ToKeeper};
 use crate::wire::link::{LinkId, Message};
 use bytes::Bytes;
@@ -66,7 +66,7 @@ pub struct Handle {
 
 struct Driver {
     setup: Setup,
-    keepers: Keepers,
+    forks: Forks,
     poll: Poll,
     net: Links,
     invitation: Invitation,
@@ -78,6 +78,7 @@ struct Driver {
     /// One thread writes all output, so that no line is mixed with another.
     writer: Worker,
     input_taken: Option<Sender<()>>,
+    has_remarked: bool,
 }
 
 impl Handle {
@@ -88,18 +89,19 @@ impl Handle {
         // No one has to look for this port, so any will do.
         let anywhere = WorldId::of_step(std::process::id(), u32::MAX);
         net.listen(ports::listen_for(anywhere, setup.ports.clone())?)?;
-        let invitation =
-            Invitation { port: net.port(), key, start: 0, in_step: setup.srun.is_some() };
+        let proctrack = setup.srun.as_ref().map(|srun| srun.proctrack);
+        let invitation = Invitation { port: net.port(), key, start: 0, proctrack };
         let (sender, gathered) = crossbeam_channel::unbounded();
         let mut driver = Driver {
             invitation,
-            keepers: Keepers::default(),
+            forks: Forks::default(),
             mailbox: mailbox.clone(),
             report: None,
             gathered: sender,
             starts: HashMap::new(),
             writer: Worker::new("brood relay", usize::MAX),
             input_taken: None,
+            has_remarked: false,
             setup,
             poll,
             net,
@@ -109,7 +111,10 @@ impl Handle {
             own::prefer_short_turns();
             // The hub would wait for ever for its worlds. They all end when the links close.
             if let Err(error) = os::guard(Err(io::Error::other("it panicked")), || driver.serve()) {
-                os::say(&format!("the fork launcher has failed: {}", os::describe(&error)));
+                os::say(&format!(
+                    "the fork launcher has failed: {}",
+                    os::describe_shortage(&error)
+                ));
                 own::exit_now(1);
             }
             driver.finish()
@@ -150,7 +155,7 @@ impl Driver {
     fn serve(&mut self) -> io::Result<()> {
         let (mut clock, mut ready) = (Clock::default(), Events::with_capacity(1024));
         loop {
-            let deadlines = [self.keepers.next_deadline(), self.net.next_deadline()];
+            let deadlines = [self.forks.next_deadline(), self.net.next_deadline()];
             let now =
                 clock.wait(&mut self.poll, &mut ready, deadlines.into_iter().flatten().min())?;
             self.net.tick(now);
@@ -165,13 +170,13 @@ impl Driver {
                     Post::Send(link, order) => self.net.send(link, &Message::ToKeeper(order)),
                     Post::Finish => {
                         events.retain(|event| !matches!(event, Event::Start(_)));
-                        self.keepers.advance(now, events);
+                        self.forks.advance(now, events);
                         return Ok(());
                     }
                 }
             }
-            self.keepers.advance(now, events);
-            while let Some(action) = self.keepers.next_action() {
+            self.forks.advance(now, events);
+            while let Some(action) = self.forks.next_action() {
                 self.act(action);
             }
             self.net.flush();
@@ -190,6 +195,11 @@ impl Driver {
             LinkEvent::Message(link, _, Message::FromKeeper(news)) => match news {
                 FromKeeper::Output(target, text) => self.write(link, target, text),
                 FromKeeper::InputTaken => _ = self.input_taken.as_ref().map(|next| next.send(())),
+                FromKeeper::Remark(line) if !self.has_remarked => {
+                    self.has_remarked = true;
+                    self.say(line);
+                }
+                FromKeeper::LostOutput(reason) if output::note_loss() => self.say(reason),
                 news => return Some(Event::Message(link, news)),
             },
             LinkEvent::Closed(link, end) => return Some(Event::Closed(link, end)),
@@ -201,14 +211,14 @@ impl Driver {
 
     fn write(&mut self, link: LinkId, target: Target, text: Bytes) {
         let (mailbox, length) = (self.mailbox.clone(), text.len());
-        let lost = ToKeeper::Written { length, closed: Some(target.clone()) };
-        let write = move || {
-            let closed = (!relay::write(&target, &text)).then_some(target);
+        self.writer.submit(0, move || {
+            let closed = (!output::write(&target, &text)).then_some(target);
             mailbox.post(Post::Send(link, ToKeeper::Written { length, closed }));
-        };
-        if !self.writer.submit(1, write) {
-            self.net.send(link, &Message::ToKeeper(lost));
-        }
+        });
+    }
+
+    fn say(&mut self, line: String) {
+        self.writer.submit(0, move || os::say(&line));
     }
 
     fn act(&mut self, action: Action) {
@@ -222,12 +232,15 @@ impl Driver {
             }
             Action::Report(report) => _ = self.report.as_ref().map(|tell| tell(report)),
             Action::Gathered(keepers) => _ = self.gathered.send(keepers),
-            Action::FeedInput(link) => {
+            Action::FeedInput(link, world) => {
                 let mailbox = self.mailbox.clone();
                 let post = move |text| mailbox.post(Post::Send(link, ToKeeper::Input(text)));
-                self.input_taken = relay::read_input(post.clone()).ok();
-                if self.input_taken.is_none() {
-                    post(Bytes::new());
+                match input::read_input(post) {
+                    Ok(taken) => self.input_taken = Some(taken),
+                    Err(error) => {
+                        let reason = no_thread(&error);
+                        self.act(Action::Report(Report::Failed { world, reason }));
+                    }
                 }
             }
         }
@@ -243,8 +256,10 @@ impl Driver {
         let (setup, invitation) = (self.setup.clone(), Invitation { start, ..self.invitation });
         let (running, mailbox) = (Arc::new(Running::default()), self.mailbox.clone());
         self.starts.insert(start, running.clone());
-        let failed =
-            |error: io::Error| LaunchEnd { exit: Exit::Unknown, complaints: os::describe(&error) };
+        let failed = |error: io::Error| LaunchEnd {
+            exit: Exit::Unknown,
+            complaints: os::describe_shortage(&error),
+        };
         let follow = move || {
             let post = |event| mailbox.post(Post::Event(event));
             let how = (setup.srun.as_ref(), setup.executable.as_path());
@@ -258,7 +273,7 @@ impl Driver {
             self.mailbox.post(Post::Event(Event::Exited {
                 start,
                 hosts: None,
-                end: failed(error),
+                end: LaunchEnd { exit: Exit::Unknown, complaints: no_thread(&error) },
             }));
         }
     }
@@ -267,7 +282,7 @@ impl Driver {
         self.net.close_all();
         self.await_starts();
         // Nothing of root's removes the files of a node server that was killed with its keeper.
-        let Unswept { hosts, worlds } = self.keepers.unswept().clone();
+        let Unswept { hosts, worlds } = self.forks.unswept().clone();
         for (start, (component, hosts)) in (0..).zip(hosts) {
             let words = ["sweep".into()].into_iter().chain(worlds.iter().map(|id| id.namespace()));
             self.launch(start, (component, Some(hosts.into_iter().collect())), words.collect());

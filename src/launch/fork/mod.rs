@@ -5,7 +5,7 @@
 
 mod bare;
 mod driver;
-mod relay;
+mod input;
 mod start;
 
 pub use bare::Bare;
@@ -14,8 +14,8 @@ pub use start::Srun;
 
 use super::environment::is_heritable;
 use super::{Family, Launcher, Reporter};
-use crate::engine::keepers::{Event, Wanted};
-use crate::engine::launch::{FIRST_WORLD, Launch, LaunchEnd, Report, SpawnId, Stop};
+use crate::engine::forks::{Event, Wanted};
+use crate::engine::launch::{Launch, LaunchEnd, Report, SpawnId, Stop};
 use crate::model::output::OutputRules;
 use crate::model::{Exit, Layout, Proc, SpawnRequest, WorldId};
 use crate::os::{self, worker::Worker};
@@ -65,7 +65,8 @@ impl ForkLauncher {
 
     fn start_keepers(&mut self) -> Result<&Handle, String> {
         if let Keepers::Later(setup) = &self.keepers {
-            let failed = |error| format!("cannot start the keepers: {}", os::describe(&error));
+            let failed =
+                |error| format!("cannot start the keepers: {}", os::describe_shortage(&error));
             let handle = Handle::start(setup.clone()?).map_err(failed)?;
             handle.report_to(self.report.clone());
             self.keepers = Keepers::Running(handle);
@@ -84,8 +85,8 @@ impl Launcher for ForkLauncher {
         if needs_step {
             return self.other.start(spawn, launch);
         }
-        let Family { root, port, key, pmi, .. } = self.family;
-        self.forks += u32::from(spawn != FIRST_WORLD);
+        let Family { root, port, key, pmi, grace, .. } = self.family;
+        self.forks += u32::from(launch.programs.parent.is_some());
         let world = WorldId { fork: self.forks, ..root };
         let heritable = launch.environment.into_iter().filter(|entry| is_heritable(entry));
         let part = Part {
@@ -96,13 +97,9 @@ impl Launcher for ForkLauncher {
             by_shell: launch.programs.need_shell(),
             environment: heritable.chain(variables).collect(),
             output,
+            grace,
         };
-        let wanted = Box::new(Wanted {
-            spawn,
-            component: launch.component,
-            continues: launch.continues,
-            part,
-        });
+        let wanted = Box::new(Wanted { spawn, component: launch.component, part });
         match self.start_keepers() {
             Ok(keepers) => keepers.post(Event::Start(wanted)),
             Err(complaints) => {
@@ -132,8 +129,9 @@ impl Launcher for ForkLauncher {
         self.other.prepare(spawn, parent, request);
     }
 
-    fn wake(&mut self, spawn: SpawnId) {
-        self.other.wake(spawn);
+    fn hasten(&mut self, spawn: SpawnId) {
+        self.running().inspect(|keepers| keepers.post(Event::Hasten(spawn)));
+        self.other.hasten(spawn);
     }
 
     fn check_job(&mut self) {

@@ -1,10 +1,10 @@
 //! The process that starts keepers: an `srun`, or outside a job the keeper itself.
 
-use crate::engine::keepers::Event;
+use crate::engine::forks::Event;
 use crate::engine::launch::LaunchEnd;
 use crate::launch::SrunOptions;
 use crate::launch::environment::suits_srun;
-use crate::model::{Exit, node_names};
+use crate::model::{Exit, Proctrack, node_names};
 use crate::os::process::{self, Change};
 use crate::os::{self, fd, start};
 use crate::wire::keeper::{INVITATION_VARIABLE, Invitation};
@@ -43,6 +43,7 @@ const OPTIONS: [&str; 10] = [
 pub struct Srun {
     pub path: PathBuf,
     pub job: u32,
+    pub proctrack: Proctrack,
     pub environment: Vec<(OsString, OsString)>,
     /// For a component of the job. They are asked for only when keepers are started.
     pub options: Arc<dyn Fn(Option<u32>) -> SrunOptions + Send + Sync>,
@@ -128,7 +129,8 @@ impl Running {
         let mut child = match command.spawn() {
             Ok(child) => child,
             Err(error) => {
-                let (program, why) = (command.get_program().display(), os::describe(&error));
+                let (program, why) =
+                    (command.get_program().display(), os::describe_shortage(&error));
                 let complaints = format!("cannot run {program}: {why}");
                 return LaunchEnd { exit: Exit::Unknown, complaints };
             }

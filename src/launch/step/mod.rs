@@ -121,7 +121,7 @@ impl Launcher for StepLauncher {
         self.children.get(&spawn).inspect(|(child, _)| child.stop(how));
     }
 
-    fn wake(&mut self, spawn: SpawnId) {
+    fn hasten(&mut self, spawn: SpawnId) {
         self.children.get(&spawn).inspect(|(child, _)| child.wake());
     }
 

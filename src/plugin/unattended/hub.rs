@@ -83,7 +83,7 @@ fn serve(plan: Plan, stepd: OwnedFd) -> Result<bool, String> {
     }
     let (policy, seat) = (spank::policy_of(plugstack), Seat::Step(contact.key, &attendance));
     let (hub, _) = family::lead((&step, &[0]), &invocation, seat, Some(policy))?;
-    let summary = hub.wait(&[]);
+    let summary = hub.wait();
     summary.unless_killed.as_deref().inspect(|line| os::say(line));
     Ok(attendance.needs_cancel(&summary))
 }

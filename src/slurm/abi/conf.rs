@@ -2,6 +2,7 @@
 
 use super::ffi;
 use super::library::{function, take};
+use crate::model::Proctrack;
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
 use crate::os::c;
@@ -9,6 +10,7 @@ use crate::slurm::site::{self, Site};
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// slurm.conf, as this process read it.
 pub fn conf() -> Option<&'static ffi::slurm_conf_t> {
@@ -54,7 +56,8 @@ pub fn loaded_site() -> Option<Site> {
             ports: ports.unwrap_or(ports::DEFAULT_RANGE),
             munge: site::munge(&auth),
         },
-        freezes_suspended_jobs: tracker.contains("cgroup"),
+        proctrack: Proctrack::parse(&tracker),
+        kill_wait: Duration::from_secs(conf.kill_wait.into()),
         settings_file: Some(conf_path(site::SETTINGS_FILE)),
     })
 }

@@ -1,23 +1,27 @@
-//! The real engines of hubs and nodes in virtual time, with stand-ins for the network (`net`), for
-//! a node's processes (`hosts`) and for Slurm (`slurm`).
+//! The real engines of hubs, nodes, the fork launcher and its keepers in virtual time, with stand-ins
+//! for the network (`net`), for the processes (`hosts`, `keepers`) and for Slurm (`slurm`).
 #![allow(dead_code, reason = "the tests and the scale benchmark each use a part")]
 
 mod hosts;
+mod keepers;
 mod net;
 mod slurm;
 
 pub use net::Traffic;
 
 use hosts::Server;
+use keepers::Forking;
 use net::{Delivery, Net};
 use slurm::Slurm;
 use slurm_brood::engine::hub::spawns::Descriptors;
-use slurm_brood::engine::hub::{self, Action, Description, FinalStatus, Hub};
-use slurm_brood::engine::node;
+use slurm_brood::engine::hub::{self, Action, Description, FinalStatus, First, Hub};
 use slurm_brood::engine::placement::Slots;
+use slurm_brood::engine::{forks, keeper, node};
+use slurm_brood::launch::prepare;
 use slurm_brood::model::*;
 use slurm_brood::wire::control::{Answer, Query};
 use slurm_brood::wire::link::{LinkId, Message, NodeId};
+use slurm_brood::wire::local::Origin;
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -29,7 +33,24 @@ const KEY: Key = Key([1; 32]);
 pub enum Actor {
     Hub(usize),
     Node(usize),
+    /// The fork launcher's thread, which stops and ends with the first hub.
+    Forks,
+    Keeper(usize),
+    /// The wrappers on the node of this index.
+    Shell(usize),
     Client,
+}
+
+/// How a family is started, and so how it spawns.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Start {
+    /// `srun`.
+    Steps,
+    /// `srun` with `Launcher=fork`.
+    Forks,
+    /// `brood run`.
+    Run,
+    Singleton,
 }
 
 /// The rank that an answer is for.
@@ -51,7 +72,10 @@ pub struct Sim {
     pub descriptors: Option<u64>,
     /// Whether only slurmstepd learns how a task ended.
     pub old_kernel: bool,
+    /// Whether each task is a wrapper that starts its program.
+    pub wrapped: bool,
     pub slurm: Slurm,
+    pub forking: Forking,
     pub now: Time,
     pub replies: Vec<(Proc, Reply)>,
     pub answers: Vec<Answer>,
@@ -65,6 +89,11 @@ pub struct Sim {
     net: Net,
     hubs: Vec<(WorldId, Hub)>,
     servers: Vec<Server>,
+    layouts: HashMap<WorldId, Layout>,
+    server_at: BTreeMap<NodeId, usize>,
+    singleton_status: u8,
+    /// Whether the first hub was killed.
+    pub hub_is_dead: bool,
     /// The actors that are stopped: since when, and what waits for them.
     stopped: BTreeMap<Actor, (Time, Vec<(LinkId, Delivery)>)>,
     /// The time that each actor's clock has left out.
@@ -97,6 +126,33 @@ pub fn spawn_of(program: &'static str, processes: i64) -> Request {
 
 pub const BARRIER: Request = Request::Barrier { group: Group::World, tag: 0 };
 
+fn first_world(start: Start, layout: &Layout) -> First {
+    if start != Start::Run {
+        let description = Description {
+            program: "parent".into(),
+            apps: [(0, 0)].into(),
+            ..Description::default()
+        };
+        return First::Launched(layout.clone(), Box::new(description));
+    }
+    let hosts =
+        layout.names().zip(layout.ranks_per_node()).map(|(name, count)| format!("{name}:{count}"));
+    let info = vec![("hosts".into(), Vec::from_iter(hosts).join(",").into())];
+    let command = Command {
+        program: "parent".into(),
+        processes: layout.size().into(),
+        info,
+        ..Command::default()
+    };
+    let request = Box::new(SpawnRequest { commands: vec![command], ..SpawnRequest::default() });
+    First::Spawn {
+        demands: prepare::demands(&request, &|_| None).unwrap(),
+        request,
+        width: None,
+        home: 0,
+    }
+}
+
 impl Sim {
     pub fn shuffled(seed: u64) -> Self {
         Self { net: Net::shuffled(seed), ..Self::default() }
@@ -104,37 +160,50 @@ impl Sim {
 
     /// Starts a step with a hub of its own, in an allocation of four slots a node.
     pub fn srun(&mut self, layout: Layout) -> WorldId {
-        let world = self.begin_srun(layout);
+        self.start(Start::Steps, layout)
+    }
+
+    pub fn start(&mut self, start: Start, layout: Layout) -> WorldId {
+        let world = self.begin(start, layout);
         self.settle();
         world
     }
 
     /// The same, without letting anything happen yet.
-    pub fn begin_srun(&mut self, layout: Layout) -> WorldId {
+    pub fn begin(&mut self, start: Start, layout: Layout) -> WorldId {
         let host = |name| Host { name, slots: 4, ..Host::default() };
         self.slurm.hosts = hosts(layout.nodes().max(2)).into_iter().map(host).collect();
-        let id = self.create_step(self.hubs.len(), None, layout.clone());
+        let index = self.hubs.len();
+        let id = match start {
+            Start::Steps | Start::Forks => self.create_step(index, None, layout.clone()),
+            Start::Run | Start::Singleton => step(0),
+        };
+        if start != Start::Steps {
+            self.forking.engine = Some(Default::default());
+        }
         let limited = |spare| Descriptors { limit: spare, spare, per_world: 2 };
         let hub = Hub::new(hub::Setup {
             id,
-            layout,
-            description: Description {
-                program: "parent".into(),
-                apps: [(0, 0)].into(),
-                ..Description::default()
-            },
+            first: first_world(start, &layout),
             slots: Slots::new(Allocation { hosts: self.slurm.hosts.clone(), most_per_host: 512 }),
             descriptors: self.descriptors.map_or(Descriptors::UNLIMITED, limited),
             settings: self.settings.clone(),
             key: KEY,
         });
         self.hubs.push((id, hub));
-        self.start_servers(id);
+        match start {
+            Start::Steps | Start::Forks => self.start_servers(index, id, &layout, Origin::Stepd),
+            Start::Singleton => self.start_servers(index, id, &layout, Origin::Singleton),
+            Start::Run => self.run_hub(index, None),
+        }
         id
     }
 
     /// Makes a request without letting anything else happen yet.
     pub fn post(&mut self, proc: Proc, request: Request) {
+        if self.wrapped && matches!(request, Request::Init(_)) {
+            self.begin_program(proc, self.server_of(proc));
+        }
         self.tell_server(self.server_of(proc), node::Event::Request(Asker(proc), request));
     }
 
@@ -175,7 +244,7 @@ impl Sim {
     }
 
     pub fn exit(&mut self, proc: Proc, exit: Exit) {
-        self.end_task(proc, exit);
+        self.end_rank(proc, exit);
         self.settle();
     }
 
@@ -196,12 +265,29 @@ impl Sim {
         self.call_hub(0, Message::Query(query));
     }
 
+    /// Tells the first hub of something that its process has met.
+    pub fn tell_hub(&mut self, event: hub::Event) {
+        self.deliver((Actor::Hub(0), net::LOCAL), Delivery::ToHub(event));
+    }
+
+    /// SIGKILL to the first `srun` or to `brood run`.
+    pub fn kill_hub(&mut self) {
+        self.hub_is_dead = true;
+        self.end_hub(0, FinalStatus::Override(137));
+    }
+
     /// As SIGSTOP does: it takes no event, and its clock stands still.
     pub fn stop(&mut self, actor: Actor) {
         self.stopped.entry(actor).or_insert((self.now, Vec::new()));
+        if actor == Actor::Hub(0) {
+            self.stop(Actor::Forks);
+        }
     }
 
     pub fn resume(&mut self, actor: Actor) {
+        if actor == Actor::Hub(0) {
+            self.resume(Actor::Forks);
+        }
         let Some((since, held)) = self.stopped.remove(&actor) else { return };
         *self.time_stopped.entry(actor).or_default() += self.now - since;
         held.into_iter().for_each(|(link, delivery)| self.deliver((actor, link), delivery));
@@ -241,7 +327,9 @@ impl Sim {
             match actor {
                 Actor::Hub(hub) => self.run_hub(hub, None),
                 Actor::Node(index) => self.run_server(index, None),
-                Actor::Client => {}
+                Actor::Forks => self.run_forks(None),
+                Actor::Keeper(index) => self.run_keeper(index, None),
+                Actor::Shell(_) | Actor::Client => {}
             }
         }
         true
@@ -275,7 +363,15 @@ impl Sim {
         let hubs = hubs.map(|(index, (_, hub))| (hub.next_deadline(), Actor::Hub(index)));
         let servers = self.servers.iter().enumerate();
         let servers = servers.map(|(index, server)| (server.next_deadline(), Actor::Node(index)));
-        let running = hubs.chain(servers).filter(|(_, actor)| !self.stopped.contains_key(actor));
+        let forks = self.forking.engine.iter().map(|forks| (forks.next_deadline(), Actor::Forks));
+        let keepers = self.forking.keepers.iter().enumerate().map(|(index, keeper)| {
+            (keeper.engine.as_ref().and_then(|engine| engine.next_deadline()), Actor::Keeper(index))
+        });
+        let running = hubs
+            .chain(servers)
+            .chain(forks)
+            .chain(keepers)
+            .filter(|(_, actor)| !self.stopped.contains_key(actor));
         running.filter_map(|(time, actor)| Some((time? + self.now - self.clock(actor), actor)))
     }
 
@@ -306,6 +402,18 @@ impl Sim {
                 self.run_server(index, Some(node::Event::Closed(link, end)));
             }
             (Actor::Node(index), Delivery::ToNode(event)) => self.run_server(index, Some(event)),
+            (Actor::Forks, Delivery::Message(Message::FromKeeper(news))) => {
+                self.forks_hears(link, news)
+            }
+            (Actor::Forks, Delivery::Closed(end)) => {
+                self.run_forks(Some(forks::Event::Closed(link, end)))
+            }
+            (Actor::Keeper(index), Delivery::Message(Message::ToKeeper(order))) => {
+                self.run_keeper(index, Some(keeper::Event::Order(order)));
+            }
+            (Actor::Keeper(index), Delivery::Closed(_)) => {
+                self.run_keeper(index, Some(keeper::Event::LauncherLost))
+            }
             (_, Delivery::Later(happening)) => happening(self),
             _ => {}
         }
@@ -324,14 +432,15 @@ impl Sim {
                 Action::Close(link) => self.close_link((actor, link)),
                 Action::Launcher(command) => self.obey(hub, command),
                 Action::Say(line) => self.said.push(line),
-                Action::Finish(summary) => {
-                    let killed = self.step_status(self.hubs[hub].0) == 137;
-                    self.said.extend(summary.unless_killed.filter(|_| !killed));
-                    self.end_hub(hub, summary.status);
-                }
+                Action::Stop(_) => self.stop(actor),
                 Action::Abandon(status) => return self.end_hub(hub, FinalStatus::Override(status)),
                 Action::Print { .. } | Action::Log(_) | Action::Trace(_) | Action::Started(_) => {}
             }
+        }
+        if let Some(summary) = self.hubs[hub].1.summary() {
+            let killed = self.step_status(self.hubs[hub].0) == 137;
+            self.said.extend(summary.unless_killed.filter(|_| !killed));
+            self.end_hub(hub, summary.status);
         }
     }
 
@@ -339,5 +448,11 @@ impl Sim {
         self.verdicts.insert(hub, status);
         self.close_all(Actor::Hub(hub));
         self.orphan_sruns(hub);
+        // What an `srun` leaves of its step, its shepherd process has the controller kill.
+        let id = self.hubs[hub].0;
+        if self.is_step(id) && self.slurm.ending.is_none() {
+            self.at_controller(move |sim| sim.cancel(id));
+        }
+        self.end_forks(!self.hub_is_dead);
     }
 }

@@ -139,7 +139,7 @@ impl Sim {
         }
     }
 
-    fn connect(&mut self, from: End, to: Actor) {
+    pub(super) fn connect(&mut self, from: End, to: Actor) {
         self.net.last_link += 2;
         let accepted = (to, LinkId(self.net.last_link + 1));
         self.net.links.extend([(from, accepted), (accepted, from)]);

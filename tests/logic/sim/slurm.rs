@@ -2,11 +2,13 @@
 
 use super::net::{Delivery, FIRST_HUB_PORT, LOCAL};
 use super::{Actor, KEY, Sim, step};
+use slurm_brood::engine::forks;
 use slurm_brood::engine::hub::Event;
 use slurm_brood::engine::launch::{Command, JobState, LaunchEnd, Report, SpawnId, Stop};
 use slurm_brood::launch::prepare;
 use slurm_brood::model::*;
 use slurm_brood::wire::link::NodeId;
+use slurm_brood::wire::local::Origin;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
@@ -40,7 +42,6 @@ struct Step {
     hub: usize,
     spawn: Option<SpawnId>,
     layout: Layout,
-    first_server: usize,
     /// The nodes that have told `srun` of all their tasks' ends.
     done: BTreeSet<u32>,
     status: u8,
@@ -55,11 +56,7 @@ enum SrunState {
 }
 
 impl Sim {
-    pub fn size(&self, world: WorldId) -> u32 {
-        self.slurm.steps[&world].layout.size()
-    }
-
-    pub fn exists(&self, world: WorldId) -> bool {
+    pub fn is_step(&self, world: WorldId) -> bool {
         self.slurm.steps.contains_key(&world)
     }
 
@@ -73,11 +70,11 @@ impl Sim {
         children.filter(|step| step.srun != SrunState::Ended).count() + self.slurm.pending.len()
     }
 
-    /// As `scancel` does.
+    /// As `scancel` does: to its step, or else to the keepers'.
     pub fn cancel(&mut self, world: WorldId) {
-        let Step { first_server, ref layout, .. } = self.slurm.steps[&world];
-        for index in first_server..first_server + layout.nodes() as usize {
-            self.cancel_node(index);
+        let Some(step) = self.slurm.steps.get(&world) else { return self.cancel_keepers() };
+        for node in 0..step.layout.nodes() {
+            self.cancel_node(self.server_at[&NodeId { world, node }]);
         }
     }
 
@@ -119,29 +116,17 @@ impl Sim {
     ) -> WorldId {
         let (id, done) = (step(self.slurm.steps.len() as u32), BTreeSet::new());
         let srun = SrunState::Running;
-        let step = Step { hub, spawn, layout, first_server: 0, done, status: 0, srun };
+        let step = Step { hub, spawn, layout, done, status: 0, srun };
         self.slurm.steps.insert(id, step);
         id
     }
 
-    /// Notes where a step's servers are. Gives its hub, whether it is spawned, and its layout.
-    pub(super) fn place_step(
-        &mut self,
-        world: WorldId,
-        first_server: usize,
-    ) -> (usize, bool, Layout) {
-        let step = self.slurm.steps.get_mut(&world).unwrap();
-        step.first_server = first_server;
-        (step.hub, step.spawn.is_some(), step.layout.clone())
-    }
-
-    pub(super) fn server_of(&self, proc: Proc) -> usize {
-        let step = &self.slurm.steps[&proc.world];
-        step.first_server + step.layout.node_of(proc.rank).expect("a rank of the world") as usize
+    pub(super) fn is_suspended(&self) -> bool {
+        self.slurm.suspended
     }
 
     pub(super) fn step_status(&self, world: WorldId) -> u8 {
-        self.slurm.steps[&world].status
+        self.slurm.steps.get(&world).map_or(self.singleton_status, |step| step.status)
     }
 
     pub(super) fn note_exit(&mut self, world: WorldId, exit: Exit) {
@@ -165,7 +150,16 @@ impl Sim {
     }
 
     pub(super) fn obey(&mut self, hub: usize, command: Command) {
+        let forks = self.forking.engine.is_some();
         match command {
+            Command::Start { spawn, launch } if forks => self.fork(spawn, *launch),
+            Command::Stop { spawn, how } if forks => {
+                self.tell_forks(forks::Event::Stop(spawn, how))
+            }
+            Command::Hasten { spawn } if forks => self.tell_forks(forks::Event::Hasten(spawn)),
+            Command::Cancel(world) if !self.is_step(world) => {
+                self.tell_forks(forks::Event::Cancel(world))
+            }
             Command::Prepare { spawn, request, .. } => {
                 let demands = prepare::demands(&request, &|_| None);
                 self.report(
@@ -179,7 +173,7 @@ impl Sim {
                 self.at_controller(move |sim| sim.try_to_create((hub, spawn)));
             }
             Command::Stop { spawn, how } => self.stop_launch((hub, spawn), how),
-            Command::Wake { spawn } => {
+            Command::Hasten { spawn } => {
                 self.step_of((hub, spawn)).into_iter().for_each(|id| self.stop_srun(id, false));
             }
             Command::Cancel(_) | Command::CheckJob if self.slurm.is_down => {}
@@ -224,8 +218,8 @@ impl Sim {
         let layout = Layout::new(&names, &nodes);
         let world = self.create_step(hub, Some(spawn), layout.clone());
         self.slurm.launches.push(hosts);
-        self.report(hub, Report::Created { spawn, world, layout });
-        self.start_servers(world);
+        self.report(hub, Report::Created { spawn, world, layout: layout.clone() });
+        self.start_servers(hub, world, &layout, Origin::Stepd);
     }
 
     fn stop_launch(&mut self, srun @ (hub, spawn): Srun, how: Stop) {
@@ -234,7 +228,10 @@ impl Sim {
             (Some(world), Stop::Kill) => self.kill_srun(world),
             (Some(world), _) => {
                 self.stop_srun(world, false);
-                self.cancel(world);
+                // The controller signals no step of a job that is ending.
+                if self.slurm.ending.is_none() {
+                    self.cancel(world);
+                }
                 // It gives up on the nodes that do not answer.
                 self.after(32, move |sim| sim.end_srun(world, Exit::Code(137)));
             }
@@ -273,7 +270,7 @@ impl Sim {
         self.net.push((Actor::Hub(hub), LOCAL), Delivery::ToHub(Event::Launcher(report)));
     }
 
-    fn at_controller(&mut self, happening: impl FnOnce(&mut Self) + 'static) {
+    pub(super) fn at_controller(&mut self, happening: impl FnOnce(&mut Self) + 'static) {
         self.net.push((Actor::Client, LOCAL), Delivery::Later(Box::new(happening)));
     }
 }

@@ -1,9 +1,9 @@
 //! What the command line asks.
 
 use super::Hub;
-use super::endings::Killing;
-use crate::engine::hub::diagnosis::KILLED;
+use crate::engine::hub::failures::Killing;
 use crate::engine::hub::orders::Outcome;
+use crate::engine::hub::report::KILLED;
 use crate::engine::hub::world::World;
 use crate::model::WorldId;
 use crate::wire::control::{Answer, Query, Verb};
@@ -54,27 +54,23 @@ impl Hub {
         let is_bound = |id: &&WorldId| self.worlds.get(**id).is_none_or(World::ends_with_family);
         let bound = asked.iter().filter(is_bound).flat_map(|&id| self.worlds.connected_to(id));
         let victims: BTreeSet<_> = bound.chain(asked.iter().copied()).collect();
-        let connected = asked.iter().flat_map(|&id| self.worlds.connected_to(id)).collect();
+        let audience = asked.iter().flat_map(|&id| self.worlds.connected_to(id)).collect();
         let reason =
             format!("step {top} was terminated on request, so the steps connected to it end too");
         let spares_wrapper = top != self.worlds.root();
-        self.kill_all(
-            &victims,
-            Killing { lost: None, reason: &reason, status: KILLED, spares_wrapper },
-        );
-        self.announce_victims(&victims, &connected);
-        if victims != asked {
-            self.account.say(&mut self.cx, reason);
-        }
+        let is_news = victims != asked;
+        let killing =
+            Killing { victims, audience, lost: None, spares_wrapper, reason, status: KILLED };
+        self.order_kill(killing, is_news);
     }
 
-    pub(super) fn advance_orders(&mut self) {
+    pub(super) fn review_orders(&mut self) {
         let parts = (&self.spawns, &self.job);
         for outcome in self.orders.advance(&mut self.cx, &mut self.worlds, parts) {
             match outcome {
                 Outcome::Inspected(client, inspection) => {
                     let family = (&self.worlds, &self.spawns);
-                    let shared = (&self.slots, &self.directory);
+                    let shared = (&self.slots, &self.exchange.directory);
                     let status = inspection.into_status(self.cx.now(), family, shared);
                     self.cx.send(client, Message::Answer(Answer::Status(status)));
                 }

@@ -1,220 +1,220 @@
-//! How worlds end: by a decision on a failure, on request, or by themselves.
+//! How worlds end: for a failure, on request, or by themselves.
 
 use super::Hub;
 use crate::engine::hub::Action;
-use crate::engine::hub::context::Timer;
-use crate::engine::hub::diagnosis::{self, KILLED};
-use crate::engine::hub::failures::Decision;
-use crate::engine::hub::inquests::Inquest;
+use crate::engine::hub::context::{Post, Timer};
+use crate::engine::hub::failures::Killing;
+use crate::engine::hub::log::Entry;
 use crate::engine::hub::roster::Loss;
+use crate::engine::hub::signals::Verdict;
 use crate::engine::hub::spawns::Why;
-use crate::engine::hub::symptom::Symptom;
-use crate::model::{Proc, WorldId};
+use crate::engine::hub::symptom::{Case, Symptom};
+use crate::engine::hub::world::World;
+use crate::model::{Exit, Proc, WorldId};
 use crate::wire::link::Mesh;
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-/// The status of a shell that cannot run a program.
-const NOT_STARTED: u8 = 127;
-
-pub struct Killing<'a> {
-    /// The rank that PMIx clients hear of first.
-    pub lost: Option<Proc>,
-    /// For other hubs.
-    pub reason: &'a str,
-    pub status: u8,
-    /// Whether only the program ends, in a step whose one task has started that.
-    pub spares_wrapper: bool,
-}
+/// How long a launch has to end by itself once only its lost nodes are left.
+const REMAINS_TIME: Duration = Duration::from_secs(2);
 
 impl Hub {
-    /// Acts on the failures that are due, and closes the books of each world that is over.
-    pub(super) fn end_worlds(&mut self) {
-        for id in self.worlds.select(|world| world.outcome().is_some() && !world.is_killed()) {
-            if !self.failures.involves(id) {
-                self.review_outcome(id);
+    /// Takes a symptom. If its world survives it, all are told at once, and only once.
+    pub(super) fn note(&mut self, case: Case) {
+        let (cx, id) = (&mut self.cx, case.world);
+        let survives =
+            |world: &&mut World| case.is_survived && !world.is_doomed() && !world.has_ended();
+        if let Some(world) = self.worlds.get_mut(id).filter(survives) {
+            match world.declare_dead(case.symptom.dead_ranks(world)) {
+                Some(deaths) => cx.post(Post::Deaths(deaths, case.connected.clone())),
+                // A keeper may be missed after its server, and is the better explanation.
+                None if case.symptom.loss() == Some(Loss::Keeper) => {}
+                None => return,
+            }
+            if let Symptom::NodeLost { node, .. } = case.symptom {
+                world.do_without(cx, &mut self.slots, node);
             }
         }
-        while let Some(decision) = self.failures.decide(&mut self.cx, &self.worlds, &self.job) {
-            self.carry_out(decision);
-            self.take_spawn_outcomes();
+        let is_dead = case.symptom.exit().is_some() && case.symptom.is_death();
+        let dead = case.symptom.rank().filter(|_| is_dead).map(|rank| Proc { world: id, rank });
+        self.failures.note(cx, (&self.worlds, &mut self.job, &mut self.log), case);
+        // Its children would find no parent.
+        if dead.is_some() {
+            self.cancel_spawns(|parent| parent == dead);
         }
-        self.inquests.review(&mut self.cx, &self.worlds, &mut self.account);
-        for id in self.worlds.select(|world| world.outcome().is_some()) {
-            if !self.failures.involves(id) {
-                self.conclude(id);
-            }
+    }
+
+    pub(super) fn review_failures(&mut self) {
+        self.failures.advance(&mut self.cx, &self.worlds, &self.job, &mut self.log);
+        if !self.cx.has_posts() {
+            self.log.advance(&mut self.cx, &self.worlds, &self.job);
         }
-        self.restart_worlds();
+    }
+
+    /// Finds the worlds that are over, or may begin again.
+    pub(super) fn review_worlds(&mut self) {
         self.worlds.prune(|id| self.spawns.parents().any(|parent| parent == id));
-        self.watch_remains();
-    }
-
-    /// Finds what only a world's end shows: that it never started, or that it was cancelled while
-    /// no rank was using its server.
-    fn review_outcome(&mut self, id: WorldId) {
-        let Some(world) = self.worlds.get(id) else { return };
-        let Some(end) = world.outcome() else { return };
-        if world.is_unstarted() {
-            return self.note(id, Symptom::LaunchEnded(end.clone()));
-        }
-        let Some((node, loss)) = world.roster().losses().next() else { return };
-        let suspicious = match world.description().spawn {
-            Some(_) => end.exit.status() > 128,
-            None => world.roster().is_orderly(node),
-        };
-        if suspicious && !self.worlds.is_plain(id) {
-            self.note(id, Symptom::NodeLost { node, loss });
-        } else if suspicious && !world.departures().any_failed() {
-            self.account.say_unless_killed(diagnosis::describe_loss(world, node, loss));
-        }
-    }
-
-    fn carry_out(&mut self, decision: Decision) {
-        let Decision { world: id, cause, victims, lost, line, status, outlived, doubtful, .. } =
-            decision;
-        let Decision { connected, spares_wrapper, survived, .. } = decision;
-        let Some(world) = self.worlds.get(id) else { return };
-        let is_root = id == self.worlds.root();
-        if world.is_unstarted() && !victims.is_empty() {
-            let reason = line.unwrap_or_default();
-            match world.description().spawn {
-                Some(spawn) => {
-                    self.spawns.fail(&mut self.cx, &mut self.slots, spawn, Why::Refused(reason));
-                }
-                None if world.is_forked() => {
-                    let program = &world.description().program;
-                    self.account.explain(format!("cannot start {program}: {reason}"), false);
-                    self.account.note_status(NOT_STARTED, true);
-                }
-                None => {
-                    self.cx.act(Action::Started(Err(reason)));
-                    self.account.note_status(NOT_STARTED, true);
-                }
+        let (cx, worlds) = (&mut self.cx, &self.worlds);
+        for world in worlds.iter().filter(|world| !self.failures.involves(world.id())) {
+            let id = world.id();
+            if world.outcome().is_some() {
+                cx.post(Post::Over(id));
+            } else if world.can_restart() && !self.log.awaits(id) {
+                cx.post(Post::Afresh(id));
             }
-            return victims.into_iter().for_each(|victim| self.kill(victim, None));
         }
+        // To give up on the lost nodes of the first world may end the hub, so that comes last.
+        for id in worlds.select(World::has_only_lost_nodes) {
+            if id != worlds.root() || !worlds.are_several() {
+                cx.timers.set_once(Timer::Remains(id), REMAINS_TIME);
+            }
+        }
+        for id in worlds.select(World::is_held_up_by_launch) {
+            if let Some(world) = self.worlds.get_mut(id) {
+                world.hasten(cx)
+            }
+        }
+    }
 
-        let cancelled = matches!(cause, Symptom::NodeLost { loss: Loss::Server, .. }) && !outlived;
-        if is_root && cancelled {
-            self.account.note_unknown_status();
+    pub(super) fn review_outcome(&mut self, id: WorldId) {
+        let Some(world) = self.worlds.get(id) else { return };
+        match Symptom::of_outcome(world) {
+            // It is left to Slurm, which alone knows whether it has cancelled the step.
+            Some(Symptom::NodeLost { node, loss })
+                if self.worlds.is_plain(id)
+                    && !world.departures().any_failed()
+                    && !self.cx.has_spoken() =>
+            {
+                self.log.unless_killed = Some(world.describe_loss(node, loss));
+            }
+            Some(symptom) => symptom.post(&mut self.cx, &self.worlds, id),
+            None => {}
         }
-        let gave_status = self.account.status().is_none();
-        let aborted = matches!(cause, Symptom::Aborted { .. });
-        if self.job.ending().is_some() && !aborted {
-            self.account.note_status(if status > 1 { status } else { KILLED }, true);
+    }
+
+    /// Closes the books of a world that is over.
+    pub(super) fn conclude(&mut self, id: WorldId) {
+        self.worlds.remember_departures();
+        let (cx, slots, is_root) = (&mut self.cx, &mut self.slots, id == self.worlds.root());
+        let Some(world) = self.worlds.get_mut(id) else { return };
+        if let Some(end) = world.outcome().filter(|_| !world.is_killed()) {
+            let exit = Exit::Code(end.exit.status());
+            self.log.add(match is_root {
+                true => Entry::FirstWorldEnded(exit.status()),
+                false => Entry::Exit { is_of_first_world: false, exit },
+            });
+            let is_expected = world.signalled().is_some() || self.job.ending().is_some();
+            if !is_expected && !end.complaints.is_empty() {
+                cx.act(Action::Print { text: end.complaints.clone().into(), stdout: false });
+            }
+            world.trust_hosts(slots);
         }
-        if victims.is_empty() {
-            self.account.note_status(status, !is_root || survived && line.is_some());
-        } else {
-            let reason = line.as_deref().unwrap_or_default();
-            self.kill_all(
-                &victims,
-                Killing { lost, reason, status: status.max(1), spares_wrapper },
+        world.end(cx, slots);
+        self.exchange.disconnect(cx, &mut self.worlds, id);
+        self.exchange.retire(cx, &mut self.worlds, id);
+    }
+
+    /// To all other worlds, it is as if the world had ended and begun again.
+    pub(super) fn restart(&mut self, id: WorldId) {
+        self.cancel_spawns_of(id);
+        self.exchange.retire(&mut self.cx, &mut self.worlds, id);
+        let Some(world) = self.worlds.get_mut(id) else { return };
+        self.exchange.mesh.tell_all(&mut self.cx, &Mesh::World(world.info().clone()));
+        world.restart(&mut self.cx);
+    }
+
+    pub(super) fn fail_start(&mut self, id: WorldId, Killing { victims, reason, .. }: Killing) {
+        if let Some(world) = self.worlds.get_mut(id) {
+            world.kill(&mut self.cx, None, Why::Refused(reason))
+        }
+        victims.into_iter().for_each(|victim| self.kill(victim, None));
+    }
+
+    /// A world of another hub, to which `id` is connected, has failed. The two end together only if
+    /// both are set to.
+    pub(super) fn fail_with_peer(&mut self, id: WorldId, reason: &str, status: u8) {
+        let follows =
+            |world: &World| world.needs_others() && world.ends_with_family() && !world.is_warned();
+        if self.worlds.get(id).is_some_and(follows) {
+            let reason = format!("step {id} ends with a step that it is connected to: {reason}");
+            let victims = self.worlds.connected_to(id);
+            let audience = victims.clone();
+            self.order_kill(
+                Killing { victims, audience, lost: None, spares_wrapper: true, reason, status },
+                true,
             );
-            self.announce_victims(&victims, &connected);
-        }
-        let reaction =
-            self.cx.timers.is_set(Timer::Reaction(id)) && diagnosis::could_be_reaction(&cause);
-        let Some(line) = line.filter(|_| !reaction) else { return };
-        match cause.rank().filter(|_| doubtful) {
-            Some(rank) => {
-                let first = Proc { world: id, rank };
-                let inquest =
-                    Inquest { first, line, stands: aborted, gave_status, worlds: victims };
-                self.inquests.open(&mut self.cx, inquest);
-            }
-            None => self.account.explain(line, aborted),
         }
     }
 
-    /// Kills worlds of any hub.
-    pub(super) fn kill_all(&mut self, victims: &BTreeSet<WorldId>, killing: Killing) {
-        let Killing { lost, reason, status, spares_wrapper } = killing;
-        self.account.note_status(status, true);
-        for &id in victims {
-            if id == self.worlds.root() && self.worlds.get(id).is_some_and(|root| root.is_live()) {
-                self.account.disregard_own_status();
-            }
+    pub(super) fn kill_family(&mut self, Verdict(reason, status): Verdict) {
+        self.signals.hurry();
+        let live = self.worlds.select(World::is_live);
+        let connected = live.into_iter().flat_map(|id| self.worlds.connected_to(id));
+        let spawning =
+            self.spawns.parents().chain((!self.spawns.is_empty()).then(|| self.worlds.root()));
+        let victims: BTreeSet<_> = connected.chain(spawning).collect();
+        if !victims.is_empty() {
+            let audience = BTreeSet::new();
+            self.order_kill(
+                Killing { victims, audience, lost: None, spares_wrapper: false, reason, status },
+                true,
+            );
+        }
+    }
+
+    /// Kills for a reason other than a failure of this family's. The user is told if it `is_news`.
+    pub(super) fn order_kill(&mut self, killing: Killing, is_news: bool) {
+        self.log.add(Entry::Killed {
+            line: is_news.then(|| killing.reason.clone()),
+            status: killing.status,
+            includes_first_world: self.worlds.root_is_live_among(&killing.victims),
+        });
+        self.kill_all(killing);
+    }
+
+    /// Kills worlds of any hub, and tells those of the audience that run on.
+    pub(super) fn kill_all(&mut self, killing: Killing) {
+        let Killing { victims, audience, lost, spares_wrapper, reason, status } = killing;
+        for &id in &victims {
             match self.worlds.get_mut(id).filter(|world| spares_wrapper && world.has_wrapper()) {
                 Some(world) => {
                     world.kill_program(&mut self.cx, lost);
-                    self.spawns.cancel_all_of(&mut self.cx, &mut self.slots, id);
+                    self.cancel_spawns_of(id);
                 }
                 None => self.kill(id, lost),
             }
             if let Some(hub) = self.worlds.foreign_hub(id) {
-                let failure = Mesh::Fail { world: id, reason: reason.into(), status };
-                self.mesh.tell(&mut self.cx, hub, failure);
+                let failure = Mesh::Fail { world: id, reason: reason.clone(), status };
+                self.exchange.mesh.tell(&mut self.cx, hub, failure);
+            }
+        }
+        if audience.iter().any(|&id| self.worlds.get(id).is_none_or(World::needs_others)) {
+            for world in victims.iter().filter_map(|&id| self.worlds.get(id)) {
+                self.cx.post(Post::Deaths(world.untold_deaths(), audience.clone()));
             }
         }
     }
 
-    pub(super) fn kill_family(&mut self, reason: String, status: u8) {
-        if self.kill_everything(&reason, status) {
-            self.account.say(&mut self.cx, reason);
-        }
-    }
-
-    /// False if nothing was left to kill.
-    pub(super) fn kill_everything(&mut self, reason: &str, status: u8) -> bool {
-        let live = self.worlds.select(|world| world.is_live());
-        let connected = live.into_iter().flat_map(|id| self.worlds.connected_to(id));
-        let victims: BTreeSet<_> = connected.chain(self.spawns.parents()).collect();
-        if !victims.is_empty() {
-            self.kill_all(&victims, Killing { lost: None, reason, status, spares_wrapper: false });
-        }
-        !victims.is_empty()
-    }
-
-    /// Kills a world of this hub, with the spawn that is making it and those that it has asked for.
+    /// Kills a world of this hub, with the spawns that it has asked for.
     pub(super) fn kill(&mut self, id: WorldId, lost: Option<Proc>) {
-        let Some(world) = self.worlds.get_mut(id) else { return };
-        let (cx, slots) = (&mut self.cx, &mut self.slots);
-        world.kill(cx, lost);
-        if let Some(spawn) = world.description().spawn {
-            self.spawns.fail(cx, slots, spawn, Why::Cancelled);
+        if let Some(world) = self.worlds.get_mut(id) {
+            world.kill(&mut self.cx, lost, Why::Cancelled)
         }
-        self.spawns.cancel_all_of(cx, slots, id);
+        self.cancel_spawns_of(id);
     }
 
-    fn conclude(&mut self, id: WorldId) {
-        self.trust_hosts_of(id);
-        let Some(world) = self.worlds.get_mut(id) else { return };
-        let (cx, slots) = (&mut self.cx, &mut self.slots);
-        let spawn = world.description().spawn;
-        if let Some(end) = world.outcome().filter(|_| !world.is_killed() && !world.is_unstarted()) {
-            match spawn {
-                Some(_) => self.account.note_status(end.exit.status(), true),
-                None => self.account.note_own_status(end.exit.status()),
-            }
-            let expected = world.signalled().is_some() || self.job.ending().is_some();
-            if !expected && !end.complaints.is_empty() {
-                cx.act(Action::Print { text: end.complaints.clone().into(), stdout: false });
-            }
-        }
-        if let Some(spawn) = spawn {
-            self.spawns.fail(cx, slots, spawn, Why::Cancelled);
-            self.spawns.remove(slots, spawn);
-        }
-        world.end(cx, slots);
-        self.disconnect(id);
-        self.mesh.tell_all(&mut self.cx, &Mesh::Ended(id));
-        self.retire(id);
-        self.take_spawn_outcomes();
+    /// The first world's own counts as one of its.
+    fn cancel_spawns_of(&mut self, id: WorldId) {
+        self.cancel_spawns(|parent| parent.is_none_or(|proc| proc.world == id));
     }
 
-    pub(super) fn disconnect(&mut self, id: WorldId) {
-        for other in self.worlds.neighbours(id) {
-            self.mesh.connect(&mut self.cx, &mut self.worlds, [id, other], false);
-        }
-    }
-
-    /// Drops all that refers to a world, of any hub, that has ended.
-    pub(super) fn retire(&mut self, id: WorldId) {
-        let (cx, owner) = (&mut self.cx, self.worlds.foreign_hub(id));
-        self.directory.forget(cx, id);
-        self.collectives.abandon(cx, id, owner.unwrap_or(self.worlds.root()));
-        self.mesh.forget(cx, id);
-        self.worlds.retire(cx, id);
+    /// Cancels the spawns of some parents, and kills the children of theirs that have yet to start.
+    fn cancel_spawns(&mut self, is_cancelled: impl Fn(Option<Proc>) -> bool) {
+        self.spawns.cancel(&mut self.cx, &mut self.slots, &is_cancelled);
+        let is_its = |world: &World| {
+            let parent = world.description().spawned.as_ref().and_then(|spawned| spawned.parent);
+            world.is_unstarted() && parent.is_some() && is_cancelled(parent)
+        };
+        self.worlds.select(is_its).into_iter().for_each(|child| self.kill(child, None));
     }
 }

@@ -1,19 +1,53 @@
-//! What the launcher reports, and what becomes of spawns.
+//! From a request to a world that runs: what the launcher reports, and what becomes of spawns.
 
 use super::Hub;
 use crate::engine::hub::Action;
 use crate::engine::hub::context::{Requester, Timer};
-use crate::engine::hub::spawns::{Outcome, Why};
+use crate::engine::hub::log::Entry;
+use crate::engine::hub::roster::Loss;
+use crate::engine::hub::spawns::{Answer, Caller, Created, Why};
 use crate::engine::hub::symptom::Symptom;
-use crate::engine::launch::{Command, FIRST_WORLD, LaunchEnd, Report};
-use crate::model::{Exit, Failure, Proc, Reply, WorldId};
+use crate::engine::hub::world::{Description, World};
+use crate::engine::launch::{LaunchEnd, Report};
+use crate::model::{Exit, Failure, Layout, Proc, Reply, SpawnRequest, WorldId, WorldInfo};
+use crate::wire::link::Mesh;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// MPI's default error handler aborts a parent whose spawn has failed. An abort this soon after
 /// gets no line of its own.
 const REACTION_TIME: Duration = Duration::from_secs(3);
 
+/// The status of a shell that cannot run a program.
+const NOT_STARTED: u8 = 127;
+
 impl Hub {
+    pub(super) fn spawn(&mut self, requester: Requester, request: Box<SpawnRequest>) {
+        let (cx, proc) = (&mut self.cx, requester.proc);
+        let Some(parent) = self.worlds.get(proc.world).filter(|world| !world.is_doomed()) else {
+            return cx.reply(requester, Reply::Failed(Failure::Shutdown));
+        };
+        if request.processes() > self.slots.free() {
+            self.death_checks.begin(cx, &self.worlds, proc);
+        }
+        let width = parent.bindings().width(&self.slots, proc.rank);
+        self.spawns.submit(cx, Caller::Rank(requester), request, None, width);
+    }
+
+    pub(super) fn review_spawns(&mut self) {
+        if self.spawns.is_empty() {
+            return;
+        }
+        let (worlds, orders, checks) = (&self.worlds, &self.orders, &self.death_checks);
+        let home = |parent @ Proc { world: id, rank }| {
+            let world =
+                worlds.get(id).filter(|world| !world.is_paused() && !checks.hold(parent))?;
+            let node = world.info().layout.node_of(rank)?;
+            (!orders.concern(worlds, id)).then(|| world.roster().host(node).unwrap_or(0))
+        };
+        self.spawns.advance(&mut self.cx, (&mut self.job, &mut self.slots), worlds.load(), home);
+    }
+
     pub(super) fn launcher_reports(&mut self, report: Report) {
         let (cx, slots) = (&mut self.cx, &mut self.slots);
         match report {
@@ -25,100 +59,118 @@ impl Hub {
                     }
                 }
             }
-            Report::Resolved(host, address) => self.addresses.resolved(cx, host, address),
+            Report::Resolved(host, address) => self.exchange.addresses.resolved(cx, host, address),
             Report::Created { spawn, world, layout } => {
                 self.spawns.created(cx, slots, spawn, (world, layout));
             }
             // A world that has joined this hub says so through its nodes.
             Report::Started { .. } => {}
-            Report::Stopped { spawn, stopped } => self.spawns.set_stopped(spawn, stopped),
-            Report::Ended { spawn: FIRST_WORLD, end } => self.launch_ended(self.worlds.root(), end),
-            Report::Ended { spawn, end } => {
-                self.spawns.launch_ended(cx, (&mut self.job, slots), spawn, end);
+            Report::Failed { world, reason } => {
+                Symptom::Failed(reason).post(cx, &self.worlds, world)
             }
+            Report::KeeperLost { world, host, is_silent } => {
+                self.keeper_left(world, &host, if is_silent { Loss::CutOff } else { Loss::Keeper });
+            }
+            Report::Signalled(signal) => self.signals.slurm_has_sent(cx, signal),
+            Report::Stopped { spawn, stopped } => match self.worlds.launched_by(spawn) {
+                Some(world) => world.launch_is_stopped = stopped,
+                None => self.spawns.set_stopped(spawn, stopped),
+            },
+            Report::Ended { spawn, end } => match self.worlds.launched_by(spawn).map(|w| w.id()) {
+                Some(id) => self.launch_ended(id, end),
+                None => self.spawns.launch_ended(cx, (&mut self.job, slots), spawn, end),
+            },
             Report::Note(note) => cx.act(Action::Trace(note)),
             Report::Job(answer) => self.job.answered(cx, slots, answer),
-            Report::Hubs(hubs) => self.mesh.found(cx, hubs),
+            Report::Hubs(hubs) => self.exchange.mesh.found(cx, hubs),
         }
     }
 
-    pub(super) fn advance_spawns(&mut self) {
-        let (worlds, orders, roll_calls) = (&self.worlds, &self.orders, &self.roll_calls);
-        let home = |parent: Option<Proc>| {
-            let Proc { world: id, rank } = parent.filter(|&parent| !roll_calls.hold(parent))?;
-            let world = worlds.get(id).filter(|world| !world.is_paused())?;
-            let node = world.info().layout.node_of(rank)?;
-            (!orders.concern(worlds, id)).then(|| world.roster().host(node).unwrap_or(0))
-        };
-        self.spawns.advance(&mut self.cx, (&mut self.job, &mut self.slots), home);
-        self.take_spawn_outcomes();
+    /// Takes in a first world that this process has launched by itself.
+    pub(super) fn adopt(&mut self, layout: Layout, description: Description) {
+        let answer = Answer { to: Caller::Program, label: String::new(), started: Vec::new() };
+        self.add_world(Created {
+            id: self.worlds.root(),
+            launch: None,
+            layout,
+            answer: description.spawned.is_some().then_some(answer),
+            description: Description { on_failure: self.settings.on_failure, ..description },
+            launch_is_stopped: false,
+        });
+    }
 
-        // A launch that is stopped must go on once its world is over, or it would never end.
-        for (spawn, _, world) in self.spawns.stopped().collect::<Vec<_>>() {
-            let Some(world) = world.and_then(|id| self.worlds.get(id)) else { continue };
-            let roster = world.roster();
-            if world.is_killed() || roster.all_have_joined() && !roster.any_is_joined() {
-                self.spawns.set_stopped(spawn, false);
-                self.cx.command(Command::Wake { spawn });
+    pub(super) fn add_world(&mut self, created: Created) {
+        let info =
+            Arc::new(WorldInfo { id: created.id, layout: created.layout.clone(), key: self.key });
+        self.exchange.mesh.tell_all(&mut self.cx, &Mesh::World(info.clone()));
+        self.worlds.add(World::new(info, created, &mut self.slots, self.cx.now()));
+    }
+
+    pub(super) fn world_started(&mut self, world: WorldId, Answer { to, started, .. }: Answer) {
+        let (cx, worlds) = (&mut self.cx, &mut self.worlds);
+        match to {
+            Caller::Rank(requester) => {
+                self.exchange.mesh.connect(cx, worlds, [requester.proc.world, world], true);
+                worlds.introduce(cx, requester.link, world);
+                cx.reply(requester, Reply::Spawned { world, started });
             }
+            Caller::User(_) => {}
+            Caller::Program => cx.act(Action::Started(Ok(()))),
         }
     }
 
-    /// Every rank of a spawned world runs its program.
-    pub(super) fn world_started(&mut self, id: WorldId) {
-        match self.worlds.get(id).and_then(|world| world.description().spawn) {
-            Some(spawn) => self.spawns.started(&mut self.cx, spawn),
-            None => self.cx.act(Action::Started(Ok(()))),
-        }
-    }
-
-    pub(super) fn take_spawn_outcomes(&mut self) {
-        while let Some(outcome) = self.spawns.next_outcome() {
-            match outcome {
-                Outcome::Created { world, layout, description } => {
-                    self.add_world(world, layout, description);
-                }
-                Outcome::Started { requester, world, started } => {
-                    let (cx, worlds) = (&mut self.cx, &mut self.worlds);
-                    self.mesh.connect(cx, worlds, [requester.proc.world, world], true);
-                    worlds.introduce(cx, requester.link, world);
-                    cx.reply(requester, Reply::Spawned { world, started });
-                }
-                Outcome::Failed { requester, label, why, world } => {
-                    self.spawn_failed(requester, &label, why);
-                    for id in world.map(|id| self.worlds.subtree(id)).unwrap_or_default() {
-                        self.kill(id, None);
-                    }
-                }
-                Outcome::LaunchEnded { world: Some(id), end } => self.launch_ended(id, end),
-                Outcome::LaunchEnded { world: None, .. } => {}
-            }
-        }
-    }
-
-    fn spawn_failed(&mut self, requester: Requester, label: &str, why: Why) {
-        self.cx.reply(requester, Reply::Failed(Failure::NotSpawned));
+    /// Any of its ranks that have come to run may have spawned already.
+    pub(super) fn spawn_failed(
+        &mut self,
+        Answer { to, label, .. }: Answer,
+        why: Why,
+        world: Option<WorldId>,
+    ) {
         let reason = match why {
-            Why::Cancelled => return,
-            Why::Refused(reason) => reason,
-            Why::LaunchEnded(end) => end.reason(),
+            Why::Cancelled => None,
+            Why::Refused(reason) => Some(reason),
+            Why::LaunchEnded(end) => Some(end.reason()),
             Why::Late(missing) => {
                 let seconds = self.settings.spawn_timeout.as_secs_f64();
-                format!("{missing} within {seconds} s (BROOD_SPAWN_TIMEOUT)")
+                Some(format!("{missing} within {seconds} s (BROOD_SPAWN_TIMEOUT)"))
             }
         };
-        let label = if label.is_empty() { "a program" } else { label };
-        self.account.explain(format!("cannot spawn {label}: {reason}"), false);
-        if self.worlds.get(requester.proc.world).is_some_and(|parent| parent.is_live()) {
-            self.cx.timers.set(Timer::Reaction(requester.proc.world), REACTION_TIME);
+        let started = world.and_then(|id| self.worlds.get(id));
+        let entry = match (to, reason) {
+            (Caller::Rank(requester), reason) => {
+                self.cx.reply(requester, Reply::Failed(Failure::NotSpawned));
+                let parent = requester.proc.world;
+                if reason.is_some() && self.worlds.get(parent).is_some_and(World::is_live) {
+                    self.cx.timers.set(Timer::Reaction(parent), REACTION_TIME);
+                }
+                let label = if label.is_empty() { "a program" } else { &label };
+                reason.map(|reason| (Some(format!("cannot spawn {label}: {reason}")), 0))
+            }
+            (_, None) => None,
+            (Caller::User(_), Some(reason)) => Some(match started.map(World::description) {
+                Some(world) => {
+                    (Some(format!("cannot start {}: {reason}", world.program)), NOT_STARTED)
+                }
+                None => (Some(reason), 1),
+            }),
+            (Caller::Program, Some(reason)) => {
+                self.cx.act(Action::Started(Err(reason)));
+                Some((None, NOT_STARTED))
+            }
+        };
+        entry
+            .into_iter()
+            .for_each(|(line, status)| self.log.add(Entry::NotStarted { line, status }));
+        for id in world.map(|id| self.worlds.subtree(id)).unwrap_or_default() {
+            self.kill(id, None);
         }
     }
 
-    fn launch_ended(&mut self, id: WorldId, end: LaunchEnd) {
+    pub(super) fn launch_ended(&mut self, id: WorldId, end: LaunchEnd) {
         let Some(world) = self.worlds.get_mut(id) else { return };
         world.launch_ended(&mut self.cx, end.clone());
         if let Exit::Signal(_) = end.exit {
-            self.note(id, Symptom::LaunchEnded(end));
+            Symptom::LaunchEnded(end).post(&mut self.cx, &self.worlds, id);
         }
     }
 }

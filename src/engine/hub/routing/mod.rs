@@ -1,38 +1,31 @@
-//! Hands each event and each deadline to the parts of the hub that it concerns.
+//! Hands each event, post and deadline to the parts of the hub that it concerns.
 
 mod clients;
 mod endings;
-mod hubs;
 mod launcher;
 mod nodes;
-mod requests;
-mod signals;
-mod survivors;
 
-use super::account::Account;
-use super::addresses::Addresses;
-use super::collectives::Collectives;
-use super::context::{Context, Requester, Timer};
-use super::diagnosis::KILLED;
-use super::directory::Directory;
+use super::context::{Context, Post, Requester, Timer};
+use super::death_checks::DeathChecks;
+use super::early::Early;
+use super::exchange::Exchange;
 use super::failures::Failures;
-use super::inquests::Inquests;
 use super::job::Job;
-use super::mesh::{Deferred, Mesh};
+use super::log::{Entry, Log};
+use super::mesh::Deferred;
 use super::orders::Orders;
-use super::roll_calls::RollCalls;
-use super::spawns::{Rules, Spawns};
+use super::report::KILLED;
+use super::signals::{Signals, Verdict};
+use super::spawns::{Caller, Rules, Spawns};
 use super::symptom::Symptom;
-use super::world::{Description, World};
+use super::world::World;
 use super::worlds::Worlds;
-use super::{Action, Event, Setup};
+use super::{Action, Event, First, Setup, Summary};
 use crate::engine::launch::LaunchEnd;
 use crate::engine::placement::Slots;
-use crate::model::{Exit, Key, Layout, Proc, Settings, Time, Trace, WorldId, WorldInfo};
-use crate::wire::link::{self, Down, LinkEnd, LinkId, Message, Up};
-use std::collections::BTreeMap;
+use crate::model::{Exit, Key, Proc, Request, Settings, Time, Trace};
+use crate::wire::link::{Down, LinkEnd, LinkId, Message};
 use std::net::IpAddr;
-use std::sync::Arc;
 
 pub struct Hub {
     key: Key,
@@ -40,28 +33,21 @@ pub struct Hub {
     cx: Context,
     job: Job,
     slots: Slots,
-    addresses: Addresses,
     worlds: Worlds,
-    spawns: Spawns<Requester>,
-    roll_calls: RollCalls,
-    mesh: Mesh,
-    directory: Directory,
-    collectives: Collectives,
+    spawns: Spawns,
+    death_checks: DeathChecks,
+    early: Early,
+    exchange: Exchange,
     failures: Failures,
-    inquests: Inquests,
-    account: Account,
+    log: Log,
+    signals: Signals,
     orders: Orders,
-    /// The events of each node that has come before its world was reported, with that world.
-    early: BTreeMap<LinkId, (WorldId, Vec<Event>)>,
-    finished: bool,
 }
 
 impl Hub {
-    pub fn new(setup: Setup) -> Self {
-        let Setup { id, layout, description, slots, descriptors, settings, key } = setup;
-        let description = Description { on_failure: settings.on_failure, ..description };
+    pub fn new(Setup { id, first, slots, descriptors, settings, key }: Setup) -> Self {
         let rules = Rules {
-            timeout: Some(settings.spawn_timeout),
+            timeout: settings.spawn_timeout,
             oversubscribe: settings.oversubscribe,
             trace: settings.trace != Trace::Off,
             on_failure: settings.on_failure,
@@ -72,22 +58,24 @@ impl Hub {
             cx: Context::default(),
             job: Job::default(),
             slots,
-            addresses: Addresses::default(),
             worlds: Worlds::new(id),
             spawns: Spawns::new(rules),
-            roll_calls: RollCalls::default(),
-            mesh: Mesh::new(id),
-            directory: Directory::default(),
-            collectives: Collectives::default(),
+            death_checks: DeathChecks::default(),
+            early: Early::default(),
+            exchange: Exchange::new(id),
             failures: Failures::default(),
-            inquests: Inquests::default(),
-            account: Account::default(),
+            log: Log::default(),
+            signals: Signals::new(settings.grace.own),
             orders: Orders::new(settings.suspend_grace),
-            early: BTreeMap::new(),
-            finished: false,
             settings,
         };
-        hub.add_world(id, layout, description);
+        match first {
+            First::Launched(layout, description) => hub.adopt(layout, *description),
+            First::Spawn { request, demands, width, home } => {
+                hub.spawns.submit(&mut hub.cx, Caller::User(home), request, Some(demands), width);
+            }
+        }
+        hub.advance(Time::ZERO, []);
         hub
     }
 
@@ -99,163 +87,188 @@ impl Hub {
         self.cx.timers.next_deadline()
     }
 
-    /// Takes a batch of events, which may be empty, and does all that is due at `now`.
+    /// Takes a batch of events, which may be empty, and does all that is due at `now`. What follows
+    /// from an event comes before the next, and events come before deadlines.
     pub fn advance(&mut self, now: Time, events: impl IntoIterator<Item = Event>) {
         self.cx.timers.set_now(now);
-        for event in events {
-            self.handle(event);
+        let mut events = events.into_iter();
+        loop {
+            if let Some(post) = self.cx.next_post().or_else(|| events.next().map(Post::Event)) {
+                self.follow(post);
+                continue;
+            }
+            self.update_pause();
+            if let Some(timer) = self.cx.timers.expire() {
+                self.expired(timer);
+            } else if !self.review() {
+                return;
+            }
+        }
+    }
+
+    /// How the family has ended, once nothing is left to do.
+    pub fn summary(&self) -> Option<Summary> {
+        let is_over =
+            self.worlds.iter().len() == 0 && self.spawns.is_empty() && self.log.is_closed();
+        is_over.then(|| Summary {
+            status: self.log.tally().status(),
+            unless_killed: self.log.unless_killed.clone(),
+            output_time: self.signals.output_time(&self.cx),
+        })
+    }
+
+    /// Asks each part in turn what the state now calls for, up to the first that posts something.
+    /// False if none does.
+    fn review(&mut self) -> bool {
+        let parts: [fn(&mut Self); 7] = [
+            |hub| hub.early.advance(&mut hub.cx, &hub.worlds, &hub.spawns),
+            |hub| hub.exchange.advance(&mut hub.cx, &mut hub.worlds),
+            |hub| hub.signals.advance(&mut hub.cx, &mut hub.worlds),
+            Self::review_failures,
+            Self::review_worlds,
+            Self::review_orders,
+            Self::review_spawns,
+        ];
+        for review in parts {
+            review(self);
+            if self.cx.has_posts() {
+                return true;
+            }
         }
         self.update_pause();
-        while let Some(timer) = self.cx.timers.expire() {
-            self.expired(timer);
-            self.take_spawn_outcomes();
-        }
-        self.admit_early_nodes();
-        self.serve_deferred();
-        self.end_worlds();
-        self.advance_orders();
-        self.advance_spawns();
-        // A spawn that has just failed may have been all that kept its parent on the books.
-        self.end_worlds();
-        self.advance_orders();
-        self.update_pause();
-        self.account.flush(&mut self.cx, &self.job, self.worlds.root().job);
-        let idle = self.worlds.iter().len() == 0 && self.spawns.is_empty();
-        if idle && self.account.is_flushed() && !self.finished {
-            self.finished = true;
-            self.cx.act(Action::Finish(self.account.summary()));
+        false
+    }
+
+    fn follow(&mut self, post: Post) {
+        let (cx, worlds) = (&mut self.cx, &mut self.worlds);
+        match post {
+            Post::Event(event) => {
+                if let Some(event) = self.early.admit(event, worlds, &self.spawns) {
+                    self.handle(event);
+                }
+            }
+            Post::Created(created) => self.add_world(*created),
+            Post::Started(id, answer) => self.world_started(id, answer),
+            Post::SpawnFailed(answer, why, id) => self.spawn_failed(answer, why, id),
+            Post::Symptom(case) => self.note(*case),
+            Post::NotStarted(id, killing) => self.fail_start(id, killing),
+            Post::Kill(killing) => self.kill_all(killing),
+            Post::PeerFailed(id, reason, status) => self.fail_with_peer(id, &reason, status),
+            Post::PeerLost(id, peers) => self.exchange.lose(cx, worlds, id, &peers),
+            Post::Deaths(deaths, audience) => self.exchange.announce(cx, worlds, deaths, audience),
+            Post::Through(id) => self.exchange.disconnect(cx, worlds, id),
+            Post::HeardOut(id) => self.review_outcome(id),
+            Post::Over(id) => self.conclude(id),
+            Post::Afresh(id) => self.restart(id),
         }
     }
 
     fn handle(&mut self, event: Event) {
-        let Some(event) = self.unless_early(event) else { return };
+        let (cx, worlds) = (&mut self.cx, &mut self.worlds);
         match event {
             Event::Message(link, address, message) => self.message(link, address, message),
             Event::Closed(link, end) => self.link_closed(link, &end),
             Event::Launcher(report) => self.launcher_reports(report),
             Event::RootEnded { wait } => {
-                if let Some(root) = self.worlds.get_mut(self.worlds.root()) {
-                    root.launch_ended(&mut self.cx, LaunchEnd::quiet(Exit::Code(0)));
-                }
-                if let Some(wait) = wait {
-                    self.cx.timers.set(Timer::Wait, wait);
-                }
+                self.launch_ended(self.worlds.root(), LaunchEnd::quiet(Exit::Code(0)));
+                wait.inspect(|&wait| self.cx.timers.set(Timer::Wait, wait));
             }
-            Event::Interrupted(reason, status) => self.kill_family(reason, status),
-            Event::Signalled(signal) => self.signalled(signal),
+            Event::Signalled(signal) => {
+                let verdict = self.signals.take(cx, (worlds, &mut self.job), signal);
+                verdict.into_iter().for_each(|verdict| self.kill_family(verdict));
+            }
+            Event::Suspend(signal) => self.signals.suspend(cx, worlds, signal),
+            Event::Resume => self.signals.resume(cx, worlds),
+            Event::TimedOut => self.kill_family(Verdict(super::TIMED_OUT.into(), KILLED)),
             Event::Refused(reason) => {
-                for id in self.worlds.select(|world| !world.roster().all_have_joined()) {
-                    self.note(id, Symptom::Failed(reason.clone()));
+                for id in worlds.select(|world| !world.roster().all_have_joined()) {
+                    Symptom::Failed(reason.clone()).post(cx, worlds, id);
                 }
             }
         }
-        self.take_spawn_outcomes();
     }
 
     fn message(&mut self, link: LinkId, address: IpAddr, message: Message) {
+        let (cx, worlds) = (&mut self.cx, &mut self.worlds);
         match message {
             Message::Up(news) => self.node_reports(link, address, news),
-            Message::Gather { what, part, .. } => self.node_gathered(link, &what, part),
+            Message::Gather { what, part, .. } => {
+                self.exchange.gather(cx, worlds, &what, (link, part))
+            }
             Message::Ask { sequence, rank, request } => {
-                if let Some(node) = self.worlds.node_at(link) {
-                    let proc = Proc { world: node.world, rank };
-                    self.asked(Requester { link, sequence, proc }, request);
+                let Some(node) = worlds.node_at(link) else { return };
+                let requester =
+                    Requester { link, sequence, proc: Proc { world: node.world, rank } };
+                match request {
+                    Request::Spawn(request) => self.spawn(requester, request),
+                    request => self.exchange.ask(cx, worlds, requester, request),
                 }
             }
-            Message::Locate(node) => self.locate(link, node),
-            Message::Located(node, place) => self.mesh.located(&mut self.cx, address, node, place),
-            Message::Mesh(message) => self.hub_reports(link, message),
+            Message::Locate(node) => self.exchange.locate(cx, worlds, link, node),
+            Message::Located(node, place) => self.exchange.mesh.located(cx, address, node, place),
+            Message::Mesh(message) => self.exchange.hub_reports(cx, worlds, link, message),
             Message::Query(query) => self.query(link, query),
-            _ => self.cx.act(Action::Log("ignored a message that is not for a hub".into())),
+            _ => cx.act(Action::Log("ignored a message that is not for a hub".into())),
         }
     }
 
     fn link_closed(&mut self, link: LinkId, end: &LinkEnd) {
-        self.node_closed(link, end);
-        self.hub_closed(link);
-        self.roll_calls.link_closed(&mut self.cx, link);
+        self.server_left(link, end);
+        self.exchange.link_closed(&mut self.cx, &mut self.worlds, link);
+        self.death_checks.link_closed(&mut self.cx, link);
         self.orders.link_closed(&mut self.cx, link);
     }
 
     fn expired(&mut self, timer: Timer) {
-        let cx = &mut self.cx;
+        let (cx, worlds, slots) = (&mut self.cx, &mut self.worlds, &mut self.slots);
         match timer {
+            Timer::Spawn(id) => self.spawns.expire(cx, slots, id),
+            Timer::SlowLaunch(_) | Timer::JobCheck => self.job.ask(cx),
+            Timer::Recheck(id) => self.spawns.finish_check(cx, (&self.job, slots), id),
+            Timer::Stop(id) => self.spawns.stop_harder(cx, id),
+            Timer::DeathCheck(number) => self.death_checks.end(cx, number),
+            Timer::Start(id) => _ = worlds.get_mut(id).map(|world| world.start_is_late(cx)),
             Timer::Join(id) => self.nodes_are_late(id),
-            Timer::Kill(id) => {
+            Timer::Cancel(id) => _ = worlds.get_mut(id).map(|world| world.cancel(cx)),
+            Timer::GiveUp(id) => {
                 // The user must have read the cause before `srun` is abandoned.
-                cx.timers.cancel(Timer::JobAnswer);
-                self.inquests.review(cx, &self.worlds, &mut self.account);
-                self.account.flush(cx, &self.job, id.job);
-                if let Some(world) = self.worlds.get_mut(id) {
-                    world.escalate(cx, self.account.status().unwrap_or(1));
+                self.log.close_all(cx, worlds, &self.job);
+                let status = self.log.tally().first_or_failure();
+                if let Some(world) = worlds.get_mut(id) {
+                    world.give_up(cx, status)
                 }
             }
             Timer::Linger(id) => self.stop_listening(id),
             Timer::Vanished(id) => self.outlived_its_server(id),
-            Timer::Remains(id) if self.worlds.get(id).is_some_and(World::is_live) => {
-                self.kill(id, None)
+            Timer::Remains(id) if worlds.get(id).is_some_and(World::is_live) => self.kill(id, None),
+            Timer::Held(signal) => {
+                let verdict = self.signals.release(cx, (worlds, &self.job), signal);
+                verdict.into_iter().for_each(|verdict| self.kill_family(verdict));
             }
-            Timer::Spawn(id) => self.spawns.expire(cx, &mut self.slots, id),
-            Timer::Stage(id) => {
-                self.spawns.stage_is_overdue(cx, (&mut self.job, &mut self.slots), id);
+            Timer::Grace => {
+                let Some(line) = self.signals.end_grace(worlds, &self.job) else { return };
+                self.log.add(Entry::GraceEnded);
+                self.kill_family(Verdict(line, KILLED));
             }
-            Timer::RollCall(number) => self.roll_calls.end(cx, number),
-            Timer::Lookup(number) => self.directory.expire(cx, number),
-            Timer::Search => self.mesh.defer(Deferred::Lookups),
-            Timer::JobCheck => self.job.ask(cx),
             Timer::Wait => {
                 let reason = "spawned steps outlasted srun --wait, and are terminated";
-                self.kill_family(reason.into(), KILLED);
+                self.kill_family(Verdict(reason.into(), KILLED));
             }
+            Timer::Lookup(number) => self.exchange.directory.expire(cx, number),
+            Timer::Search => self.exchange.mesh.defer(Deferred::Lookups),
             // Their parts see that they no longer run.
-            Timer::Pongs
+            Timer::Slots(_)
             | Timer::Remains(_)
-            | Timer::Order(_)
             | Timer::Patience(_)
-            | Timer::Inquest(_)
+            | Timer::Reports(_)
             | Timer::Reaction(_)
+            | Timer::Echo(_)
             | Timer::Interrupt
+            | Timer::Signalled
+            | Timer::Pongs
+            | Timer::Order(_)
             | Timer::JobAnswer => {}
         }
-    }
-
-    /// The launcher and a world's nodes report on different roads, so a node may come first.
-    fn unless_early(&mut self, event: Event) -> Option<Event> {
-        let (Event::Message(link, ..) | Event::Closed(link, _)) = event else { return Some(event) };
-        if let Event::Message(
-            _,
-            _,
-            Message::Up(Up::Join { proc: Proc { world, .. }, .. } | Up::Unserved { world, .. }),
-        ) = event
-            && self.may_be_announced(world)
-        {
-            self.early.entry(link).or_insert((world, Vec::new()));
-        }
-        match self.early.get_mut(&link) {
-            Some((_, events)) => events.push(event),
-            None => return Some(event),
-        }
-        None
-    }
-
-    fn may_be_announced(&self, id: WorldId) -> bool {
-        self.worlds.get(id).is_none() && self.spawns.launching_parents().next().is_some()
-    }
-
-    fn admit_early_nodes(&mut self) {
-        for (link, (world, events)) in std::mem::take(&mut self.early) {
-            if self.may_be_announced(world) {
-                self.early.insert(link, (world, events));
-            } else {
-                events.into_iter().for_each(|event| self.handle(event));
-            }
-        }
-    }
-
-    fn add_world(&mut self, id: WorldId, layout: Layout, description: Description) {
-        let info = Arc::new(WorldInfo { id, layout, key: self.key });
-        self.mesh.tell_all(&mut self.cx, &link::Mesh::World(info.clone()));
-        self.worlds.add(World::new(info, description, &mut self.slots, self.cx.now()));
     }
 
     /// Users' deadlines stand still, on every node, while any part of the family is suspended.

@@ -2,10 +2,8 @@
 
 use super::Hub;
 use crate::engine::hub::Action;
-use crate::engine::hub::addresses::Answer;
 use crate::engine::hub::context::Timer;
-use crate::engine::hub::diagnosis;
-use crate::engine::hub::mesh::Deferred;
+use crate::engine::hub::log::Entry;
 use crate::engine::hub::roster::{Loss, Usage};
 use crate::engine::hub::symptom::{Symptom, Waiter};
 use crate::engine::hub::world::{Arrival, World};
@@ -33,7 +31,7 @@ impl Hub {
                 if is_first && !remarks.is_empty() {
                     self.cx.act(Action::Print { text: remarks.into(), stdout: false });
                 }
-                self.note(world, Symptom::Failed(reason));
+                Symptom::Failed(reason).post(&mut self.cx, &self.worlds, world);
                 self.cx.act(Action::Close(link));
             }
             (news, Some(node)) => self.member_reports(link, node, news),
@@ -56,20 +54,10 @@ impl Hub {
             self.slots.set_doubted(host, false);
         }
         for seeker in world.take_seekers(id.node) {
-            self.locate(seeker, id);
+            self.exchange.locate(&mut self.cx, &mut self.worlds, seeker, id);
         }
         self.worlds.link(link, id);
         Some(())
-    }
-
-    /// Tells `seeker` where a node of any hub listens, once that is known.
-    pub(super) fn locate(&mut self, seeker: LinkId, node: NodeId) {
-        let Some(world) = self.worlds.get_mut(node.world) else {
-            return self.mesh.locate(&mut self.cx, &self.worlds, seeker, node);
-        };
-        if let Some(seen) = world.locate(&mut self.cx, seeker, node) {
-            self.addresses.tell(&mut self.cx, world.host(node.node), Answer { seeker, node, seen });
-        }
     }
 
     fn member_reports(&mut self, link: LinkId, from: NodeId, news: Up) {
@@ -78,19 +66,23 @@ impl Hub {
         match news {
             Up::Join { .. } | Up::Unserved { .. } => {}
             Up::Bound { tasks, gpus } => world.node_is_bound(&mut self.slots, node, tasks, &gpus),
-            Up::Started if !world.node_started() => {}
-            Up::Started => self.world_started(id),
+            Up::Started => world.node_started(cx),
             Up::Speaks(protocol) => {
                 world.node_speaks(cx, node, protocol, self.settings.start_timeout);
                 self.check_waiting(id);
             }
-            Up::Settled { epoch } => self.node_is_through(from, epoch),
+            Up::Settled { epoch } => world.node_is_through(cx, node, epoch),
             Up::Gone { rank, exit, phase, epoch } => {
                 self.rank_ended(from, rank, (exit, phase, epoch));
                 self.check_waiting(id);
             }
             Up::Begins { rank, number, wrapped } => {
-                self.program_begins(Proc { world: id, rank }, number, wrapped);
+                world.program_begins(number, wrapped);
+                // The names of the task's last program go.
+                if number > 1 {
+                    let proc = Proc { world: id, rank };
+                    self.exchange.directory.unpublish(cx, &self.exchange.mesh, proc, &[]);
+                }
             }
             Up::Interrupted { rank, exit, epoch } => {
                 world.rank_interrupted(cx, rank, exit, epoch);
@@ -98,30 +90,25 @@ impl Hub {
                 self.check_waiting(id);
             }
             Up::Missed { rank, kind } => {
-                let symptom = Symptom::missed(world, rank, Waiter::Collective(kind));
-                self.note(id, symptom);
+                Symptom::missed(world, rank, Waiter::Collective(kind)).post(cx, &self.worlds, id);
             }
             Up::Waiting { epoch } => {
                 world.node_waits(epoch);
                 self.check_waiting(id);
             }
-            Up::Done => {
-                world.node_left(cx, node, None);
-                self.worlds.unlink(link);
-                self.orders.link_closed(cx, link);
-            }
-            Up::StepdDied => {
-                world.node_left(cx, node, Some(Loss::Stepd));
-                self.worlds.unlink(link);
-                self.orders.link_closed(cx, link);
-                self.note(id, Symptom::NodeLost { node, loss: Loss::Stepd });
-            }
+            Up::Done => self.part_with(from, None),
+            Up::StepdDied => self.lose(from, Loss::Stepd),
+            Up::KeeperDied => self.lose(from, Loss::Keeper),
             Up::Abort { rank, code, message } => {
-                self.note(id, Symptom::Aborted { rank, code, message });
+                world.rank_aborted(rank);
+                Symptom::Aborted { rank, code, message }.post(cx, &self.worlds, id);
             }
-            Up::Fail(reason) => self.note(id, Symptom::Failed(reason)),
-            Up::Describe(other) => self.describe(link, other),
-            Up::Warn { topic, line } => self.account.say_about(cx, topic, line),
+            Up::Fail(reason) => Symptom::Failed(reason).post(cx, &self.worlds, id),
+            Up::Unreachable { node, reason } => {
+                Symptom::Unreachable { node, reason }.post(cx, &self.worlds, id)
+            }
+            Up::Describe(other) => self.exchange.describe(cx, &mut self.worlds, link, other),
+            Up::Warn { topic, line } => cx.say_about(topic, line),
             Up::Log(line) => cx.act(Action::Log(format!("{}: {line}", world.host(node)))),
             Up::Frozen(frozen) => {
                 world.set_frozen(frozen);
@@ -130,23 +117,19 @@ impl Hub {
                     self.job.may_have_resumed(cx);
                 }
             }
-            // So that the answer is there when the first rank's end is.
-            Up::Warned if self.worlds.is_plain(id) => {}
-            Up::Warned => self.job.ask(cx),
-            Up::Obeyed { sequence, findings } => {
-                self.orders.obeyed((link, from), sequence, findings);
+            Up::Warned => {
+                world.warn();
+                self.signals.slurm_has_sent(cx, libc::SIGTERM);
+                // So that the answer is there when the first rank's end is.
+                if !self.worlds.is_plain(id) {
+                    self.job.ask(cx);
+                }
             }
-            Up::Present(number) => self.roll_calls.answered(cx, link, number),
+            Up::Obeyed { sequence, findings } => {
+                self.orders.obeyed((link, from), sequence, findings)
+            }
+            Up::Present(number) => self.death_checks.answered(cx, link, number),
             Up::Trace(note) => cx.act(Action::Trace(note)),
-        }
-    }
-
-    /// A world that this hub does not know may belong to another of the job.
-    fn describe(&mut self, link: LinkId, id: WorldId) {
-        if id.job == self.worlds.root().job && self.worlds.describe(id).is_none() {
-            self.mesh.defer(Deferred::Describe(link, id));
-        } else {
-            self.worlds.introduce(&mut self.cx, link, id);
         }
     }
 
@@ -160,16 +143,14 @@ impl Hub {
 
     fn review_exit(&mut self, id: WorldId, rank: u32, exit: Exit, phase: Phase) {
         let Some(world) = self.worlds.get(id).filter(|world| !world.is_killed()) else { return };
-        if let Some(symptom) = Symptom::of_exit(&self.worlds, world, rank, exit, phase) {
-            return self.note(id, symptom);
-        }
-        let is_root = id == self.worlds.root();
-        if is_root && exit == Exit::Unknown {
-            self.account.note_unknown_status();
-        }
         // A world that fails to start has no status: its spawn returns the error.
-        if !world.is_unstarted() && self.failures.is_empty() {
-            self.account.note_status(exit.status(), !is_root);
+        let counts = !world.is_unstarted() && self.failures.is_empty() && exit != Exit::Code(0);
+        match Symptom::of_exit(&self.worlds, world, rank, exit, phase) {
+            Some(symptom) => symptom.post(&mut self.cx, &self.worlds, id),
+            None if counts || exit == Exit::Unknown => {
+                self.log.add(Entry::Exit { is_of_first_world: id == self.worlds.root(), exit });
+            }
+            None => {}
         }
     }
 
@@ -177,60 +158,86 @@ impl Hub {
     fn check_waiting(&mut self, id: WorldId) {
         let Some(world) = self.worlds.get(id).filter(|world| world.is_watched()) else { return };
         if let Some(symptom) = Symptom::of_waiting(world) {
-            self.note(id, symptom);
+            symptom.post(&mut self.cx, &self.worlds, id);
         }
-        for (what, obstacle) in self.collectives.stuck_on(&self.worlds, id) {
-            self.collective_is_stuck(&what, obstacle);
+        self.exchange.check_collectives(&mut self.cx, &mut self.worlds, id);
+    }
+
+    /// A node has left: in good order, unless there is a `loss`. Nothing more of it counts.
+    fn part_with(&mut self, NodeId { world: id, node }: NodeId, loss: Option<Loss>) {
+        let Some(world) = self.worlds.get_mut(id) else { return };
+        if let Some(link) = world.node_left(&mut self.cx, node, loss) {
+            self.worlds.unlink(link);
+            self.orders.link_closed(&mut self.cx, link);
+        }
+        self.watch_launch(id);
+    }
+
+    fn watch_launch(&mut self, id: WorldId) {
+        if self.worlds.get(id).is_some_and(|world| world.roster().last_vanished().is_some()) {
+            self.cx.timers.set_once(Timer::Vanished(id), VANISHED_TIME);
         }
     }
 
-    /// A world whose ranks have all finalized or ended is connected to no other.
-    pub(super) fn node_is_through(&mut self, NodeId { world: id, node }: NodeId, epoch: u64) {
-        let Some(world) = self.worlds.get_mut(id) else { return };
-        world.node_is_through(node, epoch);
-        if world.roster().all_are_through() {
-            self.disconnect(id);
+    fn lose(&mut self, from: NodeId, loss: Loss) {
+        self.part_with(from, Some(loss));
+        Symptom::NodeLost { node: from.node, loss }.post(&mut self.cx, &self.worlds, from.world);
+    }
+
+    /// The node's server may be gone already, or may never have come.
+    pub(super) fn keeper_left(&mut self, id: WorldId, host: &str, loss: Loss) {
+        let Some(world) = self.worlds.get(id) else { return };
+        let node =
+            world.info().layout.names().position(|name| name == host).map(|node| node as u32);
+        if let Some(node) = node.filter(|&node| world.roster().loss(node) != Some(loss)) {
+            self.lose(NodeId { world: id, node }, loss);
         }
     }
 
-    pub(super) fn node_closed(&mut self, link: LinkId, end: &LinkEnd) {
-        let Some(from @ NodeId { world: id, node }) = self.worlds.unlink(link) else { return };
-        let plain = self.worlds.is_plain(id);
-        let Some(world) = self.worlds.get_mut(id) else { return };
+    /// A link has closed, which may be that of a server that has not said goodbye.
+    pub(super) fn server_left(&mut self, link: LinkId, end: &LinkEnd) {
+        let Some(from @ NodeId { world: id, node }) = self.worlds.node_at(link) else { return };
+        let Some(world) = self.worlds.get(id) else { return };
         let loss = if *end == LinkEnd::Silent { Loss::CutOff } else { Loss::Server };
-        let (usage, layout) = (world.roster().usage(node), &world.info().layout);
-        let unreported = |&rank: &u32| world.departures().exit(rank).is_none();
-        let ranks: Vec<_> = layout.ranks_on(node).filter(unreported).collect();
+        let mut ranks: Vec<_> = world.info().layout.ranks_on(node).collect();
+        ranks.retain(|&rank| world.departures().exit(rank).is_none());
         // It may have been killed between telling of its last rank and saying goodbye.
         if ranks.is_empty() && loss == Loss::Server {
-            return world.node_left(&mut self.cx, node, None);
+            self.part_with(from, None);
+            if let Some(world) = self.worlds.get_mut(id) {
+                world.node_vanished(node)
+            }
+            return self.watch_launch(id);
         }
-        world.node_left(&mut self.cx, node, Some(loss));
-        let fatal = world.is_unstarted() || loss == Loss::CutOff && !plain;
-        let (phase, epoch) = match usage {
+        let fatal = world.is_unstarted() || loss == Loss::CutOff && !self.worlds.is_plain(id);
+        let (phase, epoch) = match world.roster().usage(node) {
             Usage::Unused if !fatal => (Phase::Silent, 0),
             Usage::Through { epoch } if !fatal => (Phase::Finalized, epoch),
-            _ => return self.note(id, Symptom::NodeLost { node, loss }),
+            _ => return self.lose(from, loss),
         };
         // No rank was using the server, so nothing is hurt until one of them is waited for.
         if world.roster().is_orderly(node) {
             self.cx.timers.set_once(Timer::Vanished(id), VANISHED_TIME);
         }
-        for rank in ranks {
-            self.rank_ended(from, rank, (Exit::Unknown, phase, epoch));
-        }
+        self.part_with(from, Some(loss));
+        ranks
+            .into_iter()
+            .for_each(|rank| self.rank_ended(from, rank, (Exit::Unknown, phase, epoch)));
         self.check_waiting(id);
-        self.node_is_through(from, epoch);
+        if let Some(world) = self.worlds.get_mut(id) {
+            world.node_is_through(&mut self.cx, node, epoch)
+        }
     }
 
     /// Takes [`Timer::Vanished`]. A plain world does without its server.
     pub(super) fn outlived_its_server(&mut self, id: WorldId) {
         let Some(world) = self.worlds.get(id).filter(|world| world.is_live()) else { return };
-        let Some((node, loss)) = world.roster().losses().next() else { return };
+        let vanished = world.roster().last_vanished().map(|node| (node, Loss::Server));
+        let Some((node, loss)) = world.roster().losses().next().or(vanished) else { return };
         if !self.worlds.is_plain(id) {
-            self.note(id, Symptom::NodeLost { node, loss });
+            Symptom::NodeLost { node, loss }.post(&mut self.cx, &self.worlds, id);
         } else if !world.departures().any_failed() {
-            self.account.say(&mut self.cx, diagnosis::describe_loss(world, node, loss));
+            self.cx.say(world.describe_loss(node, loss));
         }
     }
 
@@ -243,7 +250,7 @@ impl Hub {
             "node {host} of step {id} did not report within {seconds} s: see whether its tasks \
              have started, or raise BROOD_START_TIMEOUT"
         );
-        self.note(id, Symptom::Failed(reason));
+        Symptom::Failed(reason).post(&mut self.cx, &self.worlds, id);
     }
 
     /// Takes [`Timer::Linger`].

@@ -309,7 +309,8 @@ impl<T> Service<T> {
         }
         let unexplained = |(since, _): &mut (Time, _)| *since + EXPLANATION_TIME <= now;
         if let Some((_, end)) = self.collectives.broken.take_if(unexplained) {
-            self.tell(Up::Fail(self.describe_break(end)));
+            let node = self.collectives.place.parent.unwrap_or_default();
+            self.tell(Up::Unreachable { node, reason: self.describe_break(end) });
         }
     }
 

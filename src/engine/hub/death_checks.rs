@@ -16,17 +16,17 @@ use std::time::Duration;
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct RollCalls {
-    open: BTreeMap<u64, RollCall>,
+pub struct DeathChecks {
+    open: BTreeMap<u64, Check>,
     last: u64,
 }
 
-struct RollCall {
+struct Check {
     parent: Proc,
     unheard: BTreeSet<LinkId>,
 }
 
-impl RollCalls {
+impl DeathChecks {
     /// Asks the worlds whose deaths a parent can outlive. With the default rule there are none.
     pub fn begin(&mut self, cx: &mut Context, worlds: &Worlds, parent: Proc) {
         let is_outlived = |world: &&World| !world.ends_with_family();
@@ -37,19 +37,19 @@ impl RollCalls {
         }
         self.last += 1;
         unheard.iter().for_each(|&link| cx.tell_node(link, Down::RollCall(self.last)));
-        cx.timers.set(Timer::RollCall(self.last), ANSWER_TIME);
-        self.open.insert(self.last, RollCall { parent, unheard });
+        cx.timers.set(Timer::DeathCheck(self.last), ANSWER_TIME);
+        self.open.insert(self.last, Check { parent, unheard });
     }
 
     /// Whether a rank's spawn must wait.
     pub fn hold(&self, parent: Proc) -> bool {
-        self.open.values().any(|call| call.parent == parent)
+        self.open.values().any(|check| check.parent == parent)
     }
 
     pub fn answered(&mut self, cx: &mut Context, link: LinkId, number: u64) {
-        let Some(call) = self.open.get_mut(&number) else { return };
-        call.unheard.remove(&link);
-        if call.unheard.is_empty() {
+        let Some(check) = self.open.get_mut(&number) else { return };
+        check.unheard.remove(&link);
+        if check.unheard.is_empty() {
             self.end(cx, number);
         }
     }
@@ -60,9 +60,9 @@ impl RollCalls {
         }
     }
 
-    /// Also takes [`Timer::RollCall`].
+    /// Also takes [`Timer::DeathCheck`].
     pub fn end(&mut self, cx: &mut Context, number: u64) {
-        cx.timers.cancel(Timer::RollCall(number));
+        cx.timers.cancel(Timer::DeathCheck(number));
         self.open.remove(&number);
     }
 }

@@ -1,50 +1,40 @@
-//! One world of the hub's own family, and its life.
-//!
-//! ```text
-//! Starting ─▶ Running ◀─▶ Suspended
-//!     └──────────┼────────────┘
-//!                ├─▶ Killed ─┐
-//!                └───────────┴─▶ Exited ─▶ Ended
-//! ```
+//! One world of the hub's own family: its nodes and its ranks. `life` has the states that it goes
+//! through.
 
-use super::Action;
+mod life;
+
 use super::bindings::Bindings;
-use super::context::{Context, Timer};
+use super::context::{Context, Post, Timer};
 use super::departures::Departures;
+use super::report;
 use super::roster::{Loss, Roster, Usage};
+use super::spawns::Created;
 use crate::engine::binding::Width;
-use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
+use crate::engine::launch::SpawnId;
 use crate::engine::placement::Slots;
 use crate::model::{
     Binding, Cpu, Exit, OnFailure, Proc, Programs, Protocol, Settings, Time, WorldId, WorldInfo,
 };
 use crate::wire::control::State;
 use crate::wire::link::{Deaths, Down, LinkId, NodeId, Phase, Welcome};
-use crate::wire::local::Origin;
 use bytes::Bytes;
+use life::Life;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
-
-/// How long each measure has to end a world before the next is taken.
-const MEASURE_TIME: Duration = Duration::from_secs(5);
-
-/// How long after its launch has ended a world's last messages may arrive.
-const LINGER: Duration = Duration::from_secs(2);
 
 /// What a world runs.
 #[derive(Default)]
 pub struct Description {
     pub program: String,
-    pub origin: Origin,
     /// As in [`Welcome::apps`].
     pub apps: Arc<[(u32, u32)]>,
     /// Absent unless it is spawned: by a rank, by a C program or by `brood run`.
     pub spawned: Option<Arc<Programs>>,
-    /// Absent for the first world of a family.
-    pub spawn: Option<SpawnId>,
     /// Whether its parent waits for every rank to connect.
     pub awaited: bool,
+    /// Whether a rank's failure ends the others even if none has used a protocol.
+    pub fails_as_one: bool,
     /// Where it does that, if it is one of Open MPI.
     pub port: Option<Bytes>,
     pub on_failure: OnFailure,
@@ -85,52 +75,19 @@ pub struct World {
     bindings: Bindings,
     departures: Departures,
     protocol: Option<Protocol>,
-    /// Whether Slurm has suspended it, which can happen at any point of its life.
-    frozen: bool,
+    /// Absent if this process has launched it by itself, as `srun` does its own step.
+    launch: Option<SpawnId>,
+    /// Whether a signal has stopped that.
+    pub launch_is_stopped: bool,
+    /// Whether its ranks have been sent SIGTERM, and so have time to save their work.
+    is_warned: bool,
     /// The last signal that `brood signal` sent it.
     signalled: Option<i32>,
 }
 
-enum Life {
-    /// It is spawned, and this many nodes have yet to exec their programs.
-    Starting(u32),
-    Running,
-    /// By `brood suspend`.
-    Suspended,
-    /// Its nodes have been told to kill it. With what is tried next.
-    Killed(Measure),
-    /// Its launch has ended, and its nodes are being heard out.
-    Exited {
-        end: LaunchEnd,
-        was: Before,
-    },
-    /// It is remembered only as the parent of others.
-    Ended,
-}
-
-/// What a world was when its launch ended.
-#[derive(Clone, Copy, PartialEq)]
-enum Before {
-    Starting(u32),
-    Running,
-    Killed,
-}
-
-#[derive(Clone, Copy)]
-enum Measure {
-    /// The launcher kills it without the help of its nodes.
-    Cancel,
-    /// Its launch is no longer waited for.
-    GiveUp,
-}
-
 impl World {
-    pub fn new(
-        info: Arc<WorldInfo>,
-        mut description: Description,
-        slots: &mut Slots,
-        born: Time,
-    ) -> Self {
+    pub fn new(info: Arc<WorldInfo>, created: Created, slots: &mut Slots, born: Time) -> Self {
+        let Created { launch, mut description, answer, launch_is_stopped, .. } = created;
         let (roster, mut bindings) =
             (Roster::new(info.id, &info.layout, slots), Bindings::default());
         for (rank, gpus) in (0..).zip(std::mem::take(&mut description.gpus)) {
@@ -141,7 +98,7 @@ impl World {
         let spawned = description.spawned.as_deref();
         Self {
             parent: spawned.and_then(|programs| Some(programs.parent?.world)),
-            life: spawned.map_or(Life::Running, |_| Life::Starting(info.layout.nodes())),
+            life: answer.map_or(Life::Running, Life::Starting),
             spawned_by: 0,
             program: Program::default(),
             roster,
@@ -151,7 +108,9 @@ impl World {
             born,
             departures: Departures::default(),
             protocol: None,
-            frozen: false,
+            launch,
+            launch_is_stopped,
+            is_warned: false,
             signalled: None,
         }
     }
@@ -163,7 +122,7 @@ impl World {
         (settings, slots): (&Settings, &mut Slots),
         Arrival { node, link, address, orderly, cpus }: Arrival,
     ) -> bool {
-        if self.has_exited() || !self.roster.join(node, (link, address), orderly) {
+        if self.state() == State::Ended || !self.roster.join(node, (link, address), orderly) {
             return false;
         }
         if self.roster.all_have_joined() {
@@ -203,9 +162,7 @@ impl World {
 
     /// Chooses the cores of a node's ranks, and gives all that was chosen for each.
     fn bind(&mut self, slots: &mut Slots, node: u32, pool: &[Cpu]) -> Vec<Binding> {
-        let Some(host) =
-            self.roster.host(node).filter(|_| self.parent.is_some() || self.is_forked())
-        else {
+        let Some(host) = self.roster.host(node).filter(|_| self.launch.is_some()) else {
             return Vec::new();
         };
         let bind = |rank| {
@@ -251,20 +208,6 @@ impl World {
         self.roster.take_seekers(node)
     }
 
-    /// A node has exec'd its programs. True if it is the last.
-    pub fn node_started(&mut self) -> bool {
-        match &mut self.life {
-            Life::Starting(1) => self.life = Life::Running,
-            Life::Exited { was: was @ Before::Starting(1), .. } => *was = Before::Running,
-            Life::Starting(left) | Life::Exited { was: Before::Starting(left), .. } => {
-                *left -= 1;
-                return false;
-            }
-            _ => return false,
-        }
-        true
-    }
-
     /// A rank has initialised, and so depends on every node's joining within `patience`.
     pub fn node_speaks(
         &mut self,
@@ -282,18 +225,47 @@ impl World {
         self.start_watch(cx, watched);
     }
 
-    pub fn node_is_through(&mut self, node: u32, epoch: u64) {
+    /// A world whose ranks have all finalized or ended is connected to no other.
+    pub fn node_is_through(&mut self, cx: &mut Context, node: u32, epoch: u64) {
         self.roster.set_usage(node, Usage::Through { epoch });
+        if self.roster.all_are_through() {
+            cx.post(Post::Through(self.id()));
+        }
     }
 
     pub fn node_waits(&mut self, epoch: u64) {
         self.departures.note_waiting(epoch);
     }
 
-    pub fn node_left(&mut self, cx: &mut Context, node: u32, loss: Option<Loss>) {
-        self.roster.leave(node, loss);
-        if loss.is_some() && matches!(self.life, Life::Killed(_)) {
-            cx.timers.set_once(Timer::Kill(self.id()), MEASURE_TIME);
+    /// Gives the node's link, if it still had one.
+    pub fn node_left(&mut self, cx: &mut Context, node: u32, loss: Option<Loss>) -> Option<LinkId> {
+        let link = self.roster.leave(node, loss);
+        if loss.is_some() {
+            self.press_kill(cx);
+        }
+        link.and(self.outcome()).inspect(|_| cx.post(Post::HeardOut(self.id())));
+        link
+    }
+
+    pub fn node_vanished(&mut self, node: u32) {
+        self.roster.mark_vanished(node);
+    }
+
+    /// Counts the ranks of a lost node as ended, and keeps their substitutes off its host.
+    pub fn do_without(&mut self, cx: &mut Context, slots: &mut Slots, node: u32) {
+        for rank in self.info.clone().layout.ranks_on(node) {
+            if self.departures.task_runs(rank) {
+                self.rank_ended(cx, slots, (node, rank), (Exit::Unknown, Phase::Active, 0));
+            }
+        }
+        self.roster.host(node).inspect(|&host| slots.set_doubted(host, true));
+        self.node_is_through(cx, node, 0);
+    }
+
+    /// Its launch has come to an end by itself, so a node that has lost only its server is sound.
+    pub fn trust_hosts(&self, slots: &mut Slots) {
+        for (node, _) in self.roster.losses().filter(|&(_, loss)| loss == Loss::Server) {
+            self.roster.host(node).inspect(|&host| slots.set_doubted(host, false));
         }
     }
 
@@ -318,8 +290,14 @@ impl World {
         self.start_watch(cx, watched);
     }
 
+    pub fn rank_aborted(&mut self, rank: u32) {
+        self.departures.note_abort(rank);
+    }
+
     pub fn program_begins(&mut self, number: u32, wrapped: bool) {
-        self.program = Program { number, wrapped, is_killed: false };
+        if self.parent.is_none() && self.info.layout.size() == 1 {
+            self.program = Program { number, wrapped, is_killed: false };
+        }
     }
 
     /// Kills its one program, unless that is through.
@@ -338,6 +316,12 @@ impl World {
 
     pub fn deaths(&self, ranks: Vec<u32>) -> Deaths {
         Deaths { world: self.id(), epoch: self.departures.epoch_of(&ranks), ranks }
+    }
+
+    /// Those of all its ranks that the survivors have not been told of.
+    pub fn untold_deaths(&self) -> Deaths {
+        let is_untold = |rank: &u32| !self.departures.told().contains(rank);
+        self.deaths((0..self.info.layout.size()).filter(is_untold).collect())
     }
 
     /// Whether all its programs are through after a failure, and some task may run another.
@@ -384,90 +368,15 @@ impl World {
     }
 
     pub fn set_frozen(&mut self, frozen: bool) {
-        self.frozen = frozen;
+        self.roster.set_frozen(frozen);
     }
 
-    pub fn set_suspended(&mut self, suspended: bool) {
-        if let Life::Running | Life::Suspended = self.life {
-            self.life = if suspended { Life::Suspended } else { Life::Running };
-        }
+    pub fn warn(&mut self) {
+        self.is_warned = true;
     }
 
     pub fn note_signal(&mut self, signal: i32) {
         self.signalled = Some(signal);
-    }
-
-    /// Kills it through its nodes, and through the launcher where those cannot hear.
-    pub fn kill(&mut self, cx: &mut Context, lost: Option<Proc>) {
-        let id = self.id();
-        match &mut self.life {
-            Life::Killed(_) | Life::Exited { was: Before::Killed, .. } | Life::Ended => return,
-            Life::Exited { end, was } => {
-                *was = Before::Killed;
-                // A launch that was killed may have left its world running.
-                if let Exit::Signal(_) = end.exit {
-                    cx.command(Command::Cancel(id));
-                }
-            }
-            Life::Starting(_) | Life::Running | Life::Suspended => {
-                self.life = Life::Killed(Measure::Cancel);
-                cx.timers.cancel(Timer::Join(id));
-                cx.timers.set(Timer::Kill(id), MEASURE_TIME);
-                if let Some(spawn) = self.description.spawn {
-                    cx.command(Command::Wake { spawn });
-                }
-                if self.frozen || self.roster.losses().next().is_some() {
-                    self.cancel(cx);
-                }
-            }
-        }
-        self.broadcast(cx, &Down::Kill { lost });
-    }
-
-    fn cancel(&mut self, cx: &mut Context) {
-        self.life = Life::Killed(Measure::GiveUp);
-        cx.timers.set(Timer::Kill(self.id()), MEASURE_TIME);
-        cx.command(Command::Cancel(self.id()));
-    }
-
-    /// The last measure has not ended it in time. `status` is the family's.
-    pub fn escalate(&mut self, cx: &mut Context, status: u8) {
-        match (&self.life, self.description.spawn) {
-            (Life::Killed(Measure::Cancel), _) => self.cancel(cx),
-            (Life::Killed(Measure::GiveUp), Some(spawn)) => {
-                cx.command(Command::Stop { spawn, how: Stop::Kill });
-            }
-            // With all its nodes in reach it is only slow, as when it dumps core or feeds a pager.
-            (Life::Killed(Measure::GiveUp), None) if !self.roster.all_are_in_reach() => {
-                cx.act(Action::Abandon(status));
-            }
-            _ => {}
-        }
-    }
-
-    pub fn launch_ended(&mut self, cx: &mut Context, end: LaunchEnd) {
-        let was = match self.life {
-            Life::Starting(left) => Before::Starting(left),
-            Life::Running | Life::Suspended => Before::Running,
-            Life::Killed(_) => Before::Killed,
-            Life::Exited { .. } | Life::Ended => return,
-        };
-        self.life = Life::Exited { end, was };
-        cx.timers.cancel(Timer::Join(self.id()));
-        cx.timers.cancel(Timer::Kill(self.id()));
-        cx.timers.set(Timer::Linger(self.id()), LINGER);
-    }
-
-    /// Lets go of all that it holds.
-    pub fn end(&mut self, cx: &mut Context, slots: &mut Slots) {
-        self.life = Life::Ended;
-        self.description.spawned = None;
-        self.departures = Departures::default();
-        self.roster.close(cx, slots);
-        self.bindings.release_all(slots);
-        for timer in [Timer::Linger, Timer::Vanished, Timer::Remains, Timer::Reaction] {
-            cx.timers.cancel(timer(self.id()));
-        }
     }
 
     pub fn id(&self) -> WorldId {
@@ -500,9 +409,12 @@ impl World {
         self.program.wrapped
     }
 
-    /// Whether that task has not ended.
+    /// Whether that task has not ended, and its node server can kill the program alone.
     pub fn has_wrapper(&self) -> bool {
-        self.runs_lone_program() && self.is_live() && self.departures.task_runs(0)
+        self.runs_lone_program()
+            && self.is_live()
+            && self.departures.task_runs(0)
+            && self.roster.any_is_joined()
     }
 
     pub fn born(&self) -> Time {
@@ -529,58 +441,21 @@ impl World {
         self.signalled
     }
 
-    pub fn state(&self) -> State {
-        match self.life {
-            Life::Exited { .. } | Life::Ended => State::Ended,
-            Life::Killed(_) => State::Ending,
-            _ if self.frozen => State::Frozen,
-            Life::Suspended => State::Suspended,
-            Life::Running if self.roster.all_have_joined() => State::Running,
-            Life::Running | Life::Starting(_) => State::Starting,
-        }
+    pub fn launch(&self) -> Option<SpawnId> {
+        self.launch
     }
 
-    /// Whether its ranks may be running, and are meant to.
-    pub fn is_live(&self) -> bool {
-        matches!(self.life, Life::Starting(_) | Life::Running | Life::Suspended)
+    pub fn is_warned(&self) -> bool {
+        self.is_warned
     }
 
-    pub fn is_forked(&self) -> bool {
-        self.description.origin == Origin::Keeper
+    pub fn has_running_ranks(&self) -> bool {
+        self.departures.ranks().len() < self.info.layout.size() as usize
     }
 
-    pub fn is_paused(&self) -> bool {
-        matches!(self.state(), State::Frozen | State::Suspended)
-    }
-
-    /// Whether it was spawned, and some rank has yet to exec its program.
-    pub fn is_unstarted(&self) -> bool {
-        matches!(self.life, Life::Starting(_) | Life::Exited { was: Before::Starting(_), .. })
-    }
-
-    pub fn is_killed(&self) -> bool {
-        matches!(self.life, Life::Killed(_) | Life::Exited { was: Before::Killed, .. })
-    }
-
-    /// Whether it has been killed, or its one program has.
+    /// Whether it has ended or been killed, or its one program has.
     pub fn is_doomed(&self) -> bool {
-        self.is_killed() || self.program.is_killed
-    }
-
-    fn has_exited(&self) -> bool {
-        matches!(self.life, Life::Exited { .. } | Life::Ended)
-    }
-
-    /// How its launch ended, once all its nodes have been heard out as well.
-    pub fn outcome(&self) -> Option<&LaunchEnd> {
-        match &self.life {
-            Life::Exited { end, .. } if !self.roster.any_is_joined() => Some(end),
-            _ => None,
-        }
-    }
-
-    pub fn has_ended(&self) -> bool {
-        matches!(self.life, Life::Ended)
+        self.is_killed() || self.has_ended() || self.program.is_killed
     }
 
     /// Whether it has ranks that may be waiting for another's.
@@ -593,9 +468,7 @@ impl World {
         self.info.layout.name(node)
     }
 
-    /// `rank 3 of step 12.0 on n2`.
-    pub fn name_rank(&self, rank: u32) -> String {
-        let host = self.info.layout.node_of(rank).map(|node| self.host(node)).unwrap_or_default();
-        format!("{} on {host}", Proc { world: self.id(), rank })
+    pub fn describe_loss(&self, node: u32, loss: Loss) -> String {
+        report::describe_loss(self.id(), &self.host(node), loss, self.roster.is_orderly(node))
     }
 }

@@ -3,7 +3,7 @@
 //! A **start** is one `srun` of keepers, or one keeper on this host. The first covers every node of
 //! the job, or of one of its components. Another is made only for nodes that have lost theirs.
 
-use super::launch::{FIRST_WORLD, LaunchEnd, Report, SpawnId, Stop};
+use super::launch::{LaunchEnd, Report, SpawnId, Stop};
 use super::timers::{self, Timers};
 use crate::model::{Exit, Time, WorldId, node_names, ranges};
 use crate::wire::keeper::{FromKeeper, Hello, Part, ToKeeper};
@@ -17,15 +17,11 @@ const KILL_TIME: Duration = Duration::from_secs(5);
 /// The most kinds of failure that the end of one world lists.
 const LISTED_FAILURES: usize = 4;
 
-const KILLED: Exit = Exit::Signal(libc::SIGKILL as u8);
-
 /// A world that is to be forked.
 #[derive(Debug)]
 pub struct Wanted {
     pub spawn: SpawnId,
     pub component: Option<u32>,
-    /// Whether it runs on without a keeper that is lost.
-    pub continues: bool,
     /// That of its first node.
     pub part: Part,
 }
@@ -34,6 +30,7 @@ pub struct Wanted {
 pub enum Event {
     Start(Box<Wanted>),
     Stop(SpawnId, Stop),
+    Hasten(SpawnId),
     Cancel(WorldId),
     /// Start the keepers of a component now. [`Action::Gathered`] follows once `all` have come, or
     /// else the first.
@@ -65,7 +62,7 @@ pub enum Action {
     Report(Report),
     Gathered(Result<Vec<Hello>, String>),
     /// The keeper that takes the standard input has been sent its rank.
-    FeedInput(LinkId),
+    FeedInput(LinkId, WorldId),
 }
 
 /// The worlds whose keepers were lost, so that their files may be left.
@@ -77,7 +74,7 @@ pub struct Unswept {
 }
 
 #[derive(Default)]
-pub struct Keepers {
+pub struct Forks {
     by_host: HashMap<String, LinkId>,
     by_link: HashMap<LinkId, Hello>,
     starts: BTreeMap<u32, Start>,
@@ -107,18 +104,18 @@ struct Start {
 }
 
 struct World {
-    /// Absent once its end has been reported.
-    spawn: Option<SpawnId>,
+    spawn: SpawnId,
     component: Option<u32>,
-    continues: bool,
     /// The keepers that have a part of it still.
     keepers: BTreeSet<LinkId>,
     /// The parts of the first world whose keepers are still to come, by host.
     unsent: BTreeMap<String, Box<Part>>,
     failed: Vec<(u32, Exit)>,
+    /// Whether some part never started, or never told how it ended.
+    is_incomplete: bool,
 }
 
-impl Keepers {
+impl Forks {
     pub fn next_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
@@ -135,7 +132,7 @@ impl Keepers {
         self.timers.set_now(now);
         events.into_iter().for_each(|event| self.handle(event));
         while let Some(GiveUp(world)) = self.timers.expire() {
-            self.fail(world, KILLED, format!("the keepers of step {world} did not end it in time"));
+            self.give_up(world);
         }
         for wanted in std::mem::take(&mut self.waiting) {
             self.try_to_fork(wanted);
@@ -147,18 +144,27 @@ impl Keepers {
         match event {
             Event::Start(wanted) => self.waiting.push(*wanted),
             Event::Stop(spawn, how) => self.stop(spawn, how),
+            Event::Hasten(spawn) => {
+                if let Some(id) = self.world_of(spawn) {
+                    self.end(id, ToKeeper::Hasten(id));
+                }
+            }
             Event::Cancel(world) => self.kill(world),
             Event::Gather { component, all } => {
                 self.gathering = Some((self.launch(component, None), all));
             }
             Event::Message(link, FromKeeper::Hello(hello)) => self.join(link, hello),
             Event::Message(_, FromKeeper::Refused(world, why)) => {
-                self.fail(world, Exit::Unknown, why);
+                self.fail(world, why);
             }
             Event::Message(link, FromKeeper::Ended(world, failed)) => {
                 self.part_ended(world, link, failed);
             }
-            Event::Message(_, FromKeeper::Output(..) | FromKeeper::InputTaken) => {}
+            Event::Message(_, FromKeeper::Signalled(signal)) => {
+                self.actions.push_back(Action::Report(Report::Signalled(signal)));
+            }
+            // Streams need no decision, and are the loop's own business.
+            Event::Message(..) => {}
             Event::Closed(link, end) => self.lose(link, &end),
             Event::Exited { start, hosts, end } => self.exited(start, hosts, &end),
         }
@@ -208,26 +214,23 @@ impl Keepers {
             self.launch(wanted.component, (!is_first).then_some(missing));
         }
         // A spawn that lacks a keeper can still be placed again. The first world need not wait.
-        if all_are_here || wanted.spawn == FIRST_WORLD {
+        if all_are_here || !wanted.part.has_parent {
             self.fork(wanted);
         } else {
             self.waiting.push(wanted);
         }
     }
 
-    fn fork(&mut self, Wanted { spawn, component, continues, part }: Wanted) {
+    fn fork(&mut self, Wanted { spawn, component, part }: Wanted) {
         let (world, layout) = (part.contact.world, part.layout.clone());
         let part_on = |(node, host)| (host, Box::new(Part { node, ..part.clone() }));
         let unsent = (0..).zip(layout.names()).map(part_on).collect();
-        let (keepers, failed) = Default::default();
-        self.worlds.insert(
-            world,
-            World { spawn: Some(spawn), component, continues, keepers, unsent, failed },
-        );
-        layout.names().for_each(|host| self.send_part(world, &host));
-        if spawn != FIRST_WORLD {
-            self.actions.push_back(Action::Report(Report::Created { spawn, world, layout }));
-        }
+        let (keepers, failed, is_incomplete) = Default::default();
+        self.worlds
+            .insert(world, World { spawn, component, keepers, unsent, failed, is_incomplete });
+        let hosts: Vec<_> = layout.names().collect();
+        self.actions.push_back(Action::Report(Report::Created { spawn, world, layout }));
+        hosts.iter().for_each(|host| self.send_part(world, host));
     }
 
     fn send_part(&mut self, id: WorldId, host: &str) {
@@ -237,7 +240,7 @@ impl Keepers {
             let takes_input = part.node == 0 && !part.has_parent;
             world.keepers.insert(link);
             self.actions.push_back(Action::Send(link, ToKeeper::Start(part)));
-            self.actions.extend(takes_input.then_some(Action::FeedInput(link)));
+            self.actions.extend(takes_input.then_some(Action::FeedInput(link, id)));
         }
     }
 
@@ -254,33 +257,45 @@ impl Keepers {
                 }
             }
         }
-        let Some((&id, _)) = self.worlds.iter().find(|(_, w)| w.spawn == Some(spawn)) else {
-            return;
-        };
+        let Some(id) = self.world_of(spawn) else { return };
         self.kill(id);
         if how == Stop::Kill {
-            self.timers.set(GiveUp(id), Duration::ZERO);
+            self.give_up(id);
         }
+    }
+
+    fn world_of(&self, spawn: SpawnId) -> Option<WorldId> {
+        self.worlds.iter().find(|(_, world)| world.spawn == spawn).map(|(&id, _)| id)
     }
 
     fn kill(&mut self, id: WorldId) {
-        let Some(world) = self.worlds.get_mut(&id) else { return };
-        world.unsent.clear();
-        let orders = world.keepers.iter().map(|&link| Action::Send(link, ToKeeper::Kill(id)));
-        self.actions.extend(orders);
-        if world.spawn.is_some() {
+        if self.worlds.contains_key(&id) {
             self.timers.set_once(GiveUp(id), KILL_TIME);
         }
+        self.end(id, ToKeeper::Kill(id));
+    }
+
+    /// Starts no more of a world, and gives its keepers an order.
+    fn end(&mut self, id: WorldId, order: ToKeeper) {
+        let Some(world) = self.worlds.get_mut(&id) else { return };
+        world.is_incomplete |= !std::mem::take(&mut world.unsent).is_empty();
+        self.actions.extend(world.keepers.iter().map(|&link| Action::Send(link, order.clone())));
         self.check_end(id);
     }
 
-    /// Reports a world's end now, and has the rest of it killed.
-    fn fail(&mut self, id: WorldId, exit: Exit, complaints: String) {
-        if let Some(spawn) = self.worlds.get_mut(&id).and_then(|world| world.spawn.take()) {
-            self.timers.cancel(GiveUp(id));
-            self.kill(id);
-            self.report_end(spawn, LaunchEnd { exit, complaints });
-        }
+    /// Its keepers are stopped or out of reach.
+    fn give_up(&mut self, id: WorldId) {
+        let Some(world) = self.worlds.get_mut(&id) else { return };
+        world.keepers.clear();
+        world.is_incomplete = true;
+        self.check_end(id);
+    }
+
+    /// A world cannot start in full. The hub decides who ends for that.
+    fn fail(&mut self, id: WorldId, reason: String) {
+        let Some(world) = self.worlds.get_mut(&id) else { return };
+        world.is_incomplete = true;
+        self.actions.push_back(Action::Report(Report::Failed { world: id, reason }));
     }
 
     fn part_ended(&mut self, id: WorldId, link: LinkId, failed: Vec<(u32, Exit)>) {
@@ -293,38 +308,32 @@ impl Keepers {
     fn check_end(&mut self, id: WorldId) {
         let is_over = |world: &World| world.keepers.is_empty() && world.unsent.is_empty();
         if self.worlds.get(&id).is_some_and(is_over)
-            && let Some(World { spawn: Some(spawn), failed, .. }) = self.worlds.remove(&id)
+            && let Some(world) = self.worlds.remove(&id)
         {
             self.timers.cancel(GiveUp(id));
-            self.report_end(spawn, summarise(id, failed));
+            self.report_end(world.spawn, summarise(id, world));
         }
     }
 
     fn lose(&mut self, link: LinkId, end: &LinkEnd) {
-        let Some(Hello { host, step, .. }) = self.by_link.remove(&link) else { return };
+        let Some(Hello { host, .. }) = self.by_link.remove(&link) else { return };
         if self.by_host.get(&host) == Some(&link) {
             self.by_host.remove(&host);
         }
-        let why = match (end, step) {
-            (LinkEnd::Silent, _) => format!("node {host} has not answered for a minute"),
-            (_, Some(_)) => format!("the keeper on {host} was killed, or its step was cancelled"),
-            (_, None) => format!("the keeper on {host} was killed"),
-        };
-        let kept = self.worlds.iter().filter(|(_, world)| world.keepers.contains(&link));
-        for (id, component) in kept.map(|(&id, world)| (id, world.component)).collect::<Vec<_>>() {
-            if self
-                .worlds
-                .get(&id)
-                .is_some_and(|world| !world.continues || world.keepers.len() == 1)
-            {
-                self.fail(id, KILLED, why.clone());
-            }
-            self.part_ended(id, link, Vec::new());
-            if *end != LinkEnd::Silent {
-                self.unswept.hosts.entry(component).or_default().insert(host.clone());
+        let (is_silent, mut kept) = (*end == LinkEnd::Silent, Vec::new());
+        for (&id, world) in self.worlds.iter_mut().filter(|(_, w)| w.keepers.contains(&link)) {
+            world.is_incomplete = true;
+            kept.push(id);
+            if !is_silent {
+                self.unswept.hosts.entry(world.component).or_default().insert(host.clone());
                 self.unswept.worlds.insert(id);
             }
         }
+        for &world in &kept {
+            let report = Report::KeeperLost { world, host: host.clone(), is_silent };
+            self.actions.push_back(Action::Report(report));
+        }
+        kept.into_iter().for_each(|id| self.part_ended(id, link, Vec::new()));
     }
 
     /// Fails whatever waits for keepers that will never come.
@@ -345,7 +354,7 @@ impl Keepers {
         }
         let lacking = self.worlds.iter().filter(|(_, world)| world.unsent.keys().any(is_gone));
         for id in lacking.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.fail(id, Exit::Unknown, reason.clone());
+            self.fail(id, reason.clone());
         }
         if self.gathering.take_if(|(start, _)| *start == number).is_some() {
             self.actions.push_back(Action::Gathered(Err(reason)));
@@ -368,15 +377,17 @@ impl Start {
 }
 
 /// As `srun` would end: with the highest status, and a line for each kind of failure.
-fn summarise(id: WorldId, mut failed: Vec<(u32, Exit)>) -> LaunchEnd {
+fn summarise(id: WorldId, World { mut failed, is_incomplete, .. }: World) -> LaunchEnd {
     failed.sort_by_key(|&(rank, exit)| (std::cmp::Reverse(exit.status()), rank));
     let line = |alike: &[(u32, Exit)]| {
         let ranks: Vec<_> = alike.iter().map(|&(rank, _)| rank).collect();
         let who = if ranks.len() == 1 { "rank" } else { "each of ranks" };
         format!("step {id}: {who} {} {}\n", ranges(&ranks), alike[0].1)
     };
+    let highest = failed.first().map_or(0, |(_, exit)| exit.status());
+    let least = if is_incomplete { Exit::KilledByBrood.status() } else { 0 };
     LaunchEnd {
-        exit: Exit::Code(failed.first().map_or(0, |(_, exit)| exit.status())),
+        exit: Exit::Code(highest.max(least)),
         complaints: failed.chunk_by(|a, b| a.1 == b.1).take(LISTED_FAILURES).map(line).collect(),
     }
 }
