@@ -1,4 +1,4 @@
-"""Whatever state its caller is in, `brood run` works or says why in one line. Status 0 means that all output arrived."""
+"""In any state of its caller, `brood run` works or says why in one line. Status 0 means that all output arrived."""
 
 import pytest
 
@@ -49,7 +49,9 @@ def test_closed_streams_count_as_dev_null(sh):
 
 
 @launchers
-@pytest.mark.parametrize("plugstack", [pytest.param(on, marks=pytest.mark.cluster(plugstack=on)) for on in (True, False)])
+@pytest.mark.parametrize(
+    "plugstack", [pytest.param(on, marks=pytest.mark.cluster(plugstack=on)) for on in (True, False)]
+)
 def test_they_do_for_srun_s_children_too(sh, plugstack):
     sh.client("pmi = connect(); assert pmi.spawn(shell('echo out && echo err >&2 && touch done')); pmi.finalize()")
     sh("job bash -c 'srun -N1 -n1 ./client <&- >&- 2>&-'; test -e done")
@@ -84,7 +86,9 @@ def test_a_directory_that_a_node_lacks_is_named_once(sh):
     done.complained("cannot enter /tmp/here on n.*run in /tmp")
 
 
-@pytest.mark.parametrize("limit, values", [("-n", range(4, 40, 3)), ("-u", range(1, 14)), ("-v", [40000, 80000, 200000])])
+@pytest.mark.parametrize(
+    "limit, values", [("-n", range(4, 40, 3)), ("-u", range(1, 14)), ("-v", [40000, 80000, 200000])]
+)
 def test_at_any_low_limit_it_works_or_says_why(sh, limit, values):
     outcomes = set()
     for value in values:

@@ -16,7 +16,8 @@ SAVER = """
     pmi = connect()
     assert name != "parent0" or pmi.spawn(Command(SELF, n=1, host="n2"))
     touch(f"up.{name}")
-    until(lambda: os.path.exists(f"got.{name}") and open(f"got.{name}").read().split()[-1:] in (["SIGTERM"], ["SIGHUP"]))
+    got = f"got.{name}"
+    until(lambda: os.path.exists(got) and open(got).read().split()[-1:] in (["SIGTERM"], ["SIGHUP"]))
     name == "parent0" and os._exit(0)
     time.sleep(float(os.environ.get("SAVE", 0)))
     print("saving", flush=True)
@@ -60,8 +61,9 @@ def test_each_signal_of_slurm_s_comes_once_and_kills_nobody(sh, start):
     """With --full, `brood run` gets it too, or in some releases alone."""
     sh.client(SAVER)
     full = "--full" if start.startswith("exec") else ""
+    start = start.replace("-n2", "-n2 -m cyclic")
     sh(f"""
-        job=$(SAVE=3 sbatch --parsable -N2 -n4 --ntasks-per-node=2 -o log --wrap '{start.replace("-n2", "-n2 -m cyclic")} ./client')
+        job=$(SAVE=3 sbatch --parsable -N2 -n4 --ntasks-per-node=2 -o log --wrap '{start} ./client')
         {ALL_UP}; scancel -s USR1 $job; soon test -e got.parent0 -a -e got.parent1 -a -e got.child0
         scancel {full} -s TERM $job; soon {ALL_SAVED}
     """)
@@ -84,7 +86,7 @@ def test_ranks_save_though_the_launcher_is_killed_with_the_batch_script(sh, star
 @pytest.mark.root
 @pytest.mark.cluster(conf=["KillWait=30"])
 def test_an_mpi_program_and_its_children_save_for_five_seconds_at_the_time_limit(sh):
-    job = sh("sbatch --parsable -N2 -n4 -t 5 -o log --wrap \"brood run --ppn 1 $BIN/checkpoint 5; true\"").out.strip()
+    job = sh('sbatch --parsable -N2 -n4 -t 5 -o log --wrap "brood run --ppn 1 $BIN/checkpoint 5; true"').out.strip()
     sh("soon test -s up.parent0 -a -s up.parent1 -a -s up.child0 -a -s up.child1")
     # The controller looks at time limits every 30 s.
     sh(f"scontrol update jobid={job} EndTime=now+1; until grep -qs 'TIME LIMIT' log; do sleep 0.2; done", user="root")
