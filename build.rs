@@ -16,12 +16,12 @@ fn main() {
 
     // Daemons unload plugins, which must not unmap code that a thread or an exit handler uses.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
-    // libpmix must call the executable's own; see src/main.rs. Zig, which links the wheel, lacks
-    // the option for single symbols.
+    // libpmix must call the executable's own, and a debugger must find MPIR's even if it is stripped;
+    // see src/main.rs. Zig, which links the wheel, lacks the option for single symbols.
     if std::env::var("RUSTC_LINKER").is_ok_and(|linker| linker.contains("zig")) {
         println!("cargo::rustc-link-arg-bins=-rdynamic");
     } else {
-        for name in ["accept", "qsort", "send"] {
+        for name in ["accept", "qsort", "send", "MPIR_*"] {
             println!("cargo::rustc-link-arg-bins=-Wl,--export-dynamic-symbol={name}");
         }
     }

@@ -1,10 +1,13 @@
 //! The `brood` executable.
 
+mod mpir;
+
 use libc::{sockaddr, socklen_t};
 use slurm_brood::pmix::{gate, handshake, repeats};
 use std::ffi::c_void;
 
 fn main() -> std::process::ExitCode {
+    slurm_brood::hub::debugger::install(mpir::DEBUGGER);
     slurm_brood::cli::main()
 }
 

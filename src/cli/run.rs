@@ -41,7 +41,7 @@ pub struct Options {
     #[arg(short, long)]
     unbuffered: bool,
 
-    /// Kill all ranks after this long
+    /// After this long, show where the ranks are, as `brood stacks` does, and kill them
     #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
     timeout: Option<u32>,
 

@@ -4,7 +4,9 @@
 //! they mean. Nothing in the loop blocks.
 #![forbid(unsafe_code)]
 
+pub mod debugger;
 mod output;
+mod time_limit;
 mod trace;
 pub mod unattended;
 mod visitors;
@@ -15,7 +17,7 @@ use crate::engine::hub::{
 };
 use crate::engine::placement::Slots;
 use crate::launch::{Launcher, Reporter};
-use crate::model::{LauncherKind, Time, limits};
+use crate::model::{LOCAL_JOB, LauncherKind, Time, limits};
 use crate::net::rendezvous::KeyServer;
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, strangers};
@@ -125,6 +127,9 @@ fn start_observed(
     signals.set_nonblocking(true)?;
     signal_writer.set_nonblocking(true)?;
     watch(poll.registry(), &signals, SIGNALS)?;
+    if engine.settings.stacks && engine.id.job != LOCAL_JOB {
+        time_limit::watch(engine.id.job, mailbox.clone())?;
+    }
     let reports = mailbox.clone();
     let mut net = Links::new(poll.registry(), engine.key, Role::Visitor)?;
     net.listen(listener)?;
@@ -275,6 +280,7 @@ impl Driver {
                     let _ = fd::send_value(caller, &ChildReport::Started(outcome));
                 }
             }
+            Action::Publish(processes) => debugger::publish(processes),
             Action::Stop(signal) => {
                 self.net.flush();
                 signal::stop_self(signal);

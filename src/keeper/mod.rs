@@ -38,7 +38,7 @@ const LAUNCHER: LinkId = LinkId(0);
 const SIGNALS: Token = Token(Links::FREE_TOKENS);
 const INPUT: Token = Token(Links::FREE_TOKENS + 1);
 const POSTED: Token = Token(Links::FREE_TOKENS + 2);
-/// Any node server's door has room again.
+/// Any node server's door has room again, or a request.
 const DOORS: Token = Token(Links::FREE_TOKENS + 3);
 /// Each pipe has one, from here up.
 const PIPES: usize = Links::FREE_TOKENS + 4;
@@ -154,7 +154,9 @@ impl Driver {
                 match event.token() {
                     SIGNALS => self.take_signals(),
                     INPUT | POSTED => {}
-                    DOORS => self.processes.tell_servers(),
+                    DOORS => {
+                        self.processes.attend_doors(event.is_readable() && !event.is_read_closed())
+                    }
                     Token(token @ PIPES..) => self.handle(Event::Readable(PipeId(token))),
                     _ => self.net.ready(event),
                 }

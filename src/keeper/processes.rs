@@ -69,8 +69,16 @@ impl Processes {
         }
     }
 
+    pub fn attend_doors(&mut self, has_request: bool) {
+        if has_request {
+            let servers = self.parts.values().filter_map(|part| part.server.as_ref());
+            servers.for_each(|server| crate::stacks::ancestor::serve(&server.door));
+        }
+        self.tell_servers();
+    }
+
     /// Tells as much as the doors take.
-    pub fn tell_servers(&mut self) {
+    fn tell_servers(&mut self) {
         self.congested.retain(|world| self.parts.get_mut(world).is_some_and(|part| !part.tell()));
     }
 

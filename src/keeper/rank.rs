@@ -81,7 +81,8 @@ impl Driver {
         let server = self.servers.take(entries)?;
         let door = server.door.try_clone();
         let source = &mut SourceFd(&server.door.as_raw_fd());
-        let watched = self.poll.registry().register(source, DOORS, Interest::WRITABLE);
+        let both = Interest::READABLE | Interest::WRITABLE;
+        let watched = self.poll.registry().register(source, DOORS, both);
         self.processes.add_server(world, server);
         forked.has_server = true;
         let (door, mut group) = (watched.and(door)?, None);
@@ -108,8 +109,8 @@ impl Driver {
                 stdin,
                 output,
             };
-            // SAFETY: a rank uses no descriptor of the keeper's but those kept. The only other thread
-            // writes and removes files, and holds no lock that a rank takes.
+            // SAFETY: a rank uses no descriptor of the keeper's but those kept. The other threads
+            // write and remove files, or serve `brood stacks`, and hold no lock that a rank takes.
             let pid = unsafe { start::fork(&kept, || child.run(&mut variables)) }?;
             // Both sides do this, as either may come first.
             let _ = process::setpgid(Pid::from_raw(pid), group);

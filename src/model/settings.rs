@@ -24,6 +24,11 @@ pub struct Settings {
     /// Absent for the default, which differs between `srun` and `brood run`.
     pub pmi: Option<Pmi>,
     pub on_failure: OnFailure,
+    /// Whether the ranks' stacks are printed at the job's time limit.
+    pub stacks: bool,
+    /// Not the user's to set: a parallel debugger has started `brood run`, and the first world's
+    /// ranks stop for it.
+    pub is_debugged: bool,
     pub grace: Grace,
 }
 
@@ -138,6 +143,8 @@ impl Default for Settings {
             launcher: LauncherKind::Step,
             pmi: None,
             on_failure: OnFailure::Family,
+            stacks: false,
+            is_debugged: false,
             grace: Grace { own: Grace::DEFAULT, of_slurm: Grace::DEFAULT },
         }
     }
@@ -147,7 +154,7 @@ impl Default for Settings {
 type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
 
 /// Each setting's key, variable and parser.
-const TABLE: [(&str, &str, Setter); 15] = [
+const TABLE: [(&str, &str, Setter); 16] = [
     ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
     ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| {
         let size = text.parse().ok().filter(|size| (1..=i32::MAX as u32).contains(size));
@@ -190,6 +197,7 @@ const TABLE: [(&str, &str, Setter); 15] = [
         };
         Ok(())
     }),
+    ("Stacks", "BROOD_STACKS", |s, text| switch(text).map(|on| s.stacks = on)),
     ("Launcher", "BROOD_LAUNCHER", |s, text| {
         s.launcher = match text.to_ascii_lowercase().as_str() {
             "step" => LauncherKind::Step,

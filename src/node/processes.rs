@@ -28,7 +28,9 @@ pub fn all(ranks: &[Rank]) -> Vec<procfs::Stat> {
 pub fn describe(ranks: &[Rank]) -> Vec<Task> {
     let describe = |rank: &Rank| {
         let pid = rank.process.pid;
-        Task { rank: rank.rank, pid, cpus: cpus::allowed(pid) }
+        let file = std::fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+        let executable = file.into_os_string().into_encoded_bytes().into();
+        Task { rank: rank.rank, pid, cpus: cpus::allowed(pid), executable }
     };
     ranks.iter().filter(|rank| !rank.ended).map(describe).collect()
 }

@@ -97,7 +97,9 @@ pub fn signal(pid: i32, signal: i32) {
 
 /// Reaps a child that has ended, if there is one, and gives its pid and its status for `wait`.
 pub fn reap() -> Option<(i32, i32)> {
-    let (pid, status) = rustix::process::wait(WaitOptions::NOHANG).ok()??;
+    let mut changes = std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok()?);
+    // The kernel also tells of each thread that is held for `brood stacks`.
+    let (pid, status) = changes.find(|(_, status)| !status.stopped())?;
     Some((pid.as_raw_nonzero().get(), status.as_raw()))
 }
 

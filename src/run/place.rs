@@ -49,6 +49,7 @@ impl Place {
         settings.on_failure = options.on_failure.unwrap_or(settings.on_failure);
         settings.oversubscribe = options.oversubscribe.unwrap_or(settings.oversubscribe);
         settings.universe_size = options.universe_size.or(settings.universe_size);
+        settings.is_debugged = crate::hub::debugger::is_present();
         settings.pmi = options.pmi.or(settings.pmi);
 
         let failed = |error| format!("cannot start the keepers: {}", os::describe_shortage(&error));

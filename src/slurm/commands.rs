@@ -14,7 +14,7 @@ use std::process::{Command, Stdio};
 
 /// The fields of a job, none of which holds a user's text.
 const JOB_FIELDS: &str = "JobID:|,HetJobID:|,UserID:|,ArrayJobID:|,ArrayTaskID:|,State:|,\
-                          Reason:|,PreemptTime:|,NodeList:|";
+                          Reason:|,PreemptTime:|,NodeList:|,EndTime:|";
 
 fn ask(program: &str, arguments: &[&str]) -> Result<String, Error> {
     let mut command = Command::new(program);
@@ -58,7 +58,8 @@ pub fn own_jobs() -> Result<Vec<u32>, Error> {
 
 fn read_job(line: &str) -> Option<(JobRecord, String)> {
     let fields: Vec<_> = line.split('|').map(str::trim).collect();
-    let [id, leader, owner, array, task, state, reason, preempted, nodes, ..] = fields[..] else {
+    let [id, leader, owner, array, task, state, reason, preempted, nodes, ends, ..] = fields[..]
+    else {
         return None;
     };
     let id = id.parse().ok()?;
@@ -86,6 +87,7 @@ fn read_job(line: &str) -> Option<(JobRecord, String)> {
         pending: state == "PENDING",
         suspended: state == "SUSPENDED",
         ending,
+        ends: ends.parse().ok(),
         finished: ending.is_some() && !["PENDING", "RUNNING"].contains(&state),
     };
     Some((record, nodes.into()))

@@ -74,4 +74,6 @@ pub struct JobRecord {
     /// Why it is ending or has ended, to follow the words "job 12".
     pub ending: Option<&'static str>,
     pub finished: bool,
+    /// When its time is up, in seconds since 1970.
+    pub ends: Option<u64>,
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/8");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/9");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -279,6 +279,7 @@ pub struct Task {
     pub rank: u32,
     pub pid: i32,
     pub cpus: Vec<u32>,
+    pub executable: Bytes,
 }
 
 /// An unfinished collective on one node.

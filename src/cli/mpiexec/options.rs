@@ -120,7 +120,8 @@ impl Reader {
                 self.options.on_failure = Some(OnFailure::Continue)
             }
             "configfile" | "app" => self.read_file()?,
-            "genvall" | "envall" | "allow-run-as-root" | "use-hwthread-cpus" => {}
+            "get-stack-traces" | "genvall" | "envall" | "allow-run-as-root"
+            | "use-hwthread-cpus" => {}
             "h" | "help" => return Ok(Some(Wish::Print(HELP.into()))),
             "V" | "version" => return Ok(Some(Wish::Print(version()))),
             // MPICH's singleton gives this before `-pmi_args` under PMI_DEBUG.

@@ -49,6 +49,7 @@ pub use job::Job;
 pub use report::{FinalStatus, KILLED};
 pub use routing::Hub;
 pub use signals::{Signal, Source};
+pub use status::Process;
 pub use world::Description;
 
 use super::binding::Width;
@@ -105,6 +106,8 @@ pub enum Event {
     Suspend(i32),
     Resume,
     TimedOut,
+    /// The job is about to reach its time limit, and the user wants its stacks.
+    TimeIsShort,
     /// A node, of a world that cannot be told, was turned away for this reason.
     Refused(String),
 }
@@ -131,6 +134,8 @@ pub enum Action {
     Trace(Note),
     /// Tell the C program that launched the first world whether it runs.
     Started(Result<(), String>),
+    /// Show a parallel debugger the first world of `brood run`, before any action that follows.
+    Publish(Vec<Process>),
     /// Stop this process with this signal, and tell of [`Event::Resume`] when it goes on.
     Stop(i32),
     /// The first world cannot be ended: leave `srun` at once, with this status.

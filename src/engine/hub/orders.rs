@@ -13,7 +13,7 @@
 use super::context::{Context, Timer};
 use super::job::Job;
 use super::spawns::Spawns;
-use super::stacks::{self, Census};
+use super::stacks::{self, Census, Occasion};
 use super::status::Inspection;
 use super::world::World;
 use super::worlds::Worlds;
@@ -54,15 +54,17 @@ struct Round {
 
 enum Purpose {
     ActOn(LinkId, WorldId),
-    /// These two hold what the nodes have said so far.
+    /// These hold what the nodes have said so far.
     Inspect(LinkId, Inspection),
-    Stacks(LinkId, Census),
+    Stacks(Occasion, Census),
+    Locate(Inspection),
 }
 
-/// What a round has found out, with the client that has asked.
+/// What a round has found out, and for whom.
 pub enum Outcome {
     Inspected(LinkId, Inspection),
-    Stacks(LinkId, Vec<Group>),
+    Stacks(Occasion, Vec<Group>),
+    Located(Inspection),
 }
 
 struct Waiter {
@@ -96,7 +98,7 @@ impl Orders {
         &mut self,
         cx: &mut Context,
         worlds: &Worlds,
-        client: LinkId,
+        occasion: Occasion,
         (top, all): (WorldId, bool),
     ) {
         self.last += 1;
@@ -104,8 +106,16 @@ impl Orders {
         let asked = |world: &&World| census.covers(world.id()) && world.state() != State::Frozen;
         let unanswered = worlds.iter().filter(asked).flat_map(|world| world.roster().links());
         let round =
-            Round { unanswered: unanswered.collect(), purpose: Purpose::Stacks(client, census) };
+            Round { unanswered: unanswered.collect(), purpose: Purpose::Stacks(occasion, census) };
         self.send(cx, self.last, Order::Stacks { all }, round);
+    }
+
+    /// Asks the nodes of a world that has just started for its processes.
+    pub fn locate(&mut self, cx: &mut Context, world: &World) {
+        self.last += 1;
+        let unanswered = world.roster().links().collect();
+        let round = Round { unanswered, purpose: Purpose::Locate(Inspection::default()) };
+        self.send(cx, self.last, Order::Inspect, round);
     }
 
     /// Answers once `top` and its descendants have ended, apart from `except`.
@@ -118,7 +128,9 @@ impl Orders {
             round.unanswered.remove(&link);
             match &mut round.purpose {
                 Purpose::ActOn(..) => {}
-                Purpose::Inspect(_, inspection) => inspection.add(node.world, findings),
+                Purpose::Inspect(_, inspection) | Purpose::Locate(inspection) => {
+                    inspection.add(node.world, findings)
+                }
                 Purpose::Stacks(_, census) => census.add(node.world, findings.stacks),
             }
         }
@@ -191,9 +203,9 @@ impl Orders {
     }
 
     fn send(&mut self, cx: &mut Context, sequence: u64, order: Order, round: Round) {
-        let time = match order {
-            Order::Inspect => INSPECTION_TIME,
-            Order::Stacks { .. } => stacks::ANSWER_TIME,
+        let time = match round.purpose {
+            Purpose::Inspect(..) => INSPECTION_TIME,
+            Purpose::Stacks(..) => stacks::ANSWER_TIME,
             _ => ORDER_TIME + self.suspend_grace,
         };
         cx.timers.set(Timer::Order(sequence), time);
@@ -219,9 +231,10 @@ impl Orders {
                     inspection.add_unanswered(silent);
                     outcomes.push(Outcome::Inspected(client, inspection));
                 }
-                Purpose::Stacks(client, census) => {
+                Purpose::Locate(inspection) => outcomes.push(Outcome::Located(inspection)),
+                Purpose::Stacks(occasion, census) => {
                     let groups = census.into_groups(worlds, &silent.collect());
-                    outcomes.push(Outcome::Stacks(client, groups));
+                    outcomes.push(Outcome::Stacks(occasion, groups));
                 }
                 Purpose::ActOn(client, _) => {
                     let refusal = silent.find_map(|NodeId { world, node }| {

@@ -5,12 +5,22 @@ use super::worlds::Worlds;
 use crate::model::WorldId;
 use crate::model::stacks::{self, Group, Merged, RankSet, Stack};
 use crate::wire::control::State;
-use crate::wire::link::NodeId;
+use crate::wire::link::{LinkId, NodeId};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// How long a node has to answer: a little more than it gives its reader.
 pub const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+/// Whom the stacks are read for.
+#[derive(Clone, Copy)]
+pub enum Occasion {
+    Client(LinkId),
+    /// For the user, before `--timeout` kills the family.
+    Timeout,
+    /// For the user, with the family left to Slurm.
+    TimeLimit,
+}
 
 /// What the nodes of some worlds have said so far.
 pub struct Census {

@@ -9,6 +9,7 @@ use crate::engine::placement::Slots;
 use crate::model::{Collective, Lifetime, Proc, Protocol, Time, WorldId, shown};
 use crate::wire::control::{RankStatus, Status, StepStatus, WaitStatus};
 use crate::wire::link::{Findings, NodeId, Task};
+use bytes::Bytes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -22,6 +23,15 @@ pub struct Inspection {
     problems: Vec<(WorldId, String)>,
     unanswered: Vec<NodeId>,
     tasks: BTreeMap<WorldId, BTreeMap<u32, Task>>,
+}
+
+/// A rank as a parallel debugger knows it.
+#[derive(Debug, PartialEq)]
+pub struct Process {
+    pub host: String,
+    /// Empty, with a pid of 0, if the rank has ended already.
+    pub executable: Bytes,
+    pub pid: i32,
 }
 
 impl Inspection {
@@ -75,9 +85,23 @@ impl Inspection {
         }
     }
 
+    /// Each rank of a world in turn.
+    pub fn table_of(&self, world: &World) -> Vec<Process> {
+        let (layout, tasks) = (&world.info().layout, self.tasks.get(&world.id()));
+        let process = |rank| {
+            let task = tasks.and_then(|tasks| tasks.get(&rank));
+            Process {
+                host: world.host(layout.node_of(rank).unwrap_or_default()),
+                executable: task.map(|task| task.executable.clone()).unwrap_or_default(),
+                pid: task.map_or(0, |task| task.pid),
+            }
+        };
+        (0..layout.size()).map(process).collect()
+    }
+
     fn processes_of(&self, world: &World) -> Vec<RankStatus> {
         let tasks = self.tasks.get(&world.id()).into_iter().flat_map(BTreeMap::values);
-        let status = |&Task { rank, pid, ref cpus }: &Task| {
+        let status = |&Task { rank, pid, ref cpus, .. }: &Task| {
             let node = world.host(world.info().layout.node_of(rank)?);
             Some(RankStatus {
                 rank,

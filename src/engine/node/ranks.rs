@@ -200,7 +200,14 @@ impl<T: Asker> Node<T> {
         }
         self.tasks.set_launch(rank, if outcome.is_ok() { Launch::Done } else { Launch::Failed });
         match outcome {
-            Ok(()) if self.tasks.all_run_their_program() => self.cx.tell(Up::Started),
+            Ok(()) if self.tasks.all_run_their_program() => {
+                // The hub has them go on once the debugger has seen them.
+                if self.welcome().is_some_and(|it| it.settings.is_debugged && it.parent().is_none())
+                {
+                    self.cx.act(Action::SignalAll(libc::SIGSTOP));
+                }
+                self.cx.tell(Up::Started);
+            }
             Ok(()) => {}
             Err(reason) => self.fail(reason),
         }

@@ -88,6 +88,7 @@ pub fn jobs(job: u32, sluid: u64) -> Result<Vec<JobRecord>, Error> {
                 pending: state == ffi::JOB_PENDING,
                 suspended: state == ffi::JOB_SUSPENDED,
                 ending: why_ending(state, info.preempt_time != 0),
+                ends: info.end_time.try_into().ok().filter(|&time| time > 0),
                 finished: state > ffi::JOB_SUSPENDED,
             }
         };

@@ -432,6 +432,7 @@ impl Sim {
                 Action::Close(link) => self.close_link((actor, link)),
                 Action::Launcher(command) => self.obey(hub, command),
                 Action::Say(line) => self.said.push(line),
+                Action::Publish(_) => {}
                 Action::Stop(_) => self.stop(actor),
                 Action::Abandon(status) => return self.end_hub(hub, FinalStatus::Override(status)),
                 Action::Print { .. } | Action::Log(_) | Action::Trace(_) | Action::Started(_) => {}

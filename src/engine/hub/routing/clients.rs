@@ -4,6 +4,7 @@ use super::Hub;
 use crate::engine::hub::failures::Killing;
 use crate::engine::hub::orders::Outcome;
 use crate::engine::hub::report::KILLED;
+use crate::engine::hub::stacks::Occasion;
 use crate::engine::hub::world::World;
 use crate::model::WorldId;
 use crate::wire::control::{Answer, Query, Verb};
@@ -27,7 +28,7 @@ impl Hub {
             }
             Query::Stacks { step, all } => {
                 let top = step.unwrap_or(self.worlds.root());
-                self.orders.read_stacks(cx, &self.worlds, client, (top, all));
+                self.orders.read_stacks(cx, &self.worlds, Occasion::Client(client), (top, all));
             }
             Query::Wait { step, except } => {
                 self.orders.wait(client, step.unwrap_or(self.worlds.root()), except);
@@ -65,6 +66,7 @@ impl Hub {
     }
 
     pub(super) fn review_orders(&mut self) {
+        self.review_time_limit();
         let parts = (&self.spawns, &self.job);
         for outcome in self.orders.advance(&mut self.cx, &mut self.worlds, parts) {
             match outcome {
@@ -74,9 +76,8 @@ impl Hub {
                     let status = inspection.into_status(self.cx.now(), family, shared);
                     self.cx.send(client, Message::Answer(Answer::Status(status)));
                 }
-                Outcome::Stacks(client, groups) => {
-                    self.cx.send(client, Message::Answer(Answer::Stacks(groups)));
-                }
+                Outcome::Stacks(occasion, groups) => self.stacks_read(occasion, groups),
+                Outcome::Located(inspection) => self.show_debugger(&inspection),
             }
         }
     }

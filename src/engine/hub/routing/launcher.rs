@@ -114,7 +114,11 @@ impl Hub {
                 worlds.introduce(cx, requester.link, world);
                 cx.reply(requester, Reply::Spawned { world, started });
             }
-            Caller::User(_) => {}
+            Caller::User(_) => {
+                if let Some(world) = worlds.get(world) {
+                    self.orders.locate(cx, world);
+                }
+            }
             Caller::Program => cx.act(Action::Started(Ok(()))),
         }
     }

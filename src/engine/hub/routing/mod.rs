@@ -1,6 +1,7 @@
 //! Hands each event, post and deadline to the parts of the hub that it concerns.
 
 mod clients;
+mod debugging;
 mod endings;
 mod launcher;
 mod nodes;
@@ -17,6 +18,7 @@ use super::orders::Orders;
 use super::report::KILLED;
 use super::signals::{Signals, Verdict};
 use super::spawns::{Caller, Rules, Spawns};
+use super::stacks::Occasion;
 use super::symptom::Symptom;
 use super::world::World;
 use super::worlds::Worlds;
@@ -42,6 +44,8 @@ pub struct Hub {
     log: Log,
     signals: Signals,
     orders: Orders,
+    /// Whether the user has been shown the stacks unasked.
+    has_read_stacks: bool,
 }
 
 impl Hub {
@@ -67,6 +71,7 @@ impl Hub {
             log: Log::default(),
             signals: Signals::new(settings.grace.own),
             orders: Orders::new(settings.suspend_grace),
+            has_read_stacks: false,
             settings,
         };
         match first {
@@ -179,7 +184,9 @@ impl Hub {
             }
             Event::Suspend(signal) => self.signals.suspend(cx, worlds, signal),
             Event::Resume => self.signals.resume(cx, worlds),
-            Event::TimedOut => self.kill_family(Verdict(super::TIMED_OUT.into(), KILLED)),
+            Event::TimedOut => self.read_stacks(Occasion::Timeout),
+            Event::TimeIsShort if self.job.ending().is_some() => {}
+            Event::TimeIsShort => self.read_stacks(Occasion::TimeLimit),
             Event::Refused(reason) => {
                 for id in worlds.select(|world| !world.roster().all_have_joined()) {
                     Symptom::Failed(reason.clone()).post(cx, worlds, id);
