@@ -80,7 +80,8 @@ impl Driver {
         let entries = variables.iter().map(|(name, value)| join_pair(name, value)).collect();
         let server = self.servers.take(entries)?;
         let door = server.door.try_clone();
-        let source = &mut SourceFd(&server.door.as_raw_fd());
+        let number = server.door.as_raw_fd();
+        let source = &mut SourceFd(&number);
         let both = Interest::READABLE | Interest::WRITABLE;
         let watched = self.poll.registry().register(source, DOORS, both);
         self.processes.add_server(world, server);

@@ -91,7 +91,8 @@ impl Server {
         frame::put_value(&mut message, program, u32::MAX as usize);
         trampoline.unsent = Some(message.into());
         trampoline.socket.set_nonblocking(true)?;
-        let source = &mut SourceFd(&trampoline.socket.as_raw_fd());
+        let number = trampoline.socket.as_raw_fd();
+        let source = &mut SourceFd(&number);
         let both = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(source, token(slot, EXEC), both)?;
         if let Some(pipe) = &trampoline.report {

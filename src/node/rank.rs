@@ -327,7 +327,8 @@ impl Server {
                 rank.congested = !rank.congested;
                 let both = Interest::READABLE | Interest::WRITABLE;
                 let interest = if rank.congested { both } else { Interest::READABLE };
-                let source = &mut SourceFd(&socket.as_raw_fd());
+                let number = socket.as_raw_fd();
+                let source = &mut SourceFd(&number);
                 let _ = self.poll.registry().reregister(source, token(slot, SOCKET), interest);
             }
         }
