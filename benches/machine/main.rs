@@ -10,7 +10,9 @@ mod stand_ins;
 
 use slurm_brood::engine::hub::{self as engine, Description};
 use slurm_brood::engine::placement::Slots;
-use slurm_brood::launch::{Family, fork::Bare};
+use slurm_brood::launch::by_commands::ByCommands;
+use slurm_brood::launch::fork::{ForkLauncher, Inherited, Keepers};
+use slurm_brood::launch::{Backend, Family};
 use slurm_brood::model::*;
 use slurm_brood::net::rendezvous::KeyServer;
 use slurm_brood::slurm::Site;
@@ -97,7 +99,13 @@ fn start_hub(layout: Layout) -> Outcome<(hub::Handle, HubContact)> {
         grace,
     };
     let setup = hub::Setup { engine, listener, key_server, caller: None };
-    let hub = hub::start(setup, |report| Box::new(Bare { family, hosts: hosts.into(), report }))?;
+    let hub = hub::start(setup, |report| {
+        let allocation =
+            ByCommands { family: family.clone(), hosts: hosts.into(), report: report.clone() };
+        let keepers = Keepers::Later(Err("the benchmark spawns nothing".into()));
+        let launcher = ForkLauncher::new(None, (family, keepers), |_| Inherited::default(), report);
+        Backend { launcher: Box::new(launcher), allocation: Box::new(allocation) }
+    })?;
     Ok((hub, HubContact { world: root, port, key, spawned: false, pmi, origin: Origin::Stepd }))
 }
 

@@ -6,7 +6,7 @@
 use super::arguments::Deadline;
 use crate::engine::hub::spawns::{self, Caller, Descriptors, Load, Rules, Spawns, Why};
 use crate::engine::hub::{Action, Context, Job, Post, Timer};
-use crate::engine::launch::{LaunchEnd, Report, SpawnId, Stop};
+use crate::engine::launch::{Command, LaunchEnd, Report, SpawnId, Stop};
 use crate::engine::placement::{Demand, Slots};
 use crate::launch::Launcher;
 use crate::launch::step::StepLauncher;
@@ -118,8 +118,13 @@ impl Child {
         self.spawns.advance(&mut self.cx, parts, Load::default(), |_| None);
         self.take_posts();
         while let Some(action) = self.cx.next_action() {
-            if let Action::Launcher(command) = action {
-                self.launcher.obey(command);
+            // The controller is not asked about the job, as the process may not have Slurm's library.
+            match action {
+                Action::Launcher(Command::Start { spawn, launch }) => {
+                    self.launcher.start(spawn, *launch)
+                }
+                Action::Launcher(Command::Stop { spawn, how }) => self.launcher.stop(spawn, how),
+                _ => {}
             }
         }
     }

@@ -36,7 +36,7 @@ fn order(target: &Target, verb: Verb, (cluster, job): (&Cluster, &Job)) -> Resul
     let step = StepId::of(world);
     let mut families = client::families(&job.steps().map_err(|why| why.to_string())?);
     // A step that has ended is not listed, but may have descendants in any family before it.
-    let lists = |family: &client::Family| family.steps.iter().any(|listed| listed.id == step);
+    let lists = |family: &client::FamilySteps| family.steps.iter().any(|listed| listed.id == step);
     let listed = families.iter().any(lists);
     families.retain(|family| if listed { lists(family) } else { family.root <= step });
     for family in families {

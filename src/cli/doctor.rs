@@ -1,6 +1,6 @@
 //! `brood doctor`.
 
-use crate::doctor::{self, Launcher};
+use crate::doctor::{self, Srun};
 use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -23,6 +23,6 @@ pub struct Options {
 
 pub fn run(options: Options) -> ExitCode {
     let patience = Duration::from_secs(options.timeout.into());
-    let healthy = doctor::examine(&Launcher { patience, options: options.srun });
+    let healthy = doctor::examine(&Srun { patience, options: options.srun });
     if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -6,7 +6,7 @@ pub mod wait;
 
 pub use target::Target;
 
-pub use crate::launch::job::{Family, Job, families};
+pub use crate::launch::job::{FamilySteps, Job, families};
 
 use crate::model::limits;
 use crate::net::BlockingLink;
@@ -27,7 +27,7 @@ pub struct Visit {
 
 impl Visit {
     /// Absent if the family has no hub, or no longer has.
-    pub fn open(family: &Family, cluster: &Cluster) -> Result<Option<Self>, Refusal> {
+    pub fn open(family: &FamilySteps, cluster: &Cluster) -> Result<Option<Self>, Refusal> {
         let Some((address, key)) = family.find(cluster)? else { return Ok(None) };
         match BlockingLink::open(address, &key, Role::Visitor, limits::GREETING_TIME) {
             Ok(line) => Ok(Some(Self { line, root: family.root })),

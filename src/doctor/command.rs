@@ -13,13 +13,13 @@ use std::time::Duration;
 /// For `srun` to give up its step and its allocation, once it is told to.
 const GRACE: Duration = Duration::from_secs(5);
 
-pub struct Launcher {
+pub struct Srun {
     pub patience: Duration,
     /// The user's, for each step.
     pub options: Vec<OsString>,
 }
 
-impl Launcher {
+impl Srun {
     /// What a command printed on either stream, or why it failed.
     pub(super) fn ask(&self, program: &str, arguments: &[&str]) -> Result<String, String> {
         run(Command::new(program).args(arguments), self.patience)

@@ -1,6 +1,6 @@
 //! The checks that need no job.
 
-use super::{Finding, Launcher, Problem, failure, warning};
+use super::{Finding, Problem, Srun, failure, warning};
 use crate::net::ports::DEFAULT_RANGE;
 use crate::slurm::installation::{self, PLUGIN};
 use crate::slurm::{self, RELEASE};
@@ -19,10 +19,9 @@ const REBUILD: &str =
 pub struct Config(String);
 
 impl Config {
-    pub fn read(launcher: &Launcher) -> Result<Self, Problem> {
+    pub fn read(srun: &Srun) -> Result<Self, Problem> {
         let fix = "start slurmctld and munged, and check that `sinfo` works on this host";
-        let text =
-            launcher.ask("scontrol", &["show", "config"]).map_err(|why| failure(why, fix))?;
+        let text = srun.ask("scontrol", &["show", "config"]).map_err(|why| failure(why, fix))?;
         slurm::load(1).map_err(|why| failure(why, REBUILD))?;
         Ok(Self(text))
     }
@@ -38,9 +37,9 @@ impl Config {
     }
 }
 
-pub fn release(launcher: &Launcher) -> Finding {
+pub fn release(srun: &Srun) -> Finding {
     let fix = "put Slurm's commands on PATH, on a host that has its configuration";
-    let text = launcher.ask("srun", &["--version"]).map_err(|why| failure(why, fix))?;
+    let text = srun.ask("srun", &["--version"]).map_err(|why| failure(why, fix))?;
     let version = installation::version_in(&text).unwrap_or(&text);
     if installation::release_of(version) != RELEASE {
         return Err(failure(format!("brood is built for Slurm {RELEASE}, not {version}"), REBUILD));
@@ -61,8 +60,8 @@ pub fn find_plugin(config: &Config) -> Result<PathBuf, Problem> {
     })
 }
 
-pub fn listed(launcher: &Launcher, config: &Config, plugin: &Path) -> Finding {
-    let text = launcher.ask("srun", &["--mpi=list"]).unwrap_or_else(|why| why);
+pub fn listed(srun: &Srun, config: &Config, plugin: &Path) -> Finding {
+    let text = srun.ask("srun", &["--mpi=list"]).unwrap_or_else(|why| why);
     let is_ours = |line: &str| line.trim_start_matches("srun:").trim() == "brood";
     if text.lines().any(is_ours) {
         return Ok(format!("`srun --mpi=list` shows brood, from {}", plugin.display()));
@@ -88,8 +87,8 @@ pub fn executable(plugin: &Path) -> Result<PathBuf, Problem> {
 }
 
 /// A line for each node, with its name and the CPUs that slurm.conf gives it.
-pub fn cpu_counts(launcher: &Launcher) -> Result<String, Problem> {
-    let counts = launcher.ask("sinfo", &["--all", "--Node", "--noheader", "--format=%N %c"]);
+pub fn cpu_counts(srun: &Srun) -> Result<String, Problem> {
+    let counts = srun.ask("sinfo", &["--all", "--Node", "--noheader", "--format=%N %c"]);
     counts.map_err(|why| failure(why, "check that `sinfo` works on this host"))
 }
 

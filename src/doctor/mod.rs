@@ -11,7 +11,7 @@ mod plugstack;
 pub mod probe;
 mod survey;
 
-pub use command::Launcher;
+pub use command::Srun;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -68,17 +68,17 @@ impl Report {
 }
 
 /// Prints each finding as it is made. True if none is a failure.
-pub fn examine(launcher: &Launcher) -> bool {
+pub fn examine(srun: &Srun) -> bool {
     let mut report = Report::default();
-    run_checks(launcher, &mut report);
+    run_checks(srun, &mut report);
     !report.failed
 }
 
-fn run_checks(launcher: &Launcher, report: &mut Report) -> Option<()> {
-    report.note("release", host::release(launcher))?;
-    let config = report.need("controller", host::Config::read(launcher))?;
+fn run_checks(srun: &Srun, report: &mut Report) -> Option<()> {
+    report.note("release", host::release(srun))?;
+    let config = report.need("controller", host::Config::read(srun))?;
     let plugin = report.need("plugin", host::find_plugin(&config))?;
-    report.note("plugin", host::listed(launcher, &config, &plugin));
+    report.note("plugin", host::listed(srun, &config, &plugin));
     let line = plugstack::Line::find(&config);
     report.note("plugstack", plugstack::check(line.as_ref(), &config, &plugin));
     if let Some(line) = &line {
@@ -90,11 +90,11 @@ fn run_checks(launcher: &Launcher, report: &mut Report) -> Option<()> {
         return None;
     }
     let files = Files { brood: report.need("nodes", host::executable(&plugin))?, plugin };
-    let survey = report.need("nodes", nodes::survey(launcher, &files))?;
+    let survey = report.need("nodes", nodes::survey(srun, &files))?;
     report.note("nodes", survey.installation(&files.brood, &files.plugin))?;
     report.note("kernel", survey.kernels(line.is_some()));
-    let counts = report.need("binding", host::cpu_counts(launcher))?;
+    let counts = report.need("binding", host::cpu_counts(srun))?;
     report.note("binding", survey.binding(config.get("TaskPlugin").unwrap_or_default(), &counts));
-    report.note("spawn", nodes::spawn(launcher, &files))?;
-    report.note("libpmix", nodes::libpmix(launcher, &files))
+    report.note("spawn", nodes::spawn(srun, &files))?;
+    report.note("libpmix", nodes::libpmix(srun, &files))
 }

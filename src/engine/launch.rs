@@ -12,7 +12,7 @@ use std::net::{IpAddr, SocketAddr};
 /// The sequence number of a spawn.
 pub type SpawnId = u64;
 
-/// Each is a method of [`crate::launch::Launcher`], which describes it.
+/// Each is a method of [`crate::launch::Launcher`] or [`crate::launch::Allocation`], which describes it.
 #[derive(Debug, PartialEq)]
 pub enum Command {
     Prepare { spawn: SpawnId, parent: Option<Proc>, request: Box<SpawnRequest> },

@@ -16,7 +16,7 @@ use crate::engine::hub::{
     self as engine, Action, Event, FinalStatus, Hub, Signal, Source, Summary,
 };
 use crate::engine::placement::Slots;
-use crate::launch::{Launcher, Reporter};
+use crate::launch::{Backend, Reporter};
 use crate::model::{LOCAL_JOB, LauncherKind, Time, limits};
 use crate::net::rendezvous::KeyServer;
 use crate::net::session::Role;
@@ -80,7 +80,7 @@ struct Driver {
     poll: Poll,
     clock: Clock,
     net: Links,
-    launcher: Box<dyn Launcher + Send>,
+    backend: Backend,
     mailbox: Mailbox<Event>,
     inbox: Receiver<Event>,
     visitors: Visitors,
@@ -107,18 +107,15 @@ pub fn spare_descriptors(nodes: u32, launcher: LauncherKind, slots: &Slots) -> D
     Descriptors { limit, spare: limit.saturating_sub(taken), per_world }
 }
 
-pub fn start(
-    setup: Setup,
-    make_launcher: impl FnOnce(Reporter) -> Box<dyn Launcher + Send>,
-) -> io::Result<Handle> {
-    start_observed(setup, |_| {}, make_launcher)
+pub fn start(setup: Setup, make_backend: impl FnOnce(Reporter) -> Backend) -> io::Result<Handle> {
+    start_observed(setup, |_| {}, make_backend)
 }
 
 /// `observe` is shown each event before the engine is.
 fn start_observed(
     setup: Setup,
     observe: impl FnMut(&Event) + Send + 'static,
-    make_launcher: impl FnOnce(Reporter) -> Box<dyn Launcher + Send>,
+    make_backend: impl FnOnce(Reporter) -> Backend,
 ) -> io::Result<Handle> {
     let Setup { engine, listener, key_server, caller } = setup;
     let poll = Poll::new()?;
@@ -139,7 +136,7 @@ fn start_observed(
         visitors: Visitors::new(key_server, (poll.registry(), VISITORS), &mailbox)?,
         output: Output::new(&engine.settings.trace)?,
         hub: Hub::new(engine),
-        launcher: make_launcher(Arc::new(move |report| reports.post(Event::Launcher(report)))),
+        backend: make_backend(Arc::new(move |report| reports.post(Event::Launcher(report)))),
         poll,
         clock: Clock::default(),
         mailbox: mailbox.clone(),
@@ -152,8 +149,8 @@ fn start_observed(
     let serve = move || {
         own::prefer_short_turns();
         let outcome = os::guard(Err(io::Error::other("it panicked")), || driver.serve());
-        let Driver { mut output, launcher, .. } = { driver };
-        output.relayed = launcher.finish();
+        let Driver { mut output, backend, .. } = { driver };
+        output.relayed = backend.launcher.finish();
         let failed = |error: &io::Error| output.say(format!("the hub has failed: {error}"));
         (outcome.inspect_err(failed).unwrap_or(FAILED), output)
     };
@@ -270,7 +267,7 @@ impl Driver {
             Action::Send(link, message) => self.net.send(link, &message),
             Action::Dial { link, address, key } => self.net.dial(link, address, &key),
             Action::Close(link) => self.net.close(link),
-            Action::Launcher(command) => self.launcher.obey(command),
+            Action::Launcher(command) => self.backend.obey(command),
             Action::Say(line) => self.output.say(line),
             Action::Print { text, stdout } => self.output.print(text, stdout),
             Action::Log(line) => self.output.log(line),

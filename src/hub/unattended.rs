@@ -5,7 +5,7 @@
 
 use super::{Handle, Setup};
 use crate::engine::hub::{Event, FinalStatus, Summary};
-use crate::launch::{Launcher, Reporter};
+use crate::launch::{Backend, Reporter};
 use crate::model::Layout;
 use crate::os::signal;
 use crate::wire::link::{LinkId, Message, Up};
@@ -65,7 +65,7 @@ impl Attendance {
     pub fn start_hub(
         &self,
         (setup, layout, wait): (Setup, Layout, Option<Duration>),
-        make_launcher: impl FnOnce(Reporter) -> Box<dyn Launcher + Send>,
+        make_backend: impl FnOnce(Reporter) -> Backend,
     ) -> io::Result<Handle> {
         let root = setup.engine.id;
         let (patience, own) = (setup.engine.settings.start_timeout, self.clone());
@@ -88,7 +88,7 @@ impl Attendance {
             };
             let _ = own.news.send(news);
         };
-        let hub = super::start_observed(setup, observe, make_launcher)?;
+        let hub = super::start_observed(setup, observe, make_backend)?;
         let (mailbox, inbox) = (hub.mailbox.clone(), self.inbox.clone());
         signal::spawn_thread("brood attendance", move || {
             await_end(&inbox, &layout, patience);

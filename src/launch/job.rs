@@ -77,20 +77,20 @@ fn local_families() -> Vec<StepRecord> {
 }
 
 /// Steps that would share a hub. Only looking for that tells whether brood launched them.
-pub struct Family {
+pub struct FamilySteps {
     pub root: StepId,
     pub steps: Vec<StepRecord>,
 }
 
-pub fn families(steps: &[StepRecord]) -> Vec<Family> {
+pub fn families(steps: &[StepRecord]) -> Vec<FamilySteps> {
     let mut families: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for step in steps {
         families.entry(family_of(step.id, &step.command_line)).or_default().push(step.clone());
     }
-    families.into_iter().map(|(root, steps)| Family { root, steps }).collect()
+    families.into_iter().map(|(root, steps)| FamilySteps { root, steps }).collect()
 }
 
-impl Family {
+impl FamilySteps {
     pub fn find(&self, cluster: &Cluster) -> Found {
         let first = &self.steps[0];
         let search = Search { cluster, root: self.root.world(), owner: first.owner };
@@ -154,7 +154,7 @@ pub(super) fn find_hubs(own: &super::Family, known: Vec<WorldId>, report: &Repor
     let search = move || {
         let mut others = families(&Job::by_id(id).and_then(|job| job.steps()).ok()?);
         others.retain(|family| !known.contains(&family.root.world()));
-        let find = |family: &Family| {
+        let find = |family: &FamilySteps| {
             family.find(&cluster).inspect_err(|why| log::info!("{why}")).ok().flatten()
         };
         Some(others.iter().filter_map(find).collect())

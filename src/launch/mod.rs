@@ -1,7 +1,10 @@
-//! Making worlds. This is all that stands between the hub's engine and Slurm.
+//! Making worlds, and asking about the job. This is all that stands between the hub's engine and Slurm.
 #![forbid(unsafe_code)]
 
 pub mod allocation;
+pub mod by_commands;
+#[cfg(feature = "plugin")]
+pub mod by_library;
 pub mod environment;
 pub mod fork;
 pub mod job;
@@ -57,11 +60,9 @@ impl SrunOptions {
     }
 }
 
-/// No method blocks, but for [`Launcher::finish`]. What takes time is answered later, with a [`Report`].
+/// Makes worlds. No method blocks, but for [`Launcher::finish`]. What takes time is answered later,
+/// with a [`Report`].
 pub trait Launcher {
-    /// Shows a request to the site's policy and reads its host files, for [`Report::Prepared`].
-    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, request: SpawnRequest);
-
     /// Starts the process that makes a world. [`Report::Ended`] follows, whatever happens.
     fn start(&mut self, spawn: SpawnId, launch: Launch);
 
@@ -74,6 +75,17 @@ pub trait Launcher {
     /// Has a world killed without the help of its nodes or its process.
     fn cancel(&mut self, world: WorldId);
 
+    /// The family has ended. Gives what has yet to write its output, if anything.
+    fn finish(self: Box<Self>) -> Option<Worker> {
+        None
+    }
+}
+
+/// Answers questions about the job. No method blocks: each is answered with a [`Report`].
+pub trait Allocation {
+    /// Shows a request to the site's policy and reads its host files, for [`Report::Prepared`].
+    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, request: SpawnRequest);
+
     /// Asks how the job stands, for [`Report::Job`].
     fn check_job(&mut self);
 
@@ -82,22 +94,28 @@ pub trait Launcher {
 
     /// Looks up the address by which the cluster reaches a host, for [`Report::Resolved`].
     fn resolve(&mut self, host: String);
+}
 
-    /// The family has ended. Gives what has yet to write its output, if anything.
-    fn finish(self: Box<Self>) -> Option<Worker> {
-        None
-    }
+/// All that a hub has of Slurm.
+pub struct Backend {
+    pub launcher: Box<dyn Launcher + Send>,
+    pub allocation: Box<dyn Allocation + Send>,
+}
 
-    fn obey(&mut self, command: Command) {
+impl Backend {
+    pub fn obey(&mut self, command: Command) {
+        let Self { launcher, allocation } = self;
         match command {
-            Command::Prepare { spawn, parent, request } => self.prepare(spawn, parent, *request),
-            Command::Start { spawn, launch } => self.start(spawn, *launch),
-            Command::Stop { spawn, how } => self.stop(spawn, how),
-            Command::Hasten { spawn } => self.hasten(spawn),
-            Command::Cancel(world) => self.cancel(world),
-            Command::CheckJob => self.check_job(),
-            Command::FindHubs { known } => self.find_hubs(known),
-            Command::Resolve(host) => self.resolve(host),
+            Command::Start { spawn, launch } => launcher.start(spawn, *launch),
+            Command::Stop { spawn, how } => launcher.stop(spawn, how),
+            Command::Hasten { spawn } => launcher.hasten(spawn),
+            Command::Cancel(world) => launcher.cancel(world),
+            Command::Prepare { spawn, parent, request } => {
+                allocation.prepare(spawn, parent, *request);
+            }
+            Command::CheckJob => allocation.check_job(),
+            Command::FindHubs { known } => allocation.find_hubs(known),
+            Command::Resolve(host) => allocation.resolve(host),
         }
     }
 }

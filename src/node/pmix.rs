@@ -140,7 +140,7 @@ impl Server {
     /// slower than the kernel, and bring the last words of one that has ended.
     fn is_bygone(&self, rank: u32) -> bool {
         let has_ended = |slot: usize| !self.ranks[slot].speaker.is_admitted;
-        self.pmix.ghosts.contains_key(&rank) || self.slot(rank).is_some_and(has_ended)
+        self.pmix.stand_ins.contains_key(&rank) || self.slot(rank).is_some_and(has_ended)
     }
 
     pub(super) fn take_upcalls(&mut self) {

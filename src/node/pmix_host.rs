@@ -27,7 +27,7 @@ pub struct Host {
     lost: HashSet<u32>,
     pub excluded: Vec<u32>,
     /// The connections that stand in for those, until libpmix has seen them close.
-    pub ghosts: HashMap<u32, UnixStream>,
+    pub stand_ins: HashMap<u32, UnixStream>,
     /// The ranks whose data other nodes have asked for before libpmix was ready.
     pub wanted: Vec<u32>,
     /// Whether libpmix has yet to be told of the ranks' present programs.
@@ -62,7 +62,7 @@ impl Host {
             connections: HashMap::new(),
             lost: HashSet::new(),
             excluded: Vec::new(),
-            ghosts: HashMap::new(),
+            stand_ins: HashMap::new(),
             wanted: Vec::new(),
             is_stale: true,
             mailbox,
@@ -89,7 +89,7 @@ impl Host {
 
     pub fn reset(&mut self) {
         self.connections.keys().for_each(|&rank| self.hang_up(rank));
-        (self.connections, self.ghosts, self.lost, self.excluded) = Default::default();
+        (self.connections, self.stand_ins, self.lost, self.excluded) = Default::default();
         self.is_stale = true;
     }
 
@@ -103,8 +103,8 @@ impl Host {
         if self.connections.contains_key(&rank) || self.lost.contains(&rank) {
             self.hang_up(rank);
         } else if let Some(server) = self.ready_server() {
-            let ghost = server.connect_and_leave(rank)?;
-            self.ghosts.insert(rank, ghost);
+            let stand_in = server.connect_and_leave(rank)?;
+            self.stand_ins.insert(rank, stand_in);
         } else {
             self.excluded.push(rank);
         }
@@ -113,7 +113,7 @@ impl Host {
 
     /// Takes libpmix's word that it has lost a rank. False if that was of an earlier program.
     pub fn confirm_loss(&mut self, rank: u32) -> bool {
-        let is_own = self.ghosts.remove(&rank).is_some()
+        let is_own = self.stand_ins.remove(&rank).is_some()
             || self.connections.get(&rank).is_some_and(has_closed);
         if is_own {
             self.connections.remove(&rank);

@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::unix::net::UnixStream;
 
-pub struct Launcher {
+pub struct Parent {
     pub socket: UnixStream,
     pub role: Role,
 }
@@ -20,7 +20,7 @@ pub struct Launcher {
 pub fn meet_launcher(
     step: &NewStep,
     environment: &mut Environment,
-) -> Result<Option<Launcher>, String> {
+) -> Result<Option<Parent>, String> {
     let Ok(numbers) = std::env::var(CHILD_VARIABLE) else { return Ok(None) };
     let (socket, orders) = meet(&numbers, step).map_err(|error| {
         format!("step {} has lost its parent: {}", step.id, os::describe(&error))
@@ -29,7 +29,7 @@ pub fn meet_launcher(
     for (name, value) in variables.filter(|(name, _)| !name.is_empty()) {
         environment.set(name, value)?;
     }
-    Ok(Some(Launcher { socket, role: orders.role }))
+    Ok(Some(Parent { socket, role: orders.role }))
 }
 
 fn without_spare_tasks(layout: &Layout) -> Layout {

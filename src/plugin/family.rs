@@ -6,12 +6,13 @@ use crate::engine::hub::{self as engine, Description, First};
 use crate::engine::launch::Launch;
 use crate::engine::placement::Slots;
 use crate::hub::{self, unattended::Attendance};
+use crate::launch::by_library::{ByLibrary, nodes_of};
 use crate::launch::fork::{self, ForkLauncher, Keepers, Srun};
 use crate::launch::job::FAMILY_MARK;
+use crate::launch::step::StepLauncher;
 use crate::launch::step::inheritance::Inheritance;
 use crate::launch::step::plan::Template;
-use crate::launch::step::{StepLauncher, nodes_of};
-use crate::launch::{Family, Launcher, Policy, Reporter, allocation};
+use crate::launch::{Backend, Family, Policy, Reporter, allocation};
 use crate::model::{Allocation, Host, LauncherKind, Layout, Pmi, Programs, TaskNeeds, Trace};
 use crate::model::{Key, OnFailure, Proctrack, shown, variable};
 use crate::net::ports;
@@ -138,21 +139,26 @@ pub fn lead(
         key,
     };
     let key_server = KeyServer { cluster, root, key, port };
-    let make_launcher = |report: Reporter| -> Box<dyn Launcher + Send> {
+    let make_backend = |report: Reporter| {
+        let inherited = template.as_ref().ok().and_then(|template| template.inheritance.clone());
+        let allocation = Box::new(ByLibrary::new(family.clone(), inherited, report.clone()));
         let mut steps = StepLauncher::new(template, Some(family.clone()), report.clone());
         if let Some(attendance) = attendance.cloned() {
             steps.instead_of_cancelling_root(move || attendance.doom());
         }
-        let Some(keepers) = keepers else { return Box::new(steps) };
+        let steps = Box::new(steps);
+        let Some(keepers) = keepers else { return Backend { launcher: steps, allocation } };
         let inherit = move |launch: &Launch| inheritance.for_fork(launch);
-        Box::new(ForkLauncher::new(steps, (family, Keepers::Later(keepers)), inherit, report))
+        let forks =
+            ForkLauncher::new(Some(steps), (family, Keepers::Later(keepers)), inherit, report);
+        Backend { launcher: Box::new(forks), allocation }
     };
     let setup = hub::Setup { engine, listener, key_server, caller };
     let hub = match attendance {
         Some(attendance) => {
-            attendance.start_hub((setup, step.layout.clone(), options.wait()), make_launcher)
+            attendance.start_hub((setup, step.layout.clone(), options.wait()), make_backend)
         }
-        None => hub::start(setup, make_launcher),
+        None => hub::start(setup, make_backend),
     };
     Ok((hub.map_err(failed)?, contact))
 }

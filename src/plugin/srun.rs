@@ -1,6 +1,6 @@
 //! In `srun`: starts the hub before the launch, and waits for the family after it.
 
-use super::child::{self, Launcher};
+use super::child::{self, Parent};
 use super::family::{self, Invocation, Seat};
 use super::labels;
 use crate::engine::hub::FinalStatus;
@@ -100,7 +100,7 @@ fn begin(
         state.hub = Some((hub, options.wait()));
         Ok(contact)
     };
-    let Some(Launcher { socket, role }) = child::meet_launcher(step, environment)? else {
+    let Some(Parent { socket, role }) = child::meet_launcher(step, environment)? else {
         return lead(Seat::Srun);
     };
     match role {

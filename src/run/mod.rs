@@ -12,8 +12,10 @@ use crate::engine::binding::Width;
 use crate::engine::hub::{self as engine, FinalStatus, First, Summary};
 use crate::engine::launch::Launch;
 use crate::hub;
+use crate::launch::Backend;
 use crate::launch::Family;
-use crate::launch::fork::{Bare, ForkLauncher, Inherited, Keepers};
+use crate::launch::by_commands::ByCommands;
+use crate::launch::fork::{ForkLauncher, Inherited, Keepers};
 use crate::model::output::{Buffering, Label, OutputRules};
 use crate::model::{Command, LauncherKind, OnFailure, Pmi, Trace};
 use crate::net::ports;
@@ -96,9 +98,11 @@ fn start_hub(
     let engine = engine::Setup { id: root, first, slots, descriptors, settings, key };
     let mut stage = watch.stage();
     let hub = hub::start(hub::Setup { engine, listener, key_server, caller: None }, |report| {
-        let bare = Bare { family: family.clone(), hosts, report: report.clone() };
+        let allocation =
+            Box::new(ByCommands { family: family.clone(), hosts, report: report.clone() });
         let (keepers, inherit) = (Keepers::Running(keepers), move |_: &Launch| inherited.clone());
-        Box::new(ForkLauncher::new(bare, (family, keepers), inherit, report))
+        let launcher = Box::new(ForkLauncher::new(None, (family, keepers), inherit, report));
+        Backend { launcher, allocation }
     });
     let hub = hub.map_err(failed)?;
     stage.hand_to(hub.remote());

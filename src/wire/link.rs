@@ -240,8 +240,8 @@ pub enum Up {
         findings: Findings,
     },
     Trace(Note),
-    /// Answers [`Down::RollCall`].
-    Present(u64),
+    /// Answers [`Down::CheckDeaths`].
+    DeathsChecked(u64),
 }
 
 /// One entry of a trace.
@@ -323,7 +323,7 @@ pub enum Down {
     },
     Notice(Notice),
     /// Answered once every task that is dying now has been reported.
-    RollCall(u64),
+    CheckDeaths(u64),
 }
 
 /// Ranks that no one must wait for any more.

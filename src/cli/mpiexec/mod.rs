@@ -19,7 +19,7 @@ const USAGE: u8 = 2;
 
 /// What a command line asks for.
 #[derive(Debug, PartialEq)]
-enum Wish {
+enum Request {
     Run(Box<run::Options>),
     Print(String),
     Adopt { port: u16 },
@@ -27,9 +27,9 @@ enum Wish {
 
 pub fn run(words: impl Iterator<Item = OsString>) -> ExitCode {
     match Reader::new(words.collect()).read() {
-        Ok(Wish::Run(options)) => exit_code(run::run(&options)),
-        Ok(Wish::Adopt { port }) => exit_code(singleton::detach(port).map(|()| 0)),
-        Ok(Wish::Print(text)) => {
+        Ok(Request::Run(options)) => exit_code(run::run(&options)),
+        Ok(Request::Adopt { port }) => exit_code(singleton::detach(port).map(|()| 0)),
+        Ok(Request::Print(text)) => {
             let _ = fd::write_all(std::io::stdout(), text.as_bytes());
             ExitCode::SUCCESS
         }
@@ -48,7 +48,7 @@ mod tests {
 
     fn read(line: &str) -> Result<run::Options, String> {
         match Reader::new(line.split(' ').map(OsString::from).collect()).read()? {
-            Wish::Run(options) => Ok(*options),
+            Request::Run(options) => Ok(*options),
             other => panic!("{other:?}"),
         }
     }

@@ -1,6 +1,6 @@
 //! Reading `mpiexec`'s command line. No parser library takes long options after a single dash.
 
-use super::{HELP, Wish};
+use super::{HELP, Request};
 use crate::cli::run::{assignment, bytes};
 use crate::engine::binding::Width;
 use crate::model::output::Label;
@@ -46,18 +46,18 @@ impl Reader {
         }
     }
 
-    pub(super) fn read(mut self) -> Result<Wish, String> {
+    pub(super) fn read(mut self) -> Result<Request, String> {
         loop {
             while let Some(name) = self.next_option() {
-                if let Some(wish) = self.take(&name)? {
-                    return Ok(wish);
+                if let Some(request) = self.take(&name)? {
+                    return Ok(request);
                 }
                 if self.attached.is_some() {
                     return Err(format!("{} takes no value", self.option));
                 }
             }
             if !self.take_program()? {
-                return Ok(Wish::Run(Box::new(self.options)));
+                return Ok(Request::Run(Box::new(self.options)));
             }
         }
     }
@@ -86,7 +86,7 @@ impl Reader {
         Ok(self.words.pop_front().is_some())
     }
 
-    fn take(&mut self, name: &str) -> Result<Option<Wish>, String> {
+    fn take(&mut self, name: &str) -> Result<Option<Request>, String> {
         let is_first = self.options.commands.is_empty();
         match name {
             "n" | "np" | "c" => self.command.processes = self.count()?.into(),
@@ -122,8 +122,8 @@ impl Reader {
             "configfile" | "app" => self.read_file()?,
             "get-stack-traces" | "genvall" | "envall" | "allow-run-as-root"
             | "use-hwthread-cpus" => {}
-            "h" | "help" => return Ok(Some(Wish::Print(HELP.into()))),
-            "V" | "version" => return Ok(Some(Wish::Print(version()))),
+            "h" | "help" => return Ok(Some(Request::Print(HELP.into()))),
+            "V" | "version" => return Ok(Some(Request::Print(version()))),
             // MPICH's singleton gives this before `-pmi_args` under PMI_DEBUG.
             "v" if self.words.front().is_some_and(|word| word == "-pmi_args") => {}
             "pmi_args" => return self.singleton().map(Some),
@@ -265,9 +265,9 @@ impl Reader {
     }
 
     /// After the port come an interface, a key and a pid, none of which MPICH fills in truly.
-    fn singleton(&mut self) -> Result<Wish, String> {
+    fn singleton(&mut self) -> Result<Request, String> {
         let port = self.text()?;
-        Ok(Wish::Adopt { port: port.parse().map_err(|_| self.refuse(&port))? })
+        Ok(Request::Adopt { port: port.parse().map_err(|_| self.refuse(&port))? })
     }
 }
 

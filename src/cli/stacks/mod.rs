@@ -3,7 +3,7 @@
 mod json;
 mod svg;
 
-use crate::client::{self, Family, Target, Visit};
+use crate::client::{self, FamilySteps, Target, Visit};
 use crate::model::WorldId;
 use crate::model::stacks::{self, Group};
 use crate::net::rendezvous::Cluster;
@@ -79,14 +79,14 @@ pub fn run(options: &Options) -> Result<(), String> {
 
 /// Gives the groups of all hubs that answer, and what is wrong with the others.
 fn gather(
-    mut families: Vec<Family>,
+    mut families: Vec<FamilySteps>,
     cluster: &Cluster,
     top: Option<WorldId>,
     all: bool,
 ) -> (Vec<Group>, Vec<String>) {
     // A step that has ended is not listed, but may have descendants in any family before it.
     families.retain(|family| top.is_none_or(|top| family.root <= StepId::of(top)));
-    let ask = |family: &Family| {
+    let ask = |family: &FamilySteps| {
         let Some(mut visit) = Visit::open(family, cluster).map_err(|why| why.to_string())? else {
             return Ok(Vec::new());
         };

@@ -36,7 +36,7 @@ impl DeathChecks {
             return;
         }
         self.last += 1;
-        unheard.iter().for_each(|&link| cx.tell_node(link, Down::RollCall(self.last)));
+        unheard.iter().for_each(|&link| cx.tell_node(link, Down::CheckDeaths(self.last)));
         cx.timers.set(Timer::DeathCheck(self.last), ANSWER_TIME);
         self.open.insert(self.last, Check { parent, unheard });
     }

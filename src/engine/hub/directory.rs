@@ -140,9 +140,14 @@ impl Directory {
 
     /// Drops the names of ranks that have died, and fails the lookups that they would have answered
     /// or have made. `ports` are those of spawns that they took part in.
-    pub fn bury(&mut self, cx: &mut Context, is_dead: impl Fn(Proc) -> bool, ports: Vec<Bytes>) {
+    pub fn note_deaths(
+        &mut self,
+        cx: &mut Context,
+        is_dead: impl Fn(Proc) -> bool,
+        ports: Vec<Bytes>,
+    ) {
         let own = self.names.iter().filter(|(name, _)| is_dead(name.publisher));
-        self.ports.bury(&is_dead, own, ports.clone());
+        self.ports.note_deaths(&is_dead, own, ports.clone());
         let is_stale = |name: &Name| ports.iter().any(|port| Ports::is_at(port, &name.key));
         self.names.remove_where(|name| is_dead(name.publisher) || is_stale(name));
         let fails = |lookup: &Lookup| is_dead(lookup.requester.proc) || self.is_hopeless(lookup);

@@ -234,7 +234,7 @@ impl Exchange {
         };
         let concerned = worlds.iter().filter(is_concerned);
         let ports = concerned.filter_map(|world| world.description().port.clone()).collect();
-        self.directory.bury(cx, is_dead, ports);
+        self.directory.note_deaths(cx, is_dead, ports);
     }
 
     pub fn disconnect(&mut self, cx: &mut Context, worlds: &mut Worlds, id: WorldId) {

@@ -167,7 +167,7 @@ pub enum Action<T> {
         sequence: u64,
         all: bool,
     },
-    /// For the roll call of this number.
+    /// For the check of this number.
     FindDying(u64),
 
     ReleaseStepd,

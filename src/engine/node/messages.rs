@@ -23,7 +23,7 @@ impl<T: Asker> Node<T> {
             }
             Message::Down(Down::KillProgram { number, lost }) => self.kill_program(number, lost),
             Message::Down(Down::Notice(notice)) => self.cx.act(Action::Raise(notice)),
-            Message::Down(Down::RollCall(number)) => self.cx.act(Action::FindDying(number)),
+            Message::Down(Down::CheckDeaths(number)) => self.cx.act(Action::FindDying(number)),
             Message::Down(Down::Pause(held)) => self.control.hold(&mut self.cx, held),
             Message::Down(Down::Order { sequence, order }) => self.obey(sequence, order),
             Message::Located(node, place) => {

@@ -126,7 +126,7 @@ impl<T: Asker> Node<T> {
         let is_due =
             |(_, dying): &mut (u64, Vec<u32>)| dying.iter().all(|&rank| self.tasks.has_ended(rank));
         for (number, _) in self.roll_calls.extract_if(.., is_due) {
-            self.cx.tell(Up::Present(number));
+            self.cx.tell(Up::DeathsChecked(number));
         }
     }
 

@@ -1,14 +1,10 @@
 //! The fork launcher: a keeper on each node forks the ranks of every world, so that a family is one
 //! step however often it spawns.
-//!
-//! It makes worlds, and leaves the questions about the job to another launcher.
 
-mod bare;
 mod driver;
 mod input;
 mod start;
 
-pub use bare::Bare;
 pub use driver::{Handle, Setup};
 pub use start::Srun;
 
@@ -17,7 +13,7 @@ use super::{Family, Launcher, Reporter};
 use crate::engine::forks::{Event, Wanted};
 use crate::engine::launch::{Launch, LaunchEnd, Report, SpawnId, Stop};
 use crate::model::output::OutputRules;
-use crate::model::{Exit, Layout, Proc, SpawnRequest, WorldId};
+use crate::model::{Exit, Layout, WorldId};
 use crate::os::{self, worker::Worker};
 use crate::wire::keeper::Part;
 use crate::wire::local::{HubContact, Origin};
@@ -40,8 +36,8 @@ pub enum Keepers {
 }
 
 pub struct ForkLauncher {
-    /// Answers the questions, and starts the worlds that need a step.
-    other: Box<dyn Launcher + Send>,
+    /// Under `srun`: for the first world, and for those that need a step.
+    steps: Option<Box<dyn Launcher + Send>>,
     family: Family,
     inherit: Box<dyn Fn(&Launch) -> Inherited + Send>,
     keepers: Keepers,
@@ -51,7 +47,7 @@ pub struct ForkLauncher {
 
 impl ForkLauncher {
     pub fn new(
-        other: impl Launcher + Send + 'static,
+        steps: Option<Box<dyn Launcher + Send>>,
         (family, keepers): (Family, Keepers),
         inherit: impl Fn(&Launch) -> Inherited + Send + 'static,
         report: Reporter,
@@ -59,8 +55,7 @@ impl ForkLauncher {
         if let Keepers::Running(handle) = &keepers {
             handle.report_to(report.clone());
         }
-        let (other, inherit) = (Box::new(other), Box::new(inherit));
-        Self { other, family, inherit, keepers, forks: 0, report }
+        Self { steps, family, inherit: Box::new(inherit), keepers, forks: 0, report }
     }
 
     fn start_keepers(&mut self) -> Result<&Handle, String> {
@@ -82,8 +77,8 @@ impl ForkLauncher {
 impl Launcher for ForkLauncher {
     fn start(&mut self, spawn: SpawnId, launch: Launch) {
         let Inherited { output, variables, needs_step } = (self.inherit)(&launch);
-        if needs_step {
-            return self.other.start(spawn, launch);
+        if needs_step && let Some(steps) = &mut self.steps {
+            return steps.start(spawn, launch);
         }
         let Family { root, port, key, pmi, grace, .. } = self.family;
         self.forks += u32::from(launch.programs.parent.is_some());
@@ -111,13 +106,17 @@ impl Launcher for ForkLauncher {
 
     fn stop(&mut self, spawn: SpawnId, how: Stop) {
         self.running().inspect(|keepers| keepers.post(Event::Stop(spawn, how)));
-        self.other.stop(spawn, how);
+        if let Some(steps) = &mut self.steps {
+            steps.stop(spawn, how);
+        }
     }
 
     fn cancel(&mut self, world: WorldId) {
         self.running().inspect(|keepers| keepers.post(Event::Cancel(world)));
-        if world.fork == 0 {
-            self.other.cancel(world);
+        if world.fork == 0
+            && let Some(steps) = &mut self.steps
+        {
+            steps.cancel(world);
         }
     }
 
@@ -125,24 +124,10 @@ impl Launcher for ForkLauncher {
         if let Keepers::Running(handle) = self.keepers { handle.finish() } else { None }
     }
 
-    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, request: SpawnRequest) {
-        self.other.prepare(spawn, parent, request);
-    }
-
     fn hasten(&mut self, spawn: SpawnId) {
         self.running().inspect(|keepers| keepers.post(Event::Hasten(spawn)));
-        self.other.hasten(spawn);
-    }
-
-    fn check_job(&mut self) {
-        self.other.check_job();
-    }
-
-    fn find_hubs(&mut self, known: Vec<WorldId>) {
-        self.other.find_hubs(known);
-    }
-
-    fn resolve(&mut self, host: String) {
-        self.other.resolve(host);
+        if let Some(steps) = &mut self.steps {
+            steps.hasten(spawn);
+        }
     }
 }

@@ -8,12 +8,10 @@ pub mod inheritance;
 pub mod plan;
 mod srun;
 
-use super::{Family, Launcher, Reporter, allocation, delegate, job, prepare};
-use crate::engine::launch::{JobState, Launch, LaunchEnd, Report, SpawnId, Stop};
-use crate::model::{Exit, Proc, SpawnRequest, WorldId};
-
+use super::{Family, Launcher, Reporter, delegate};
+use crate::engine::launch::{Launch, LaunchEnd, Report, SpawnId, Stop};
+use crate::model::{Exit, WorldId};
 use crate::os::signal;
-use crate::os::worker::Worker;
 use crate::slurm::{self, controller};
 use crate::wire::local::Role;
 use plan::Template;
@@ -27,7 +25,6 @@ pub struct StepLauncher {
     /// Without one, each child begins its own.
     family: Option<Family>,
     report: Reporter,
-    resolver: Worker,
     children: HashMap<SpawnId, (Arc<srun::Child>, JoinHandle<()>)>,
     spare_root: Option<Box<dyn Fn() + Send>>,
 }
@@ -38,12 +35,10 @@ impl StepLauncher {
         family: Option<Family>,
         report: Reporter,
     ) -> Self {
-        let resolver = Worker::new("brood resolver", usize::MAX);
         Self {
             template: template.map(Arc::new),
             family,
             report,
-            resolver,
             children: HashMap::new(),
             spare_root: None,
         }
@@ -58,29 +53,9 @@ impl StepLauncher {
     pub fn join(&mut self) {
         self.children.drain().for_each(|(_, (_, thread))| _ = thread.join());
     }
-
-    fn inheritance(&self) -> Option<Arc<inheritance::Inheritance>> {
-        self.template.as_ref().ok()?.inheritance.clone()
-    }
 }
 
 impl Launcher for StepLauncher {
-    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, mut request: SpawnRequest) {
-        let policy = self.family.as_ref().and_then(|family| family.policy.clone());
-        let (inheritance, report) = (self.inheritance(), self.report.clone());
-        let wrapper = self.family.as_ref().map(|family| family.wrapper.clone()).unwrap_or_default();
-        let prepare = move || {
-            prepare::wrap(&mut request, &wrapper);
-            policy.zip(parent).map_or(Ok(()), |(policy, parent)| policy(&mut request, parent))?;
-            let demands = prepare::demands(&request, &slurm::expand_hosts)?;
-            let tell = |pools| report(Report::Gpus(pools));
-            inheritance.map_or(Ok(()), |inheritance| inheritance.learn(tell))?;
-            Ok((request, demands))
-        };
-        let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
-        delegate(&self.report, failed, move || Report::Prepared { spawn, outcome: prepare() });
-    }
-
     fn start(&mut self, spawn: SpawnId, launch: Launch) {
         let failed = move |complaints| Report::Ended {
             spawn,
@@ -137,46 +112,4 @@ impl Launcher for StepLauncher {
         };
         let _ = signal::spawn_thread("brood worker", cancel);
     }
-
-    /// Outside a family the process may not have Slurm's library, so nothing is asked.
-    fn check_job(&mut self) {
-        let Some(id) = self.family.as_ref().map(|family| family.root.job) else {
-            return (self.report)(Report::Job(Err("the controller was not asked".into())));
-        };
-        let inheritance = self.inheritance();
-        let check = move || -> Result<_, slurm::Error> {
-            let records = controller::jobs(id, 0)?;
-            let record = records.iter().find(|job| job.id == id);
-            let record = record.ok_or(slurm::Error::UnknownJob)?;
-            let needs =
-                |host: &str| inheritance.as_ref().map(|from| from.needs(host)).unwrap_or_default();
-            Ok(match record.ending {
-                Some(why) => JobState::Ending(why.into()),
-                None if record.suspended => JobState::Suspended,
-                None => JobState::Running(allocation::current_hosts(nodes_of(id), needs)?),
-            })
-        };
-        let answer = move || Report::Job(check().map_err(|error| error.to_string()));
-        delegate(&self.report, |why| Report::Job(Err(why)), answer);
-    }
-
-    fn resolve(&mut self, host: String) {
-        let (report, name) = (self.report.clone(), host.clone());
-        let resolve = move || report(Report::Resolved(name.clone(), slurm::node_address(&name)));
-        if !self.resolver.submit(1, resolve) {
-            (self.report)(Report::Resolved(host, None));
-        }
-    }
-
-    fn find_hubs(&mut self, known: Vec<WorldId>) {
-        match &self.family {
-            Some(family) => job::find_hubs(family, known, &self.report),
-            None => (self.report)(Report::Hubs(None)),
-        }
-    }
-}
-
-/// Asks the controller for the nodes of a job, whose components have consecutive ids.
-pub fn nodes_of(job: u32) -> impl Fn(Option<u32>) -> Result<Vec<(String, u32)>, slurm::Error> {
-    move |component| controller::nodes(job + component.unwrap_or(0))
 }

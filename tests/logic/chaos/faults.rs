@@ -100,10 +100,6 @@ impl Job {
             texts.push(format!("{victim} on n1 ended"));
             statuses.push(1);
         }
-        // The hub watches a singleton itself, so its end can overtake the abort that a server passes on.
-        if is_singleton && self.sim.old_kernel && fault == Fault::Abort {
-            texts.push(format!("{victim} on n1 ended, while others wait"));
-        }
         Some(Cause {
             fault,
             victim,

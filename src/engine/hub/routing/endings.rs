@@ -80,12 +80,11 @@ impl Hub {
         let Some(world) = self.worlds.get(id) else { return };
         match Symptom::of_outcome(world) {
             // It is left to Slurm, which alone knows whether it has cancelled the step.
-            Some(Symptom::NodeLost { node, loss })
-                if self.worlds.is_plain(id)
-                    && !world.departures().any_failed()
-                    && !self.cx.has_spoken() =>
-            {
-                self.log.unless_killed = Some(world.describe_loss(node, loss));
+            Some(Symptom::NodeLost { node, loss }) if self.worlds.is_plain(id) => {
+                let is_news = !world.departures().any_failed() && !self.cx.has_spoken();
+                if is_news {
+                    self.log.unless_killed = Some(world.describe_loss(node, loss));
+                }
             }
             Some(symptom) => symptom.post(&mut self.cx, &self.worlds, id),
             None => {}

@@ -128,7 +128,7 @@ impl Hub {
             Up::Obeyed { sequence, findings } => {
                 self.orders.obeyed((link, from), sequence, findings)
             }
-            Up::Present(number) => self.death_checks.answered(cx, link, number),
+            Up::DeathsChecked(number) => self.death_checks.answered(cx, link, number),
             Up::Trace(note) => cx.act(Action::Trace(note)),
         }
     }

@@ -48,7 +48,7 @@ impl<T> Service<T> {
     }
 
     /// Tells the ranks, and fails all that waits for the dead.
-    pub(super) fn bury(&mut self, Deaths { world, mut ranks, epoch }: Deaths) {
+    pub(super) fn note_deaths(&mut self, Deaths { world, mut ranks, epoch }: Deaths) {
         // Of a world that is not known here, the hub will tell again if that matters.
         let layout = self.worlds.get(&world).map(|info| info.layout.clone());
         if layout.is_some() {

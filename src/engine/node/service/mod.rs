@@ -208,7 +208,7 @@ impl<T> Service<T> {
             Message::Down(Down::Described(id, world)) => self.described(id, world),
             Message::Down(Down::Forget(id)) => self.forget(id),
             Message::Down(Down::Watch) => self.start_watching(),
-            Message::Down(Down::Dead(deaths)) => self.bury(deaths),
+            Message::Down(Down::Dead(deaths)) => self.note_deaths(deaths),
             Message::Down(Down::Afresh { dead }) => self.start_afresh(dead),
             other => log::warn!("ignored a message that is not for a node: {other:?}"),
         }

@@ -78,7 +78,7 @@ impl Ports {
     }
 
     /// `names` are those of the dead, and `spawns` the ports of spawns that they took part in.
-    pub fn bury<'a>(
+    pub fn note_deaths<'a>(
         &mut self,
         is_dead: impl Fn(Proc) -> bool,
         names: impl Iterator<Item = &'a (Name, Lifetime)>,
@@ -134,7 +134,7 @@ fn a_dead_client_breaks_its_meeting_and_a_dead_server_closes_its_port() {
     let mut ports = Ports::default();
     ports.note_read(&"5.0:1:connect".into(), server, client);
     assert!(!ports.is_hopeless(b"5.0:1:nextcid:send:0", server));
-    ports.bury(|proc| proc == client, [].iter(), Vec::new());
+    ports.note_deaths(|proc| proc == client, [].iter(), Vec::new());
     assert!(ports.is_hopeless(b"5.0:1:nextcid:send:0", server));
     assert!(
         !ports.is_hopeless(b"5.0:1:connect", server)
@@ -142,7 +142,7 @@ fn a_dead_client_breaks_its_meeting_and_a_dead_server_closes_its_port() {
     );
 
     let name = Name { key: "ocean".into(), value: Value::Text("5.0:1".into()), publisher: server };
-    ports.bury(|proc| proc == server, [(name, Lifetime::Step)].iter(), Vec::new());
+    ports.note_deaths(|proc| proc == server, [(name, Lifetime::Step)].iter(), Vec::new());
     assert!(
         ports.is_hopeless(b"5.0:1:accept", client) && !ports.is_hopeless(b"5.0:12:accept", client)
     );

@@ -1,21 +1,21 @@
-//! What the fork launcher leaves to another, where there is no plugin: it needs only Slurm's
-//! commands, and outside a job not even those.
+//! The job as Slurm's commands show it, where there is no plugin. Outside a job this needs not even
+//! those.
 
-use crate::engine::launch::{JobState, Launch, LaunchEnd, Report, SpawnId, Stop};
-use crate::launch::{Family, Launcher, Reporter, delegate, job, prepare};
-use crate::model::{Exit, Host, LOCAL_JOB, Proc, SpawnRequest, WorldId, expand_range, node_names};
+use super::{Allocation, Family, Reporter, delegate, job, prepare};
+use crate::engine::launch::{JobState, Report, SpawnId};
+use crate::model::{Host, LOCAL_JOB, Proc, SpawnRequest, WorldId, expand_range, node_names};
 use crate::slurm::{Error, commands};
 use std::collections::HashSet;
 use std::sync::Arc;
 
-pub struct Bare {
+pub struct ByCommands {
     pub family: Family,
     /// The job's hosts as they were at the start. A job may lose some, and gains none.
     pub hosts: Arc<[Host]>,
     pub report: Reporter,
 }
 
-impl Launcher for Bare {
+impl Allocation for ByCommands {
     fn prepare(&mut self, spawn: SpawnId, _: Option<Proc>, mut request: SpawnRequest) {
         let wrapper = self.family.wrapper.clone();
         let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
@@ -25,16 +25,6 @@ impl Launcher for Bare {
             Report::Prepared { spawn, outcome: demands.map(|demands| (request, demands)) }
         });
     }
-
-    fn start(&mut self, spawn: SpawnId, _: Launch) {
-        let complaints = "a step of its own needs `srun --mpi=brood`".into();
-        (self.report)(Report::Ended { spawn, end: LaunchEnd { exit: Exit::Unknown, complaints } });
-    }
-
-    // It has started nothing that these could act on.
-    fn stop(&mut self, _: SpawnId, _: Stop) {}
-    fn hasten(&mut self, _: SpawnId) {}
-    fn cancel(&mut self, _: WorldId) {}
 
     fn check_job(&mut self) {
         let (id, hosts) = (self.family.root.job, self.hosts.clone());

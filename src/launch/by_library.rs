@@ -1,0 +1,76 @@
+//! The job as Slurm's library shows it, for a hub of the plugin's.
+
+use super::step::inheritance::Inheritance;
+use super::{Allocation, Family, Reporter, allocation, delegate, job, prepare};
+use crate::engine::launch::{JobState, Report, SpawnId};
+use crate::model::{Proc, SpawnRequest, WorldId};
+use crate::os::worker::Worker;
+use crate::slurm::{self, controller};
+use std::sync::Arc;
+
+pub struct ByLibrary {
+    family: Family,
+    /// Absent if no child can be launched.
+    inheritance: Option<Arc<Inheritance>>,
+    report: Reporter,
+    resolver: Worker,
+}
+
+impl ByLibrary {
+    pub fn new(family: Family, inheritance: Option<Arc<Inheritance>>, report: Reporter) -> Self {
+        Self { family, inheritance, report, resolver: Worker::new("brood resolver", usize::MAX) }
+    }
+}
+
+impl Allocation for ByLibrary {
+    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, mut request: SpawnRequest) {
+        let policy = self.family.policy.clone();
+        let (inheritance, report) = (self.inheritance.clone(), self.report.clone());
+        let wrapper = self.family.wrapper.clone();
+        let prepare = move || {
+            prepare::wrap(&mut request, &wrapper);
+            policy.zip(parent).map_or(Ok(()), |(policy, parent)| policy(&mut request, parent))?;
+            let demands = prepare::demands(&request, &slurm::expand_hosts)?;
+            let tell = |pools| report(Report::Gpus(pools));
+            inheritance.map_or(Ok(()), |inheritance| inheritance.learn(tell))?;
+            Ok((request, demands))
+        };
+        let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
+        delegate(&self.report, failed, move || Report::Prepared { spawn, outcome: prepare() });
+    }
+
+    fn check_job(&mut self) {
+        let (id, inheritance) = (self.family.root.job, self.inheritance.clone());
+        let check = move || -> Result<_, slurm::Error> {
+            let records = controller::jobs(id, 0)?;
+            let record = records.iter().find(|job| job.id == id);
+            let record = record.ok_or(slurm::Error::UnknownJob)?;
+            let needs =
+                |host: &str| inheritance.as_ref().map(|from| from.needs(host)).unwrap_or_default();
+            Ok(match record.ending {
+                Some(why) => JobState::Ending(why.into()),
+                None if record.suspended => JobState::Suspended,
+                None => JobState::Running(allocation::current_hosts(nodes_of(id), needs)?),
+            })
+        };
+        let answer = move || Report::Job(check().map_err(|error| error.to_string()));
+        delegate(&self.report, |why| Report::Job(Err(why)), answer);
+    }
+
+    fn resolve(&mut self, host: String) {
+        let (report, name) = (self.report.clone(), host.clone());
+        let resolve = move || report(Report::Resolved(name.clone(), slurm::node_address(&name)));
+        if !self.resolver.submit(1, resolve) {
+            (self.report)(Report::Resolved(host, None));
+        }
+    }
+
+    fn find_hubs(&mut self, known: Vec<WorldId>) {
+        job::find_hubs(&self.family, known, &self.report);
+    }
+}
+
+/// Asks the controller for the nodes of a job, whose components have consecutive ids.
+pub fn nodes_of(job: u32) -> impl Fn(Option<u32>) -> Result<Vec<(String, u32)>, slurm::Error> {
+    move |component| controller::nodes(job + component.unwrap_or(0))
+}
