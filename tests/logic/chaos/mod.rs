@@ -273,3 +273,11 @@ tests! {
     a_loss_follows_a_cancel: Cancel,
     a_loss_follows_a_cut: CutOff,
 }
+
+/// The dead program's part of a connect reaches the hub only after its world has started afresh.
+#[test]
+fn a_dead_programs_collective_is_not_held_against_the_next() {
+    let (start, rule) = (Start::Singleton, OnFailure::Continue);
+    let setting = Setting { start, wrapped: true, rule, seed: 483707703 };
+    assert_eq!(run(setting, &[(48, Fault::Crash, setting.victims()[2])]), Some(1));
+}

@@ -199,8 +199,13 @@ impl Hub {
         let (cx, worlds) = (&mut self.cx, &mut self.worlds);
         match message {
             Message::Up(news) => self.node_reports(link, address, news),
-            Message::Gather { what, part, .. } => {
-                self.exchange.gather(cx, worlds, &what, (link, part))
+            Message::Gather { what, part, restarts, .. } => {
+                // The part of a program that has died must not count for the next. Its node drops
+                // the request when it starts afresh.
+                let world = worlds.node_at(link).and_then(|node| worlds.get(node.world));
+                if world.is_some_and(|world| restarts >= world.restarts()) {
+                    self.exchange.gather(cx, worlds, &what, (link, part))
+                }
             }
             Message::Ask { sequence, rank, request } => {
                 let Some(node) = worlds.node_at(link) else { return };

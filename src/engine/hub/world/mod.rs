@@ -65,6 +65,8 @@ pub struct Program {
 pub struct World {
     info: Arc<WorldInfo>,
     description: Description,
+    /// How often its nodes have been told to start afresh.
+    restarts: u32,
     parent: Option<WorldId>,
     /// The number of the parent's program that spawned it.
     pub spawned_by: u32,
@@ -101,6 +103,7 @@ impl World {
             life: answer.map_or(Life::Running, Life::Starting),
             spawned_by: 0,
             program: Program::default(),
+            restarts: 0,
             roster,
             bindings,
             info,
@@ -334,10 +337,15 @@ impl World {
     }
 
     pub fn restart(&mut self, cx: &mut Context) {
+        self.restarts += 1;
         self.departures.restart();
         (self.program.is_killed, self.signalled) = (false, None);
         let dead = self.departures.told().iter().copied().collect();
         self.broadcast(cx, &Down::Afresh { dead });
+    }
+
+    pub fn restarts(&self) -> u32 {
+        self.restarts
     }
 
     /// Whether it has run on without some nodes, and all the others have ended since.

@@ -338,7 +338,13 @@ impl<T> Service<T> {
             self.actions.push_back(Action::Introduce(world));
         }
         for Parked { rank, request, ticket } in parked {
-            self.request(rank, request, ticket);
+            match request {
+                // It has died while it waited, and its node may have reported that all are through.
+                Request::Collect { .. } if self.phase(rank).is_none() => {
+                    self.reply(ticket, Reply::Failed(Failure::Unreachable));
+                }
+                request => self.request(rank, request, ticket),
+            }
         }
     }
 
