@@ -127,6 +127,13 @@ def test_mpi_abort_ends_the_step_with_its_code(sh):
     done.complained(r"rank 3\b", "abort")
 
 
+@mpis("ompi4", "ompi5")
+@pytest.mark.parametrize("start", ["srun -N2 -n4", "job brood run -n4"])
+def test_ranks_that_all_abort_at_once_are_said_to_have_aborted(sh, start):
+    for _ in range(3):
+        sh(f"{start} $BIN/leave all 7", 7).complained("aborted with code 7")
+
+
 @mpis("mpich5", "ompi4", "ompi5")
 @pytest.mark.parametrize("how, status", [("abort", 42), ("crash", FAILURE)])
 @launchers
