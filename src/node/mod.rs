@@ -9,6 +9,7 @@ mod door;
 mod launch;
 mod logger;
 mod memory;
+mod oom;
 mod pmix;
 mod pmix_host;
 mod port;
@@ -104,8 +105,7 @@ struct Server {
     /// The sockets of ranks that broke the protocol, until they are killed.
     ignored: Vec<socket2::Socket>,
     has_killed: bool,
-    /// Those in its step before this world began, as a keeper's step holds many worlds.
-    earlier_oom_kills: u64,
+    oom_kills: oom::OomKills,
     /// Whether PMI-1 clients are offered group barriers.
     groups: Option<bool>,
     pmix: pmix_host::Host,
@@ -202,10 +202,10 @@ impl Server {
             farewells: Vec::new(),
             ignored: Vec::new(),
             has_killed: false,
-            earlier_oom_kills: match first.contact.origin {
+            oom_kills: oom::OomKills::after(match first.contact.origin {
                 Origin::Stepd => 0,
                 _ => cgroup::oom_kills().unwrap_or(0),
-            },
+            }),
             groups: None,
             pmix,
             cleanup,

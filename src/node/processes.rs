@@ -123,12 +123,12 @@ impl Server {
     }
 
     /// Tells who sent a SIGKILL, where that can be known.
-    pub(super) fn explain(&self, slot: Option<usize>, exit: Exit) -> Exit {
+    pub(super) fn explain(&mut self, slot: Option<usize>, exit: Exit) -> Exit {
         if exit.signal() != Some(SIGKILL) {
             exit
         } else if self.has_killed && !slot.is_some_and(|slot| self.ranks[slot].died_unaided) {
             Exit::KilledByBrood
-        } else if cgroup::oom_kills() > Some(self.earlier_oom_kills) {
+        } else if cgroup::oom_kills().is_some_and(|count| self.oom_kills.explain(slot, count)) {
             Exit::OutOfMemory
         } else {
             exit

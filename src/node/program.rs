@@ -75,7 +75,8 @@ impl Server {
         state.forget_conversation();
         let rank = state.rank;
         self.pmix.hang_up(rank);
-        self.handle(Event::ProgramEnded(rank, exit.map(|exit| self.explain(Some(slot), exit))));
+        let exit = exit.map(|exit| self.explain(Some(slot), exit));
+        self.handle(Event::ProgramEnded(rank, exit));
     }
 
     pub(super) fn kill_program(&mut self, slot: usize) {
