@@ -2,8 +2,9 @@
 
 use super::Action;
 use crate::engine::timers::{self, Timers};
+use crate::model::limits;
 use crate::wire::link::{LinkId, Message, Up};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
@@ -45,16 +46,27 @@ impl timers::Key for Timer {
 pub struct Context<T> {
     pub timers: Timers<Timer>,
     actions: VecDeque<Action<T>>,
+    /// The topics of the warnings that the hub has been sent.
+    warned: BTreeSet<String>,
 }
 
 impl<T> Default for Context<T> {
     fn default() -> Self {
-        Self { timers: Timers::default(), actions: VecDeque::new() }
+        Self { timers: Timers::default(), actions: VecDeque::new(), warned: BTreeSet::new() }
     }
 }
 
 impl<T> Context<T> {
+    /// Drops a warning that is repeated, as a flood of them would pile up for a slow hub.
     pub fn act(&mut self, action: Action<T>) {
+        if let Action::Send(_, Message::Up(Up::Warn { topic, .. })) = &action {
+            if self.warned.len() == limits::REMEMBERED_COMPLAINTS {
+                self.warned.clear();
+            }
+            if !self.warned.insert(topic.clone()) {
+                return;
+            }
+        }
         self.actions.push_back(action);
     }
 
@@ -65,4 +77,13 @@ impl<T> Context<T> {
     pub fn next_action(&mut self) -> Option<Action<T>> {
         self.actions.pop_front()
     }
+}
+
+#[test]
+fn a_warning_goes_to_the_hub_once() {
+    let mut cx = Context::<()>::default();
+    for topic in ["one", "two", "one", "two"] {
+        cx.tell(Up::Warn { topic: topic.into(), line: String::new() });
+    }
+    assert_eq!(std::iter::from_fn(|| cx.next_action()).count(), 2);
 }
