@@ -20,4 +20,5 @@ pub mod pending;
 pub mod placement;
 pub mod store;
 pub mod timers;
+mod topics;
 pub mod tree;

@@ -83,7 +83,7 @@ pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {
 /// What one rank has besides, in its own process. It is the `index`th on its node.
 pub fn of_rank(
     rank: u32,
-    (index, _): (u32, u32),
+    index: u32,
     surroundings: &Surroundings,
 ) -> impl Iterator<Item = (Bytes, Bytes)> {
     let mut numbers = Vec::new();

@@ -210,7 +210,7 @@ impl Rank<'_> {
                 None => variables.remove(name.as_bytes()),
             };
         }
-        variables.extend(environment::of_rank(self.rank, self.local, self.surroundings));
+        variables.extend(environment::of_rank(self.rank, self.local.0, self.surroundings));
 
         if by_shell {
             let (program, script) = connection.ask_for_script()?;

@@ -7,7 +7,8 @@ use super::symptom::Case;
 use super::{Action, Event};
 use crate::engine::launch::{Command, SpawnId};
 use crate::engine::timers::{self, Timers};
-use crate::model::{Proc, Reply, Time, WorldId, limits};
+use crate::engine::topics::Topics;
+use crate::model::{Proc, Reply, Time, WorldId};
 use crate::wire::link::{Deaths, Down, LinkId, Message};
 use std::collections::{BTreeSet, VecDeque};
 
@@ -123,7 +124,7 @@ pub struct Context {
     posts: VecDeque<Post>,
     actions: VecDeque<Action>,
     /// The topics of the latest lines, which are not said again.
-    topics: VecDeque<String>,
+    topics: Topics,
 }
 
 impl Context {
@@ -174,14 +175,9 @@ impl Context {
 
     /// Gives the user a line, unless there has been one on the same topic.
     pub fn say_about(&mut self, topic: String, line: String) {
-        if self.topics.contains(&topic) {
-            return;
+        if self.topics.insert(topic) {
+            self.act(Action::Say(line));
         }
-        if self.topics.len() == limits::REMEMBERED_COMPLAINTS {
-            self.topics.pop_front();
-        }
-        self.topics.push_back(topic);
-        self.act(Action::Say(line));
     }
 
     pub fn has_spoken(&self) -> bool {

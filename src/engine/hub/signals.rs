@@ -11,7 +11,7 @@ use super::world::World;
 use super::worlds::Worlds;
 use crate::model::{LOCAL_JOB, WorldId};
 use crate::wire::control::State;
-use crate::wire::link::{Down, Order};
+use crate::wire::link::Order;
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use std::time::Duration;
 
@@ -183,11 +183,11 @@ impl Signals {
         };
         for (id, number) in self.undelivered.extract_if(.., is_ready).collect::<Vec<_>>() {
             let Some(world) = worlds.get_mut(id) else { continue };
-            order(cx, world, Order::Forward(number));
+            world.order(cx, Order::Forward(number));
             // Ranks that stand still could not save their work.
             if is_ending(number) && world.state() == State::Suspended {
                 world.set_suspended(false);
-                order(cx, world, Order::Resume);
+                world.order(cx, Order::Resume);
             }
         }
     }
@@ -207,7 +207,7 @@ impl Signals {
         for id in worlds.select(|world| world.is_live() && !world.is_paused()) {
             let Some(world) = worlds.get_mut(id) else { continue };
             world.set_suspended(true);
-            order(cx, world, Order::Suspend);
+            world.order(cx, Order::Suspend);
             self.suspended.push(id);
         }
         cx.act(Action::Stop(stop_with));
@@ -217,7 +217,7 @@ impl Signals {
         for id in std::mem::take(&mut self.suspended) {
             let Some(world) = worlds.get_mut(id) else { continue };
             world.set_suspended(false);
-            order(cx, world, Order::Resume);
+            world.order(cx, Order::Resume);
         }
     }
 }
@@ -229,9 +229,4 @@ fn is_ending(signal: i32) -> bool {
 /// When a job ends, `salloc` hangs up on its command while the ranks get SIGTERM.
 fn as_slurm_sends(signal: i32) -> i32 {
     if is_ending(signal) { SIGTERM } else { signal }
-}
-
-/// No order of the command line has the number 0, so the nodes' answers are dropped.
-fn order(cx: &mut Context, world: &World, order: Order) {
-    world.broadcast(cx, &Down::Order { sequence: 0, order });
 }

@@ -2,9 +2,9 @@
 
 use super::Action;
 use crate::engine::timers::{self, Timers};
-use crate::model::limits;
+use crate::engine::topics::Topics;
 use crate::wire::link::{LinkId, Message, Up};
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
@@ -47,25 +47,22 @@ pub struct Context<T> {
     pub timers: Timers<Timer>,
     actions: VecDeque<Action<T>>,
     /// The topics of the warnings that the hub has been sent.
-    warned: BTreeSet<String>,
+    warned: Topics,
 }
 
 impl<T> Default for Context<T> {
     fn default() -> Self {
-        Self { timers: Timers::default(), actions: VecDeque::new(), warned: BTreeSet::new() }
+        Self { timers: Timers::default(), actions: VecDeque::new(), warned: Topics::default() }
     }
 }
 
 impl<T> Context<T> {
     /// Drops a warning that is repeated, as a flood of them would pile up for a slow hub.
     pub fn act(&mut self, action: Action<T>) {
-        if let Action::Send(_, Message::Up(Up::Warn { topic, .. })) = &action {
-            if self.warned.len() == limits::REMEMBERED_COMPLAINTS {
-                self.warned.clear();
-            }
-            if !self.warned.insert(topic.clone()) {
-                return;
-            }
+        if let Action::Send(_, Message::Up(Up::Warn { topic, .. })) = &action
+            && !self.warned.insert(topic.clone())
+        {
+            return;
         }
         self.actions.push_back(action);
     }

@@ -8,7 +8,7 @@ use crate::engine::hub::status::Inspection;
 use crate::engine::hub::{Action, TIMED_OUT};
 use crate::model::stacks::{self, Group};
 use crate::wire::control::Answer;
-use crate::wire::link::{Down, Message, Order};
+use crate::wire::link::{Message, Order};
 
 impl Hub {
     pub(super) fn read_stacks(&mut self, occasion: Occasion) {
@@ -47,9 +47,7 @@ impl Hub {
         let Some(world) = self.worlds.get(self.worlds.root()) else { return };
         self.cx.act(Action::Publish(inspection.table_of(world)));
         if self.settings.is_debugged {
-            // No order has this number, so the nodes' answers are dropped.
-            let order = Down::Order { sequence: 0, order: Order::Forward(libc::SIGCONT) };
-            world.broadcast(&mut self.cx, &order);
+            world.order(&mut self.cx, Order::Forward(libc::SIGCONT));
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::model::{
     Binding, Cpu, Exit, OnFailure, Proc, Programs, Protocol, Settings, Time, WorldId, WorldInfo,
 };
 use crate::wire::control::State;
-use crate::wire::link::{Deaths, Down, LinkId, NodeId, Phase, Welcome};
+use crate::wire::link::{Deaths, Down, LinkId, NodeId, Order, Phase, Welcome};
 use bytes::Bytes;
 use life::Life;
 use std::net::SocketAddr;
@@ -342,6 +342,11 @@ impl World {
         (self.program.is_killed, self.signalled) = (false, None);
         let dead = self.departures.told().iter().copied().collect();
         self.broadcast(cx, &Down::Afresh { dead });
+    }
+
+    /// No order of the command line has the number 0, so the nodes' answers are dropped.
+    pub fn order(&self, cx: &mut Context, order: Order) {
+        self.broadcast(cx, &Down::Order { sequence: 0, order });
     }
 
     pub fn restarts(&self) -> u32 {
