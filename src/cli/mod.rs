@@ -12,6 +12,7 @@ mod mpiexec;
 mod ps;
 mod run;
 mod stacks;
+mod streams;
 mod wait;
 
 use crate::client::Target;

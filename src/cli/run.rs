@@ -1,7 +1,7 @@
 //! `brood run`.
 
+use super::streams::StreamFlags;
 use crate::engine::binding::Width;
-use crate::model::output::Label;
 use crate::model::{Command, join_pair};
 use crate::{os, run};
 use bytes::Bytes;
@@ -33,13 +33,8 @@ pub struct Options {
     #[arg(long, value_name = "PART", default_value = "none")]
     bind_to: Part,
 
-    /// Start each line of output with its rank
-    #[arg(short, long)]
-    label: bool,
-
-    /// Pass output on at once, not in whole lines
-    #[arg(short, long)]
-    unbuffered: bool,
+    #[command(flatten)]
+    streams: StreamFlags,
 
     /// After this long, show where the ranks are, as `brood stacks` does, and kill them
     #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
@@ -126,8 +121,7 @@ pub fn run(options: Options) -> ExitCode {
         cpus_per_task: options.cpus_per_task,
         gpus_per_task: options.gpus_per_task,
         binding,
-        label: if options.label { Label::Srun } else { Label::None },
-        unbuffered: options.unbuffered,
+        output: options.streams.rules(),
         timeout: options.timeout,
         ..run::Options::default()
     }))

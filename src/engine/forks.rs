@@ -61,8 +61,8 @@ pub enum Action {
     Withdraw(u32),
     Report(Report),
     Gathered(Result<Vec<Hello>, String>),
-    /// The keeper that takes the standard input has been sent its rank.
-    FeedInput(LinkId, WorldId),
+    /// The keepers that take the standard input have all been sent their ranks.
+    FeedInput(Vec<LinkId>, WorldId),
 }
 
 /// The worlds whose keepers were lost, so that their files may be left.
@@ -82,6 +82,8 @@ pub struct Forks {
     waiting: Vec<Wanted>,
     gathering: Option<(u32, bool)>,
     worlds: BTreeMap<WorldId, World>,
+    /// The keepers that wait for the standard input.
+    readers: Vec<LinkId>,
     unswept: Unswept,
     timers: Timers<GiveUp>,
     actions: VecDeque<Action>,
@@ -237,10 +239,13 @@ impl Forks {
         if let (Some(world), Some(&link)) = (self.worlds.get_mut(&id), self.by_host.get(host))
             && let Some(part) = world.unsent.remove(host)
         {
-            let takes_input = part.node == 0 && !part.has_parent;
+            let mut unsent = world.unsent.values();
+            self.readers.extend(part.takes_input().then_some(link));
+            let is_last = part.takes_input() && !unsent.any(|other| other.takes_input());
             world.keepers.insert(link);
             self.actions.push_back(Action::Send(link, ToKeeper::Start(part)));
-            self.actions.extend(takes_input.then_some(Action::FeedInput(link, id)));
+            let feed = || Action::FeedInput(std::mem::take(&mut self.readers), id);
+            self.actions.extend(is_last.then(feed));
         }
     }
 

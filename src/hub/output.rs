@@ -1,7 +1,7 @@
 //! All that a hub writes. Threads do the writing, as a stream may be a pipe that nobody reads.
 
 use super::trace::Tracer;
-use crate::model::output::{self, Target};
+use crate::model::output;
 use crate::model::{Trace, limits};
 use crate::os;
 use crate::os::worker::Worker;
@@ -51,11 +51,11 @@ impl Output {
     }
 
     pub fn print(&mut self, text: Bytes, stdout: bool) {
-        let (stream, target) = match stdout {
-            true => (Stream::Stdout, Target::Standard(output::Stream::Stdout)),
-            false => (Stream::Stderr, Target::Standard(output::Stream::Stderr)),
+        let (stream, standard) = match stdout {
+            true => (Stream::Stdout, output::Stream::Stdout),
+            false => (Stream::Stderr, output::Stream::Stderr),
         };
-        if !self.queue(stream, text.len(), move || _ = os::output::write(&target, &text)) {
+        if !self.queue(stream, text.len(), move || os::output::write(standard, &text)) {
             os::output::note_loss();
         }
     }

@@ -59,10 +59,9 @@ impl Driver {
 
     fn examine(&mut self, world: WorldId) -> Remains {
         let (remains, is_busy) = self.processes.remains(world);
-        // Whatever rank 0 starts may inherit its standard input, and never read that.
-        let is_filter = |&pid: &i32| {
-            procfs::ended_input(pid).is_some_and(|pipe| Some(pipe) != self.input.inode())
-        };
+        // Whatever a rank starts may inherit its standard input, and never read that.
+        let is_filter =
+            |&pid: &i32| procfs::ended_input(pid).is_some_and(|pipe| !self.input.has_inode(pipe));
         match remains.iter().any(is_filter) {
             true if is_busy => Remains::BusyFilter,
             true => Remains::Holder,

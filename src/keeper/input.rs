@@ -1,6 +1,8 @@
-//! The standard input of the first world's rank 0. The launcher sends one piece at a time.
+//! The standard input of the first world's ranks that read it. The launcher sends one piece at a
+//! time, so all go at the pace of the slowest.
 #![forbid(unsafe_code)]
 
+use crate::wire::keeper::FromKeeper;
 use bytes::{Buf, Bytes};
 use mio::unix::pipe;
 use mio::{Interest, Registry, Token};
@@ -9,45 +11,52 @@ use std::os::fd::OwnedFd;
 
 #[derive(Default)]
 pub struct Input {
-    pipe: Option<pipe::Sender>,
-    inode: Option<u64>,
-    unwritten: Bytes,
+    /// Each with what it has yet to take.
+    pipes: Vec<(pipe::Sender, Bytes)>,
+    inodes: Vec<u64>,
+    owes_answer: bool,
 }
 
 impl Input {
-    /// Gives the rank's end.
+    /// Gives a rank's end.
     pub fn open(&mut self, registry: &Registry, token: Token) -> io::Result<OwnedFd> {
         let (mut sender, receiver) = pipe::new()?;
         receiver.set_nonblocking(false)?;
         registry.register(&mut sender, token, Interest::WRITABLE)?;
-        self.inode = Some(rustix::fs::fstat(&sender)?.st_ino);
-        self.pipe = Some(sender);
+        self.inodes.push(rustix::fs::fstat(&sender)?.st_ino);
+        self.pipes.push((sender, Bytes::new()));
         Ok(receiver.into())
     }
 
-    /// That of the pipe, once there has been one.
-    pub fn inode(&self) -> Option<u64> {
-        self.inode
+    /// Whether this is, or was, one of its pipes.
+    pub fn has_inode(&self, inode: u64) -> bool {
+        self.inodes.contains(&inode)
     }
 
     /// An empty piece is the end.
     pub fn give(&mut self, text: Bytes) {
-        self.pipe.take_if(|_| text.is_empty());
-        self.unwritten = text;
+        self.owes_answer = !text.is_empty();
+        self.pipes.retain(|_| !text.is_empty());
+        self.pipes.iter_mut().for_each(|(_, unwritten)| *unwritten = text.clone());
     }
 
-    /// Writes what the pipe takes, and says whether that has finished a piece.
-    pub fn write(&mut self) -> bool {
-        while let Some(pipe) = self.pipe.as_mut().filter(|_| !self.unwritten.is_empty()) {
-            match pipe.write(&self.unwritten) {
-                Ok(length) => self.unwritten.advance(length),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(_) => self.pipe = None,
-            }
-            if self.unwritten.is_empty() {
-                return true;
-            }
+    /// Writes what the pipes take. Gives news for the launcher if that has finished a piece.
+    pub fn write(&mut self) -> Option<FromKeeper> {
+        if !self.owes_answer {
+            return None;
         }
-        false
+        self.pipes.retain_mut(|(pipe, unwritten)| {
+            while !unwritten.is_empty() {
+                match pipe.write(unwritten) {
+                    Ok(length) => unwritten.advance(length),
+                    Err(error) => return error.kind() == ErrorKind::WouldBlock,
+                }
+            }
+            true
+        });
+        self.owes_answer = self.pipes.iter().any(|(_, unwritten)| !unwritten.is_empty());
+        let news =
+            if self.pipes.is_empty() { FromKeeper::InputClosed } else { FromKeeper::InputTaken };
+        (!self.owes_answer).then_some(news)
     }
 }

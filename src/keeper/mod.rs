@@ -11,6 +11,7 @@ mod pipes;
 mod processes;
 mod rank;
 mod servers;
+mod streams;
 
 use crate::engine::keeper::{Event, Keeper, PipeId, Setup};
 use crate::model::gpu_variables::StepGpus;
@@ -219,9 +220,10 @@ impl Driver {
     }
 
     fn move_streams(&mut self) {
-        if self.input.write() {
-            self.net.send(LAUNCHER, &Message::FromKeeper(FromKeeper::InputTaken));
+        if let Some(news) = self.input.write() {
+            self.net.send(LAUNCHER, &Message::FromKeeper(news));
         }
+        self.keeper.set_date(os::date);
         for _ in 0..READS_PER_TURN {
             let Some(pipe) = self.keeper.next_read() else { break };
             if let Some(event) = self.pipes.read(pipe) {

@@ -1,4 +1,4 @@
-//! The keeper's ends of the pipes that ranks write to.
+//! The keeper's ends of the pipes and terminals that ranks write to.
 #![forbid(unsafe_code)]
 
 use super::PIPES;
@@ -9,12 +9,22 @@ use crate::os::fd;
 use bytes::Bytes;
 use mio::{Registry, Token};
 use std::collections::HashMap;
-use std::io::{self, ErrorKind, PipeReader, Read};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::OwnedFd;
+
+/// What a pipe holds at first.
+const USUAL_SIZE: usize = 64 << 10;
+
+/// What it is made to hold once its rank has filled it, so that both wake less often.
+const LARGE_SIZE: usize = 256 << 10;
+
+/// The most that a rank can make its pipe hold, unless the admin allows more.
+const MOST_HELD: u64 = 1 << 20;
 
 pub struct Pipes {
     registry: Registry,
-    readers: HashMap<PipeId, (WorldId, PipeReader)>,
+    readers: HashMap<PipeId, (WorldId, File)>,
     /// A pipe's id is its token.
     last: PipeId,
     buffer: Box<[u8]>,
@@ -26,25 +36,29 @@ impl Pipes {
             registry: registry.try_clone()?,
             readers: HashMap::new(),
             last: PipeId(PIPES),
-            buffer: vec![0; 65536].into(),
+            buffer: vec![0; LARGE_SIZE].into(),
         })
     }
 
-    /// Makes a pipe, and gives the rank's end.
-    pub fn open(&mut self, world: WorldId) -> io::Result<(PipeId, OwnedFd)> {
-        let (reader, writer) = io::pipe()?;
+    /// Takes the keeper's end of a pipe or a terminal.
+    pub fn add(&mut self, world: WorldId, reader: OwnedFd) -> io::Result<PipeId> {
         rustix::io::ioctl_fionbio(&reader, true)?;
         self.last.0 += 1;
         watch(&self.registry, &reader, Token(self.last.0))?;
-        self.readers.insert(self.last, (world, reader));
-        Ok((self.last, writer.into()))
+        self.readers.insert(self.last, (world, reader.into()));
+        Ok(self.last)
     }
 
     /// Reads once. Absent if there is nothing to read yet.
     pub fn read(&mut self, id: PipeId) -> Option<Event> {
-        match self.readers.get_mut(&id)?.1.read(&mut self.buffer) {
+        let (_, reader) = self.readers.get_mut(&id)?;
+        match reader.read(&mut self.buffer) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             Ok(length @ 1..) => {
+                if length == USUAL_SIZE {
+                    // The kernel refuses a user whose pipes are too large already.
+                    let _ = rustix::pipe::fcntl_setpipe_size(reader, LARGE_SIZE);
+                }
                 Some(Event::Read(id, Bytes::copy_from_slice(&self.buffer[..length])))
             }
             Ok(0) | Err(_) => {
@@ -58,7 +72,8 @@ impl Pipes {
     pub fn cut(&mut self, id: PipeId) -> Bytes {
         let mut text = Vec::new();
         if let Some(reader) = self.close(id) {
-            let held = rustix::io::ioctl_fionread(&reader).unwrap_or(0);
+            // A terminal tells of only some of what it holds.
+            let held = rustix::io::ioctl_fionread(&reader).unwrap_or(0).max(MOST_HELD);
             let _ = reader.take(held).read_to_end(&mut text);
         }
         text.into()
@@ -69,7 +84,7 @@ impl Pipes {
         self.readers.values().any(|(of, reader)| *of == world && !fd::has_hung_up(reader))
     }
 
-    fn close(&mut self, id: PipeId) -> Option<PipeReader> {
+    fn close(&mut self, id: PipeId) -> Option<File> {
         let (_, reader) = self.readers.remove(&id)?;
         // A rank that has just been forked may hold it a moment longer.
         unwatch(&self.registry, &reader);

@@ -2,13 +2,14 @@
 //! in a step, so it gets its program and its cores from the node server in the same way.
 #![allow(unsafe_code)]
 
-use super::{DOORS, Driver, INPUT, environment, explain};
-use crate::engine::keeper::{Forked, Pipe};
-use crate::model::output::{Destination, Stream};
-use crate::model::{Proc, Variables, join_pair, shown, split_pair};
+use super::streams::Ends;
+use super::{DOORS, Driver, environment, explain};
+use crate::engine::keeper::Forked;
+use crate::model::output::Field;
+use crate::model::{Proc, Variables, join_pair, split_pair};
 use crate::node::task::{self, Connection};
 use crate::node::trampoline;
-use crate::os::{self, fd, own, path, signal, start};
+use crate::os::{self, own, path, signal, start};
 use crate::wire::keeper::{INVITATION_VARIABLE, Part};
 use crate::wire::link::VERSION;
 use crate::wire::local::TaskCall;
@@ -16,10 +17,9 @@ use bytes::Bytes;
 use mio::Interest;
 use mio::unix::SourceFd;
 use rustix::process::{self, Pid, Signal};
-use std::fs::File;
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use std::path::PathBuf;
 
@@ -61,9 +61,7 @@ struct Rank<'a> {
     /// Absent for the first, which leads it.
     group: Option<Pid>,
     door: BorrowedFd<'a>,
-    /// Its standard input, and its output and error unless it is to write those to their files itself.
-    stdin: OwnedFd,
-    output: [(Destination, Option<OwnedFd>); 2],
+    streams: Ends,
 }
 
 impl Driver {
@@ -91,14 +89,9 @@ impl Driver {
         let ranks: Vec<_> = part.layout.ranks_on(part.node).collect();
         for (index, &rank) in (0..).zip(&ranks) {
             let proc = Proc { world, rank };
-            let stdin = match rank == 0 && !part.has_parent {
-                true => self.input.open(self.poll.registry(), INPUT)?,
-                false => File::open("/dev/null")?.into(),
-            };
-            let mut open = |stream| self.open_output(part, (proc, stream), &variables, forked);
-            let output = [open(Stream::Stdout)?, open(Stream::Stderr)?];
-            let pipes = output.iter().filter_map(|(_, pipe)| pipe.as_ref());
-            let kept: Vec<_> = pipes.chain([&stdin, &door]).map(AsRawFd::as_raw_fd).collect();
+            let opened = forked.pipes.len();
+            let streams = self.open_streams((part, proc), &variables, &mut forked.pipes)?;
+            let kept: Vec<_> = streams.descriptors().chain([door.as_raw_fd()]).collect();
             let child = Rank {
                 part,
                 surroundings: &self.surroundings,
@@ -107,8 +100,7 @@ impl Driver {
                 local: (index, ranks.len() as u32),
                 group,
                 door: door.as_fd(),
-                stdin,
-                output,
+                streams,
             };
             // SAFETY: a rank uses no descriptor of the keeper's but those kept. The other threads
             // write and remove files, or serve `brood stacks`, and hold no lock that a rank takes.
@@ -118,37 +110,13 @@ impl Driver {
             group = group.or(Pid::from_raw(pid));
             self.processes.add_rank(proc, pid);
             forked.ranks.push(rank);
+            for pipe in &mut forked.pipes[opened..] {
+                pipe.label =
+                    pipe.label.fill(|field| (field == Field::Pid).then(|| pid.to_string()));
+            }
         }
         Ok(())
     }
-
-    /// Where a stream goes, with the rank's end of a pipe if it must pass through the keeper.
-    fn open_output(
-        &mut self,
-        part: &Part,
-        (proc, stream): (Proc, Stream),
-        variables: &Variables,
-        forked: &mut Forked,
-    ) -> io::Result<(Destination, Option<OwnedFd>)> {
-        let lookup = |name: &str| variables.get(name.as_bytes()).cloned();
-        let to = part.output.destination(stream, proc, &lookup);
-        let label = part.output.prefix(proc, part.layout.size());
-        if label.is_empty() && matches!(to, Destination::File(_)) {
-            return Ok((to, None));
-        }
-        let (id, writer) = self.pipes.open(proc.world)?;
-        forked.pipes.push(Pipe { id, to: to.clone(), label, buffering: part.output.buffering });
-        Ok((to, Some(writer)))
-    }
-}
-
-/// The rank opens its own files, as that may take long.
-fn open_file(to: &Destination) -> io::Result<Option<OwnedFd>> {
-    let Destination::File(name) = to else { return Ok(None) };
-    let file = os::append_to(path(name)).map_err(|error| {
-        io::Error::other(format!("cannot open {}: {}", shown(name), os::describe(&error)))
-    })?;
-    Ok(Some(file.into()))
 }
 
 impl Rank<'_> {
@@ -169,13 +137,7 @@ impl Rank<'_> {
         if process::getppid() != Some(self.keeper) {
             own::exit_now(NOT_STARTED);
         }
-        rustix::stdio::dup2_stdin(&self.stdin)?;
-        for (number, (to, pipe)) in (1..).zip(&self.output) {
-            let file = open_file(to)?;
-            if let Some(source) = pipe.as_ref().or(file.as_ref()) {
-                fd::redirect(number, source)?;
-            }
-        }
+        self.streams.adopt()?;
         signal::set_all_blocked(false);
         Ok(())
     }

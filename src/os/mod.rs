@@ -16,8 +16,10 @@ pub mod ptrace;
 pub mod signal;
 pub mod start;
 pub mod tcp;
+pub mod terminal;
 pub mod worker;
 
+use crate::model::output::Date;
 use crate::model::{Key, limits};
 use std::ffi::OsStr;
 use std::fs::File;
@@ -44,6 +46,21 @@ pub fn random_key() -> io::Result<Key> {
 /// Wall-clock time, which alone can be compared between hosts.
 pub fn micros_since_epoch() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_micros() as u64)
+}
+
+pub fn date() -> Date {
+    let now = (micros_since_epoch() / 1_000_000) as _;
+    let show = |format: &std::ffi::CStr| {
+        let mut text = [0u8; 64];
+        // SAFETY: all zeros is a valid tm, and the calls write only to that and within `text`.
+        let length = unsafe {
+            let mut local = std::mem::zeroed();
+            libc::localtime_r(&now, &raw mut local);
+            libc::strftime(text.as_mut_ptr().cast(), text.len(), format.as_ptr(), &raw const local)
+        };
+        String::from_utf8_lossy(&text[..length]).into_owned()
+    };
+    Date { in_words: show(c"%a %b %e %T %Y"), in_numbers: show(c"%F %T") }
 }
 
 pub fn hostname() -> String {
@@ -112,13 +129,13 @@ pub fn append_to(path: &Path) -> io::Result<File> {
 
 /// Writes `brood: TEXT` as one line in one write, so that it is not mixed with others' output.
 pub fn say(text: &str) {
-    let _ = fd::write_all(io::stderr(), format!("brood: {text}\n").as_bytes());
+    let _ = output::write_errors(format!("brood: {text}\n").as_bytes());
 }
 
 /// As [`say`], unless standard error stays full for `time`.
 pub fn say_within(text: &str, time: Duration) {
     if fd::wait(io::stderr(), rustix::event::PollFlags::OUT, Some(time)).unwrap_or(false) {
-        say(text);
+        output::write_last_line(&format!("brood: {text}\n"));
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod first_world;
 mod job;
+mod output;
 mod place;
 mod signals;
 pub mod singleton;
@@ -16,7 +17,7 @@ use crate::launch::Backend;
 use crate::launch::Family;
 use crate::launch::by_commands::ByCommands;
 use crate::launch::fork::{ForkLauncher, Inherited, Keepers};
-use crate::model::output::{Buffering, Label, OutputRules};
+use crate::model::output::OutputRules;
 use crate::model::{Command, LauncherKind, OnFailure, Pmi, Trace};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
@@ -25,7 +26,7 @@ use crate::wire::local::{HubContact, Origin};
 use bytes::Bytes;
 use place::Place;
 use signals::Watch;
-use std::io::{self, IsTerminal};
+use std::io;
 use std::time::Duration;
 
 /// What the user has asked for, in the words of `brood run` or of `mpiexec`.
@@ -42,8 +43,8 @@ pub struct Options {
     pub cpus_per_task: Option<u32>,
     pub gpus_per_task: Option<u32>,
     pub binding: Option<Width>,
-    pub label: Label,
-    pub unbuffered: bool,
+    /// Ranks write to a terminal anyway if this process does.
+    pub output: OutputRules,
     /// These override the settings.
     pub oversubscribe: Option<bool>,
     pub universe_size: Option<u32>,
@@ -92,7 +93,8 @@ fn start_hub(
     let family = Family { root, port, key, cluster, policy: None, wrapper, pmi, trace, grace };
 
     let hosts = slots.iter().map(|(host, _)| host.clone()).collect();
-    let inherited = Inherited { output: output_rules(options), variables, needs_step: false };
+    let inherited =
+        Inherited { output: output::rules(&options.output)?, variables, needs_step: false };
     let descriptors =
         hub::spare_descriptors(slots.iter().count() as u32, LauncherKind::Fork, &slots);
     let engine = engine::Setup { id: root, first, slots, descriptors, settings, key };
@@ -108,13 +110,4 @@ fn start_hub(
     stage.hand_to(hub.remote());
     let (pmi, origin) = (Pmi::Descriptor, Origin::Singleton);
     Ok((hub, HubContact { world: root, port, key, spawned: false, pmi, origin }))
-}
-
-fn output_rules(options: &Options) -> OutputRules {
-    let buffering = match (options.unbuffered, io::stdout().is_terminal()) {
-        (true, _) => Buffering::None,
-        (false, true) => Buffering::Briefly,
-        (false, false) => Buffering::Held,
-    };
-    OutputRules { label: options.label, buffering, ..OutputRules::default() }
 }

@@ -1,7 +1,7 @@
 //! What the fork launcher and its keepers say to each other.
 
 use super::local::HubContact;
-use crate::model::output::{OutputRules, Target};
+use crate::model::output::{Heading, OutputRules, Target};
 use crate::model::{Exit, Grace, Key, Layout, Proctrack, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -55,7 +55,7 @@ pub enum ToKeeper {
         length: usize,
         closed: Option<Target>,
     },
-    /// For the rank that reads the standard input. Empty at its end.
+    /// For the ranks that read the standard input. Empty at its end.
     Input(Bytes),
 }
 
@@ -65,7 +65,7 @@ pub struct Part {
     pub contact: HubContact,
     pub layout: Layout,
     pub node: u32,
-    /// Rank 0 of a world that has no parent gets the standard input.
+    /// Only a world that has no parent gets the standard input.
     pub has_parent: bool,
     /// Whether its programs are started by a shell, as those in a container are.
     pub by_shell: bool,
@@ -73,6 +73,12 @@ pub struct Part {
     pub environment: Vec<Bytes>,
     pub output: OutputRules,
     pub grace: Grace,
+}
+
+impl Part {
+    pub fn takes_input(&self) -> bool {
+        !self.has_parent && self.output.input.are_on(&self.layout, self.node)
+    }
 }
 
 // Environments hold users' secrets.
@@ -85,9 +91,11 @@ impl std::fmt::Debug for Part {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FromKeeper {
     Hello(Hello),
-    Output(Target, Bytes),
-    /// The last [`ToKeeper::Input`] has gone to its rank.
+    Output(Heading, Bytes),
+    /// The last [`ToKeeper::Input`] has gone to its ranks.
     InputTaken,
+    /// None of them reads any more.
+    InputClosed,
     /// Slurm has sent the keepers' step this signal.
     Signalled(i32),
     /// A line for the user, who needs it from only one keeper.

@@ -104,6 +104,7 @@ impl Message {
             Self::Gather { part, .. }
             | Self::Release { outcome: Ok(part), .. }
             | Self::Mesh(Mesh::Part { part, .. }) => Some(&part.data),
+            Self::FromKeeper(FromKeeper::Output(_, text)) => Some(text),
             _ => None,
         }
     }
@@ -113,6 +114,7 @@ impl Message {
             Self::Gather { part, .. }
             | Self::Release { outcome: Ok(part), .. }
             | Self::Mesh(Mesh::Part { part, .. }) => Some(&mut part.data),
+            Self::FromKeeper(FromKeeper::Output(_, text)) => Some(text),
             _ => None,
         }
     }

@@ -1,11 +1,9 @@
-//! The fork launcher's decisions, and how output is cut and sent.
+//! The fork launcher's decisions.
 
-use super::seeded;
-use proptest::prelude::*;
 use slurm_brood::engine::forks::{Action, Event, Forks, Wanted};
 use slurm_brood::engine::launch::{LaunchEnd, Report, SpawnId, Stop};
-use slurm_brood::model::output::{Destination, Lines, OutputRules, Stream, Target};
-use slurm_brood::model::{Exit, Key, Layout, Pmi, Proc, Settings, WorldId};
+use slurm_brood::model::output::OutputRules;
+use slurm_brood::model::{Exit, Key, Layout, Pmi, Settings, WorldId};
 use slurm_brood::wire::keeper::{FromKeeper, Hello, Part, ToKeeper};
 use slurm_brood::wire::link::{LinkEnd, LinkId};
 use slurm_brood::wire::local::{HubContact, Origin};
@@ -129,37 +127,4 @@ fn the_first_world_starts_on_each_node_as_its_keeper_comes() {
     assert_eq!(after(&mut keepers, 0, vec![start(0, &[1, 2])]), ["created 0", "start on n2"]);
     assert_eq!(after(&mut keepers, 0, vec![ended(0, 2, &[]), hello(1)]), ["start on n1", "input"]);
     assert_eq!(after(&mut keepers, 0, vec![ended(0, 1, &[])]), ["ended 0 0: "]);
-}
-
-#[test]
-fn a_file_pattern_is_read_as_slurm_does() {
-    let sink = |pattern: &'static str| {
-        let rules = OutputRules { stdout: Some(pattern.into()), ..OutputRules::default() };
-        let variable = |name: &str| (name == "SLURMD_NODENAME").then(|| "n2".into());
-        rules.destination(Stream::Stderr, Proc { world: world(4), rank: 3 }, &variable)
-    };
-    let here = |name: &'static str| Destination::Launcher(Target::File(name.into()));
-    assert_eq!(sink("%N/%3t.%%.%q%"), Destination::File("n2/003.%.%q%".into()));
-    assert_eq!([sink("%J-%s-%2j"), sink(r"a\%t")], [here("7.0.4-0.4-07"), here("a%t")]);
-    assert_eq!([sink("none"), sink("2")], [(); 2].map(|()| Destination::File("/dev/null".into())));
-    assert_eq!(sink("3"), Destination::Launcher(Target::Standard(Stream::Stderr)));
-}
-
-proptest! {
-    #![proptest_config(seeded(256))]
-
-    #[test]
-    fn lines_come_whole_and_labelled_however_the_stream_is_cut(
-        pieces in prop::collection::vec("[ab\n]{0,6}", 0..9)
-    ) {
-        let (mut lines, mut out) = (Lines::new("> ".into()), Vec::new());
-        for piece in &pieces {
-            let text = lines.push(piece.as_bytes());
-            prop_assert!(text.last().is_none_or(|&last| last == b'\n'));
-            out.extend(text);
-        }
-        out.extend(lines.finish());
-        let expected: String = pieces.concat().lines().map(|line| format!("> {line}\n")).collect();
-        prop_assert_eq!(String::from_utf8(out).unwrap(), expected);
-    }
 }

@@ -10,6 +10,7 @@ mod layering;
 mod links;
 mod model;
 mod orders;
+mod output;
 mod placement;
 mod signals;
 mod sim;

@@ -66,7 +66,7 @@ mod tests {
         }
         let options = read("-bind-to core:2 -l -rr a").unwrap();
         assert_eq!((options.binding, options.cpus_per_task), (Some(Width::Cores), Some(2)));
-        assert_eq!((options.label, options.cyclic), (Label::Mpiexec, true));
+        assert_eq!((options.output.label == Label::None, options.cyclic), (false, true));
     }
 
     #[test]

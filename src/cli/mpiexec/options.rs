@@ -3,7 +3,7 @@
 use super::{HELP, Request};
 use crate::cli::run::{assignment, bytes};
 use crate::engine::binding::Width;
-use crate::model::output::Label;
+use crate::model::output::{Label, Pattern};
 use crate::model::{Command, OnFailure, Pmi, join_pair, lines, shown};
 use crate::os;
 use crate::run::Options;
@@ -113,7 +113,9 @@ impl Reader {
             "oversubscribe" => self.options.oversubscribe = Some(true),
             "nooversubscribe" => self.options.oversubscribe = Some(false),
             "usize" => self.options.universe_size = Some(self.count()?),
-            "l" | "prepend-rank" | "tag-output" => self.options.label = Label::Mpiexec,
+            "l" | "prepend-rank" | "tag-output" => {
+                self.options.output.label = Label::Pattern(Pattern::parse(b"[%r] ")?);
+            }
             "timeout" => self.options.timeout = Some(self.count()?),
             "pmi-port" => self.options.pmi = Some(Pmi::Port),
             "disable-auto-cleanup" | "enable-recovery" => {

@@ -1,6 +1,6 @@
 //! What a keeper's engine is told, and what it asks of its loop.
 
-use crate::model::output::{Buffering, Destination};
+use crate::model::output::{Buffering, Destination, Pattern, Stream};
 use crate::model::{Exit, Proc, WorldId};
 use crate::wire::keeper::{FromKeeper, Part, ToKeeper};
 use bytes::Bytes;
@@ -13,17 +13,22 @@ pub struct Setup {
     pub slurm_signals_ranks: bool,
 }
 
-/// The pipe of one stream of one rank. No number is used twice.
+/// The pipe or terminal of one stream of one rank. No number is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PipeId(pub usize);
 
 #[derive(Debug)]
 pub struct Pipe {
     pub id: PipeId,
-    pub to: Destination,
+    pub rank: u32,
+    pub stream: Stream,
+    pub to: Vec<Destination>,
     /// What each line starts with.
-    pub label: String,
+    pub label: Pattern,
+    /// Whether a last line that has no newline gets one.
+    pub ends_last_line: bool,
     pub buffering: Buffering,
+    pub is_terminal: bool,
 }
 
 /// What has been started of a part.
@@ -99,6 +104,6 @@ pub enum Action {
         name: Bytes,
         text: Bytes,
     },
-    /// For the rank that reads the standard input. Empty at its end.
+    /// For the ranks that read the standard input. Empty at its end.
     Input(Bytes),
 }

@@ -11,6 +11,7 @@ mod streams;
 pub use interface::{Action, Event, Forked, Pipe, PipeId, Remains, Setup};
 
 use super::timers::{self, Timers};
+use crate::model::output::Date;
 use crate::model::{Time, WorldId, limits};
 use crate::wire::keeper::{FromKeeper, ToKeeper};
 use parts::Parts;
@@ -44,7 +45,7 @@ enum Timer {
 impl timers::Key for Timer {
     /// These stand still while the launcher's reader is behind, as that holds up whoever writes.
     fn pauses(&self) -> bool {
-        matches!(self, Self::Holders(_) | Self::Filters(_))
+        matches!(self, Self::Holders(_) | Self::Filters(_) | Self::Prompt(_))
     }
 }
 
@@ -95,6 +96,11 @@ impl Keeper {
         self.cx.timers.set_now(now);
     }
 
+    /// Sets the date for the labels that follow. It is asked for only if one of them shows it.
+    pub fn set_date(&mut self, date: impl FnOnce() -> Date) {
+        self.streams.set_date(date);
+    }
+
     pub fn handle(&mut self, event: Event) {
         let cx = &mut self.cx;
         match event {
@@ -102,7 +108,7 @@ impl Keeper {
             Event::LauncherLost => self.lose_launcher(),
             Event::Signalled(signal) => self.pass_on(signal),
             Event::Forked(world, Forked { ranks, has_server, pipes, refusal }) => {
-                pipes.into_iter().for_each(|pipe| self.streams.add(world, pipe));
+                pipes.into_iter().for_each(|pipe| self.streams.add(cx, world, pipe));
                 self.parts.forked(cx, world, ranks, has_server, refusal);
             }
             Event::RankEnded(proc, exit) => {
@@ -134,7 +140,7 @@ impl Keeper {
             let cx = &mut self.cx;
             match timer {
                 Timer::Server(world) => cx.act(Action::SignalServer(world, libc::SIGKILL)),
-                Timer::Prompt(pipe) => self.streams.flush(cx, pipe),
+                Timer::Prompt(pipe) => self.streams.prompt(cx, pipe),
                 Timer::Spare => cx.act(Action::StartSpareServer),
                 Timer::Orphaned => self.parts.kill_all(cx),
                 Timer::Holders(world) | Timer::Filters(world) | Timer::LastWords(world) => {

@@ -2,15 +2,21 @@
 //! keeps up, so a rank that writes faster than its reader reads has to wait.
 
 use super::{Action, Context, Pipe, PipeId, Timer};
-use crate::model::output::{Buffering, Destination, Lines, Target};
-use crate::model::{WorldId, limits};
+use crate::model::output::{Buffering, Date, Destination, Heading, Lines, Moment, Target, Writer};
+use crate::model::{Proc, Time, WorldId, limits};
 use crate::wire::keeper::FromKeeper;
 use bytes::Bytes;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-/// How long an unfinished line is held where it may be a prompt.
+/// How long an unfinished line is held where it may be a prompt or a progress bar.
 const PROMPT_TIME: Duration = Duration::from_millis(200);
+
+/// The C library writes to a pipe in multiples of this, wherever in a line that ends.
+const STDIO_BLOCK: usize = 4096;
+
+/// A read of this size is worth passing on in two pieces, to save copying it.
+const LARGE_READ: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Streams {
@@ -23,21 +29,42 @@ pub struct Streams {
     filed: HashMap<WorldId, usize>,
     /// Without a launcher, ranks may still write, and must not die of SIGPIPE for it.
     discards_relayed: bool,
+    /// Absent until a label shows it.
+    date: Option<Date>,
 }
 
 struct Stream {
     world: WorldId,
-    to: Destination,
+    pipe: Pipe,
     lines: Lines,
-    buffering: Buffering,
+    started: Time,
     is_ready: bool,
+    /// Whether it is a terminal whose reader has gone.
+    is_broken: bool,
 }
 
 impl Streams {
-    pub fn add(&mut self, world: WorldId, Pipe { id, to, label, buffering }: Pipe) {
-        let lines = Lines::new(label);
-        self.streams.insert(id, Stream { world, to, lines, buffering, is_ready: false });
+    pub fn add(&mut self, cx: &mut Context, world: WorldId, pipe: Pipe) {
+        for to in &pipe.to {
+            // A file of an earlier run is emptied even if this one writes nothing.
+            if let Destination::Launcher(target @ Target::NewFile(_)) = to {
+                let heading = Heading { target: target.clone(), writer: None, label: Bytes::new() };
+                cx.tell(FromKeeper::Output(heading, Bytes::new()));
+            }
+        }
+        if pipe.label.has_date() {
+            self.date.get_or_insert_default();
+        }
+        let (id, lines, started) = (pipe.id, Lines::new(pipe.label.clone()), cx.timers.now());
+        let stream = Stream { world, pipe, lines, started, is_ready: false, is_broken: false };
+        self.streams.insert(id, stream);
         self.open.insert((world, id));
+    }
+
+    pub fn set_date(&mut self, date: impl FnOnce() -> Date) {
+        if let Some(shown) = &mut self.date {
+            *shown = date();
+        }
     }
 
     pub fn readable(&mut self, id: PipeId) {
@@ -65,50 +92,86 @@ impl Streams {
         Some(id)
     }
 
-    pub fn read(&mut self, cx: &mut Context, id: PipeId, more: Bytes) {
+    pub fn read(&mut self, cx: &mut Context, id: PipeId, mut more: Bytes) {
         let Some(stream) = self.streams.get_mut(&id) else { return };
-        let mut text = stream.lines.push(&more);
-        cx.timers.cancel(Timer::Prompt(id));
-        match stream.buffering {
-            Buffering::None => text.extend(stream.lines.flush()),
-            Buffering::Briefly if stream.lines.holds_text() => {
-                cx.timers.set(Timer::Prompt(id), PROMPT_TIME);
-            }
-            Buffering::Briefly | Buffering::Held => {}
+        // A terminal gives its writer an error, which `printf` hides, where a pipe gives a signal.
+        if !more.is_empty() && std::mem::take(&mut stream.is_broken) {
+            cx.act(Action::SignalRanks(stream.world, libc::SIGPIPE));
+            return cx.act(Action::Cut(id));
         }
-        self.pass_on(cx, id, text);
+        let (buffering, first_end) = (stream.pipe.buffering, memchr::memchr(b'\n', &more));
+        // The rest of such a line is in the rank's buffer, though the rank has not paused in it.
+        let is_block = first_end.is_some() && more.len().is_multiple_of(STDIO_BLOCK);
+        let may_prompt = buffering == Buffering::Briefly && (stream.pipe.is_terminal || !is_block);
+
+        if let Some(end) = first_end.filter(|_| more.len() >= LARGE_READ) {
+            let rest_of_line = more.split_to(end + 1);
+            self.pass_on(cx, id, |lines, now| lines.push(rest_of_line, now));
+        }
+        self.pass_on(cx, id, |lines, now| lines.push(more, now));
+        if buffering == Buffering::None {
+            self.pass_on(cx, id, Lines::flush);
+        }
+        let holds_text = self.streams.get(&id).is_some_and(|stream| stream.lines.holds_text());
+        if first_end.is_some() || !holds_text {
+            cx.timers.cancel(Timer::Prompt(id));
+        }
+        if may_prompt && holds_text {
+            cx.timers.set_once(Timer::Prompt(id), PROMPT_TIME);
+        }
         self.readable(id);
     }
 
-    /// Takes [`Timer::Prompt`].
-    pub fn flush(&mut self, cx: &mut Context, id: PipeId) {
-        let text = self.streams.get_mut(&id).map(|stream| stream.lines.flush());
-        self.pass_on(cx, id, text.unwrap_or_default());
+    /// Takes [`Timer::Prompt`]. A rank has not paused while its pipe may hold more.
+    pub fn prompt(&mut self, cx: &mut Context, id: PipeId) {
+        match self.streams.get(&id) {
+            Some(stream) if stream.is_ready => cx.timers.set(Timer::Prompt(id), PROMPT_TIME / 8),
+            _ => self.pass_on(cx, id, Lines::flush),
+        }
     }
 
     pub fn ended(&mut self, cx: &mut Context, id: PipeId) {
-        let text = self.streams.get_mut(&id).map(|stream| stream.lines.finish());
-        self.pass_on(cx, id, text.unwrap_or_default());
+        if self.streams.get(&id).is_some_and(|Stream { pipe, lines, .. }| {
+            pipe.ends_last_line && (lines.holds_text() || lines.is_inside())
+        }) {
+            self.pass_on(cx, id, |lines, now| lines.push("\n".into(), now));
+        }
+        self.pass_on(cx, id, Lines::flush);
         cx.timers.cancel(Timer::Prompt(id));
         if let Some(stream) = self.streams.remove(&id) {
             self.open.remove(&(stream.world, id));
         }
     }
 
-    fn pass_on(&mut self, cx: &mut Context, id: PipeId, text: Vec<u8>) {
-        let Some(Stream { world, to, .. }) = self.streams.get(&id).filter(|_| !text.is_empty())
-        else {
+    /// Sends what `take` gives of a stream's lines to each of its destinations.
+    fn pass_on(
+        &mut self,
+        cx: &mut Context,
+        id: PipeId,
+        take: impl FnOnce(&mut Lines, Moment) -> Bytes,
+    ) {
+        let Some(Stream { world, pipe, lines, started, .. }) = self.streams.get_mut(&id) else {
             return;
         };
-        match to {
-            Destination::Launcher(_) if self.discards_relayed => {}
-            Destination::Launcher(target) => {
-                self.relayed += text.len();
-                cx.tell(FromKeeper::Output(target.clone(), text.into()));
-            }
-            Destination::File(name) => {
-                *self.filed.entry(*world).or_default() += text.len();
-                cx.act(Action::WriteFile { world: *world, name: name.clone(), text: text.into() });
+        let (world, elapsed) = (*world, cx.timers.now().saturating_sub(*started));
+        let now = Moment { elapsed, date: self.date.as_ref() };
+        let label = if lines.is_inside() { lines.label(now) } else { Bytes::new() };
+        let text = take(lines, now);
+        let stream = (!pipe.label.is_empty()).then_some(pipe.stream);
+        let writer = Writer(Proc { world, rank: pipe.rank }, stream);
+        let writer = (pipe.buffering == Buffering::Briefly).then_some(writer);
+        for to in pipe.to.iter().filter(|_| !text.is_empty()) {
+            match to {
+                Destination::Launcher(_) if self.discards_relayed => {}
+                Destination::Launcher(target) => {
+                    self.relayed += text.len();
+                    let heading = Heading { target: target.clone(), writer, label: label.clone() };
+                    cx.tell(FromKeeper::Output(heading, text.clone()));
+                }
+                Destination::File(name) | Destination::NewFile(name) => {
+                    *self.filed.entry(world).or_default() += text.len();
+                    cx.act(Action::WriteFile { world, name: name.clone(), text: text.clone() });
+                }
             }
         }
     }
@@ -117,8 +180,11 @@ impl Streams {
     pub fn written(&mut self, cx: &mut Context, length: usize, closed: Option<Target>) {
         self.relayed = self.relayed.saturating_sub(length);
         let Some(closed) = closed.map(Destination::Launcher) else { return };
-        for (&id, _) in self.streams.iter().filter(|(_, stream)| stream.to == closed) {
-            cx.act(Action::Cut(id));
+        for (&id, stream) in self.streams.iter_mut().filter(|(_, s)| s.pipe.to.contains(&closed)) {
+            match stream.pipe.is_terminal {
+                true => stream.is_broken = true,
+                false => cx.act(Action::Cut(id)),
+            }
         }
     }
 

@@ -2,21 +2,19 @@
 //! which decide what they mean. The links have a port and a key of their own, since under `brood
 //! run` there is no hub until the keepers have told the number of their step.
 
-use super::input;
+use super::relay::Relay;
 use super::start::{Everywhere, Running, Srun};
 use crate::engine::forks::{Action, Event, Forks, Unswept};
 use crate::engine::launch::{LaunchEnd, Report};
 use crate::launch::{Reporter, no_thread};
-use crate::model::output::Target;
 use crate::model::{Exit, WorldId};
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, ports};
 use crate::os::events::{Clock, Mailbox};
 use crate::os::worker::Worker;
-use crate::os::{self, output, own, signal};
-use crate::wire::keeper::{FromKeeper, Hello, Invitation, ToKeeper};
+use crate::os::{self, own, signal};
+use crate::wire::keeper::{Hello, Invitation, ToKeeper};
 use crate::wire::link::{LinkId, Message};
-use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender};
 use mio::{Events, Poll, Token};
 use std::collections::HashMap;
@@ -75,10 +73,7 @@ struct Driver {
     report: Option<Reporter>,
     gathered: Sender<Result<Vec<Hello>, String>>,
     starts: HashMap<u32, Arc<Running>>,
-    /// One thread writes all output, so that no line is mixed with another.
-    writer: Worker,
-    input_taken: Option<Sender<()>>,
-    has_remarked: bool,
+    relay: Relay,
 }
 
 impl Handle {
@@ -92,6 +87,7 @@ impl Handle {
         let proctrack = setup.srun.as_ref().map(|srun| srun.proctrack);
         let invitation = Invitation { port: net.port(), key, start: 0, proctrack };
         let (sender, gathered) = crossbeam_channel::unbounded();
+        let orders = mailbox.clone();
         let mut driver = Driver {
             invitation,
             forks: Forks::default(),
@@ -99,9 +95,7 @@ impl Handle {
             report: None,
             gathered: sender,
             starts: HashMap::new(),
-            writer: Worker::new("brood relay", usize::MAX),
-            input_taken: None,
-            has_remarked: false,
+            relay: Relay::new(move |link, order| orders.post(Post::Send(link, order))),
             setup,
             poll,
             net,
@@ -192,38 +186,25 @@ impl Driver {
 
     fn interpret(&mut self, news: LinkEvent) -> Option<Event> {
         match news {
-            LinkEvent::Message(link, _, Message::FromKeeper(news)) => match news {
-                FromKeeper::Output(target, text) => self.write(link, target, text),
-                FromKeeper::InputTaken => _ = self.input_taken.as_ref().map(|next| next.send(())),
-                FromKeeper::Remark(line) if !self.has_remarked => {
-                    self.has_remarked = true;
-                    self.say(line);
-                }
-                FromKeeper::LostOutput(reason) if output::note_loss() => self.say(reason),
-                news => return Some(Event::Message(link, news)),
-            },
-            LinkEvent::Closed(link, end) => return Some(Event::Closed(link, end)),
+            LinkEvent::Message(link, _, Message::FromKeeper(news)) => {
+                return Some(Event::Message(link, self.relay.take(link, news)?));
+            }
+            LinkEvent::Closed(link, end) => {
+                self.relay.stop_feeding(link);
+                return Some(Event::Closed(link, end));
+            }
             LinkEvent::KeyRequest(link, _) => self.net.turn_away(link, None),
             LinkEvent::Message(..) | LinkEvent::OtherVersion(..) => {}
         }
         None
     }
 
-    fn write(&mut self, link: LinkId, target: Target, text: Bytes) {
-        let (mailbox, length) = (self.mailbox.clone(), text.len());
-        self.writer.submit(0, move || {
-            let closed = (!output::write(&target, &text)).then_some(target);
-            mailbox.post(Post::Send(link, ToKeeper::Written { length, closed }));
-        });
-    }
-
-    fn say(&mut self, line: String) {
-        self.writer.submit(0, move || os::say(&line));
-    }
-
     fn act(&mut self, action: Action) {
         match action {
-            Action::Send(link, order) => self.net.send(link, &Message::ToKeeper(order)),
+            Action::Send(link, order) => {
+                self.relay.note(link, &order);
+                self.net.send(link, &Message::ToKeeper(order));
+            }
             Action::Launch { start, component, hosts } => {
                 self.launch(start, (component, hosts), vec!["keeper".into()]);
             }
@@ -232,15 +213,9 @@ impl Driver {
             }
             Action::Report(report) => _ = self.report.as_ref().map(|tell| tell(report)),
             Action::Gathered(keepers) => _ = self.gathered.send(keepers),
-            Action::FeedInput(link, world) => {
-                let mailbox = self.mailbox.clone();
-                let post = move |text| mailbox.post(Post::Send(link, ToKeeper::Input(text)));
-                match input::read_input(post) {
-                    Ok(taken) => self.input_taken = Some(taken),
-                    Err(error) => {
-                        let reason = no_thread(&error);
-                        self.act(Action::Report(Report::Failed { world, reason }));
-                    }
+            Action::FeedInput(readers, world) => {
+                if let Err(error) = self.relay.feed(readers) {
+                    self.act(Action::Report(Report::Failed { world, reason: no_thread(&error) }));
                 }
             }
         }
@@ -288,7 +263,7 @@ impl Driver {
             self.launch(start, (component, Some(hosts.into_iter().collect())), words.collect());
         }
         self.await_starts();
-        self.writer
+        self.relay.finish()
     }
 
     fn await_starts(&mut self) {

@@ -3,6 +3,7 @@
 
 mod driver;
 mod input;
+mod relay;
 mod start;
 
 pub use driver::{Handle, Setup};
@@ -94,8 +95,10 @@ impl Launcher for ForkLauncher {
             output,
             grace,
         };
+        let readers =
+            if part.has_parent { Ok(()) } else { part.output.input.check(part.layout.size()) };
         let wanted = Box::new(Wanted { spawn, component: launch.component, part });
-        match self.start_keepers() {
+        match readers.and_then(|()| self.start_keepers()) {
             Ok(keepers) => keepers.post(Event::Start(wanted)),
             Err(complaints) => {
                 let end = LaunchEnd { exit: Exit::Unknown, complaints };

@@ -5,7 +5,7 @@ use super::gpus::{self, Pools};
 use crate::engine::launch::Launch;
 use crate::engine::placement::Slots;
 use crate::launch::{SrunOptions, fork::Inherited};
-use crate::model::output::{Buffering, Label, OutputRules};
+use crate::model::output::{Buffering, Files, Label, OutputRules};
 use crate::model::{Program, TaskNeeds, join_pair, variable};
 use crate::slurm::options::Options;
 use crate::slurm::step::NewStep;
@@ -176,7 +176,8 @@ impl Inheritance {
         let Some(Component { options, .. }) = own.or(self.components.first()) else {
             return Inherited::default();
         };
-        let pattern = |name| Some(Bytes::copy_from_slice(options.get(name)?.as_bytes()));
+        let pattern =
+            |name| Some(Files::Srun(Bytes::copy_from_slice(options.get(name)?.as_bytes())));
         let is_set = |name| options.get(name).is_some();
         let is_stranded =
             |(_, program): &(u32, Program)| program.contained && program.wrapper.is_empty();
@@ -185,7 +186,8 @@ impl Inheritance {
                 label: if is_set("label") { Label::Srun } else { Label::None },
                 buffering: if is_set("unbuffered") { Buffering::None } else { Buffering::Held },
                 stdout: pattern("output"),
-                stderr: pattern("error"),
+                stderr: pattern("error").or(pattern("output")),
+                ..OutputRules::default()
             },
             variables: own.and_then(|own| cpus_variable(&own.options)).into_iter().collect(),
             needs_step: is_set("container") || launch.programs.programs.iter().any(is_stranded),

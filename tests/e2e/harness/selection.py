@@ -19,6 +19,7 @@ INDEPENDENT = {
     "test_pmix_faults.py",
     "test_pmix_ranks.py",
     "test_recipes.py",
+    "test_run_streams.py",
     "test_stacks.py",
     "test_trace.py",
     "test_wire.py",

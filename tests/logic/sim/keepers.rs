@@ -323,8 +323,16 @@ impl Sim {
             keeper.last_pipe += 1;
             let id = PipeId(keeper.last_pipe);
             keeper.pipes.insert(id, (Proc { world: contact.world, rank }, Vec::new()));
-            let to = Destination::Launcher(Target::Standard(Stream::Stdout));
-            Pipe { id, to, label: String::new(), buffering: Buffering::Held }
+            Pipe {
+                id,
+                rank,
+                stream: Stream::Stdout,
+                to: vec![Destination::Launcher(Target::Standard(Stream::Stdout))],
+                label: Default::default(),
+                ends_last_line: false,
+                buffering: Buffering::Held,
+                is_terminal: false,
+            }
         };
         Forked { pipes: ranks.iter().map(open).collect(), ranks, has_server: true, refusal: None }
     }
