@@ -70,7 +70,13 @@ impl Child {
         };
         Self {
             slots: Slots::of_named(&demands),
-            id: spawns.submit(&mut cx, Caller::Program, request.into(), Some(demands), None),
+            id: spawns.submit(
+                &mut cx,
+                Caller::Program,
+                request.into(),
+                Some(demands),
+                Default::default(),
+            ),
             spawns,
             cx,
             job: Job::default(),

@@ -1,9 +1,10 @@
 //! `brood run`.
 
 use super::streams::StreamFlags;
-use crate::engine::binding::Width;
+use crate::model::placement::{MapBy, Policy, Spelling, Words};
 use crate::model::{Command, join_pair};
-use crate::{os, run};
+use crate::os;
+use crate::run::{self, read_text};
 use bytes::Bytes;
 use clap::{Parser, value_parser};
 use std::ffi::OsString;
@@ -29,9 +30,8 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     gpus_per_task: Option<u32>,
 
-    /// Bind each rank to its own part of its node
-    #[arg(long, value_name = "PART", default_value = "none")]
-    bind_to: Part,
+    #[command(flatten)]
+    placement: Placement,
 
     #[command(flatten)]
     streams: StreamFlags,
@@ -44,12 +44,55 @@ pub struct Options {
     first: Program,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Part {
-    None,
-    Hwthread,
-    Core,
-    Socket,
+#[derive(clap::Args)]
+struct Placement {
+    /// Bind each rank to its own hwthread, core, l1cache to l3cache, numa or package. core:2 is two
+    /// cores, and share an equal share of the node [default: what --map-by names, or else none]
+    #[arg(long, value_name = "PART")]
+    bind_to: Option<String>,
+
+    /// Put ranks on each such part in turn, or on each node. ppr:2:numa puts two on each, and
+    /// :PE=4 at the end gives each rank four cores
+    #[arg(long, value_name = "PART")]
+    map_by: Option<String>,
+
+    /// Number the ranks round such parts or the nodes, or by fill in the order of their CPUs
+    #[arg(long, value_name = "PART")]
+    rank_by: Option<String>,
+
+    /// Use only these CPUs of each node, as in 0-3,8
+    #[arg(long, value_name = "LIST")]
+    cpu_list: Option<String>,
+
+    /// Take each rank's node and cores from lines such as `rank 0=n1 slot=0-3`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["map_by", "rank_by", "bind_to", "ppn"])]
+    rankfile: Option<String>,
+
+    /// Show each rank's CPUs and GPUs as it starts
+    #[arg(long)]
+    report_bindings: bool,
+
+    /// Show where the ranks would run, and start none
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Placement {
+    fn read(&self) -> Result<Policy, String> {
+        let words = Words {
+            map_by: self.map_by.clone(),
+            rank_by: self.rank_by.clone(),
+            bind_to: self.bind_to.clone(),
+            cpu_list: self.cpu_list.clone(),
+            rank_file: self.rankfile.clone(),
+            ..Words::default()
+        };
+        let policy = words.read(Spelling::Brood, &read_text)?;
+        if policy.map == Some(MapBy::Sequence) {
+            return Err("cannot map by `seq`: give --hostfile with --ppn 1".into());
+        }
+        Ok(Policy { reports: self.report_bindings || policy.reports, ..policy })
+    }
 }
 
 #[derive(Parser)]
@@ -108,11 +151,12 @@ pub fn run(options: Options) -> ExitCode {
         commands.push(command);
         next = rest.map(Program::parse_from);
     }
-    let binding = match options.bind_to {
-        Part::None => None,
-        Part::Hwthread => Some(Width::Threads),
-        Part::Core => Some(Width::Cores),
-        Part::Socket => Some(Width::Socket),
+    let placement = match options.placement.read() {
+        Ok(policy) => policy,
+        Err(why) => {
+            os::say(&why);
+            return ExitCode::from(2);
+        }
     };
     exit_code(run::run(&run::Options {
         commands,
@@ -120,7 +164,8 @@ pub fn run(options: Options) -> ExitCode {
         per_node: options.ppn,
         cpus_per_task: options.cpus_per_task,
         gpus_per_task: options.gpus_per_task,
-        binding,
+        placement,
+        dry_run: options.placement.dry_run,
         output: options.streams.rules(),
         timeout: options.timeout,
         ..run::Options::default()

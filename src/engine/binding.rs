@@ -1,84 +1,88 @@
-//! Which cores and GPUs of one host a spawned rank gets: those that the fewest ranks have.
+//! Who holds the cores and GPUs of one host. A rank gets those that the fewest ranks have.
 
+use super::cores;
+use crate::model::placement::Policy;
 use crate::model::{Binding, Cpu, GpuRule, Host, Share};
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// How much of a node each rank of a world is bound to.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Width {
-    /// As much as its parent.
-    Like(Parent),
-    /// As many of these as make up the CPUs of a task.
-    Cores,
-    Threads,
-    Socket,
-}
+/// The load of one rank on a CPU or GPU that it keeps busy. Most numbers of cores divide it.
+pub(super) const WHOLE: u32 = 720_720 << 4;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Parent {
-    cores: u32,
-    cpus: u32,
-    /// [`Host::cpus`] where it runs.
-    of_job: u32,
-}
-
-impl Width {
-    /// Absent for a parent that is not bound.
-    pub fn of(parent: &Binding, host: &Host) -> Option<Self> {
-        let (cores, cpus) = (parent.cores.max(1), parent.cpus.len() as u32);
-        (cpus > 0).then_some(Self::Like(Parent { cores, cpus, of_job: host.cpus }))
-    }
-}
-
-impl Parent {
-    /// Whether it has all that the job has where it runs, which is no binding at all. `pool` and
-    /// `host` show how many threads Slurm counts as one CPU.
-    fn is_whole(self, pool: &[Cpu], host: &Host) -> bool {
-        self.cpus as usize * host.cpus as usize >= self.of_job as usize * pool.len()
-    }
-}
-
-/// How many of the family's ranks have each CPU and each GPU of one host, and their node ranks.
+/// How many ranks have each CPU and each GPU of one host, and their node ranks.
 #[derive(Default)]
 pub struct Ledger {
     cpus: Loads,
     gpus: Loads,
     node_ranks: BTreeSet<u32>,
-    /// The job's GPUs that children may have, if the launcher has said.
+    /// The job's GPUs that ranks may have, if the launcher has said.
     pub gpu_pool: Vec<u32>,
+    /// The job's CPUs, if a keeper has said.
+    pub topology: Vec<Cpu>,
 }
 
-#[derive(Default)]
-struct Loads(BTreeMap<u32, u32>);
+/// What the ranks of one world on one host ask of its CPUs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CoreRequest {
+    /// From [`Policy::on_host`].
+    pub policy: Policy,
+    /// The GPUs of each rank, which it holds already.
+    pub gpus: Vec<Vec<u32>>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Loads(BTreeMap<u32, u64>);
 
 impl Loads {
-    fn of(&self, index: u32) -> u32 {
+    pub fn of(&self, index: u32) -> u64 {
         self.0.get(&index).copied().unwrap_or(0)
     }
 
-    fn add(&mut self, indices: &[u32], change: i32) {
+    pub fn mean(&self, cpus: &[Cpu]) -> usize {
+        cpus.iter().map(|cpu| self.of(cpu.id) as usize).sum::<usize>() / cpus.len().max(1)
+    }
+
+    pub fn add(&mut self, indices: &[u32], change: i64) {
         for &index in indices {
             self.0.insert(index, self.of(index).saturating_add_signed(change));
         }
     }
 }
 
-/// One core of the job's, with its threads from the least loaded.
-struct Core {
-    load: u32,
-    socket: u32,
-    threads: Vec<u32>,
+/// How a rule divides a host's GPUs: each run of `ranks` ranks has `count` of them.
+#[derive(Clone, Copy)]
+struct Lease {
+    count: usize,
+    ranks: usize,
+}
+
+impl Lease {
+    /// Absent unless the rule gives each rank some. Only a run's first world shares them in runs.
+    fn of(rule: &GpuRule, is_first: bool) -> Option<Self> {
+        let (count, ranks) = match *rule {
+            GpuRule::Shared(Share::All | Share::PerNode(_)) => return None,
+            GpuRule::Shared(Share::PerTask(count)) => (count, 1),
+            GpuRule::Each { count, tasks } => (count, if is_first { tasks } else { 1 }),
+            GpuRule::Listed(ref lists) => (lists.first().map_or(1, Vec::len) as u32, 1),
+            GpuRule::Closest => (1, 1),
+        };
+        Some(Self { count: count.max(1) as usize, ranks: ranks.max(1) as usize })
+    }
 }
 
 impl Ledger {
     pub fn take(&mut self, binding: &Binding) {
-        self.cpus.add(&binding.cpus, 1);
-        self.gpus.add(&binding.gpus, 1);
+        self.change(binding, 1);
     }
 
     pub fn give_back(&mut self, binding: &Binding) {
-        self.cpus.add(&binding.cpus, -1);
-        self.gpus.add(&binding.gpus, -1);
+        self.change(binding, -1);
+    }
+
+    fn change(&mut self, binding: &Binding, sign: i64) {
+        let weight = Binding::weight(binding.busy, binding.cores, WHOLE);
+        self.cpus.add(&binding.cpus, sign * i64::from(weight));
+        self.gpus.add(&binding.gpus, sign);
     }
 
     /// Takes the lowest node ranks that are free.
@@ -90,86 +94,75 @@ impl Ledger {
         self.node_ranks.remove(&number);
     }
 
-    /// Takes cores for one rank out of `pool`, the job's CPUs on `host`.
-    pub fn take_cores(&mut self, pool: &[Cpu], host: &Host, width: Width) -> Binding {
-        if pool.is_empty() || matches!(width, Width::Like(parent) if parent.is_whole(pool, host)) {
-            return Binding::default();
-        }
-        let cores = self.cores(pool);
-        let here = (pool.len() / cores.len()) as u32;
-        // How many cores, how many threads of each, and how many threads in all.
-        let (count, threads, most) = match width {
-            Width::Like(parent) => {
-                // This host's cores may have fewer threads than the parent's.
-                let threads = parent.cpus.div_ceil(parent.cores).min(here);
-                let needed = host.needs.cpus.min(parent.cpus).div_ceil(threads);
-                (parent.cores.max(needed), threads, parent.cpus)
+    /// Takes CPUs for each rank out of `pool`, the job's on `host`. The bindings have no GPUs. A
+    /// refusal is a whole sentence, and takes nothing.
+    pub fn take_cores(
+        &mut self,
+        pool: &[Cpu],
+        host: &Host,
+        request: &CoreRequest,
+    ) -> Result<Vec<Binding>, String> {
+        let bindings = cores::choose((pool, host, &self.cpus), &request.policy, &request.gpus)
+            .map_err(|why| format!("cannot bind the ranks on {}: {why}", host.name))?;
+        bindings.iter().for_each(|binding| self.take(binding));
+        Ok(bindings)
+    }
+
+    /// How many more ranks can have GPUs that no other has. Absent if the rule gives them none.
+    pub fn gpu_room(&self, rule: &GpuRule, is_first: bool) -> Option<u32> {
+        let Lease { count, ranks } = Lease::of(rule, is_first)?;
+        let is_free = |gpu: &&u32| self.gpus.of(**gpu) == 0;
+        let room = match rule {
+            // A list may give several ranks the same GPU, and the user has meant that.
+            GpuRule::Listed(_) if is_first => {
+                let is_all_free =
+                    |task| rule.apply(task, &self.gpu_pool).iter().all(|g| is_free(&g));
+                let tasks = if let GpuRule::Listed(lists) = rule { lists.len() } else { 0 };
+                (0..tasks).find(|&task| !is_all_free(task)).unwrap_or(u32::MAX as usize)
             }
-            Width::Cores => (host.needs.cpus.div_ceil(here), here, u32::MAX),
-            Width::Threads => (host.needs.cpus.div_ceil(here), here, host.needs.cpus),
-            Width::Socket => (0, here, u32::MAX),
+            _ => {
+                let free = self.gpu_pool.iter().filter(is_free).count();
+                free / count.min(self.gpu_pool.len()).max(1) * ranks
+            }
         };
-        let chosen = match width {
-            Width::Socket => cores.iter().filter(|core| core.socket == cores[0].socket).collect(),
-            _ => choose_cores(&cores, count as usize),
-        };
-        let turns = (0..threads as usize).flat_map(|turn| chosen.iter().map(move |&c| (c, turn)));
-        let cpus = turns.filter_map(|(core, turn)| core.threads.get(turn).copied());
-        let mut cpus: Vec<_> = cpus.take(most as usize).collect();
-        cpus.sort_unstable();
-        self.cpus.add(&cpus, 1);
-        Binding { cpus, cores: chosen.len() as u32, gpus: Vec::new() }
+        Some(room.try_into().unwrap_or(u32::MAX))
     }
 
-    /// The cores of a pool, from the least loaded.
-    fn cores(&self, pool: &[Cpu]) -> Vec<Core> {
-        let mut cores = BTreeMap::new();
-        for cpu in pool {
-            let new = Core { load: 0, socket: cpu.socket, threads: Vec::new() };
-            let core = cores.entry(cpu.core).or_insert(new);
-            core.load += self.cpus.of(cpu.id);
-            core.threads.push(cpu.id);
-        }
-        let mut cores: Vec<_> = cores.into_values().collect();
-        cores.iter_mut().for_each(|core| core.threads.sort_by_key(|&id| self.cpus.of(id)));
-        cores.sort_by_key(|core| core.load);
-        cores
+    /// How many ranks would hold each GPU with so many more, on average and in 2^20ths.
+    pub fn gpu_load(&self, rule: &GpuRule, is_first: bool, more: u32) -> u64 {
+        let Some(Lease { count, .. }) = Lease::of(rule, is_first) else { return 0 };
+        let held: u64 = self.gpu_pool.iter().map(|&gpu| self.gpus.of(gpu)).sum();
+        let held = held + u64::from(more) * count.min(self.gpu_pool.len()) as u64;
+        (held << 20) / self.gpu_pool.len().max(1) as u64
     }
 
-    /// Takes GPUs for each of a spawn's `ranks` on this host.
-    pub fn take_gpus(&mut self, rule: &GpuRule, ranks: usize) -> Vec<Vec<u32>> {
-        // How many GPUs go to each run of how many ranks.
-        let (count, run) = match *rule {
-            GpuRule::Shared(Share::All) => (u32::MAX, ranks),
-            GpuRule::Shared(Share::PerNode(count)) => (count, ranks),
-            GpuRule::Shared(Share::PerTask(count)) => (count.saturating_mul(ranks as u32), ranks),
-            GpuRule::Each { count, .. } => (count, 1),
-            GpuRule::Listed(ref lists) => (lists.first().map_or(1, Vec::len) as u32, 1),
-            GpuRule::Closest => (1, 1),
+    /// Takes GPUs for each of a world's `ranks` on this host. The first world of a run has them as
+    /// the tasks of a step would. Ranks that see all hold none.
+    pub fn take_gpus(&mut self, rule: &GpuRule, ranks: usize, is_first: bool) -> Vec<Vec<u32>> {
+        let Lease { count, ranks: run } = match *rule {
+            GpuRule::Listed(_) if is_first => {
+                let taken: Vec<_> = (0..ranks).map(|at| rule.apply(at, &self.gpu_pool)).collect();
+                taken.iter().for_each(|gpus| self.gpus.add(gpus, 1));
+                return taken;
+            }
+            GpuRule::Shared(Share::PerNode(count)) => Lease { count: count as usize, ranks },
+            GpuRule::Shared(Share::PerTask(count)) => {
+                Lease { count: count as usize * ranks, ranks }
+            }
+            _ => match Lease::of(rule, is_first) {
+                Some(lease) => lease,
+                None => return vec![Vec::new(); ranks],
+            },
         };
         let mut taken = Vec::new();
         while taken.len() < ranks {
-            let mut gpus = self.gpu_pool.clone();
+            let (mut gpus, run) = (self.gpu_pool.clone(), run.min(ranks - taken.len()));
             gpus.sort_by_key(|&gpu| self.gpus.of(gpu));
-            gpus.truncate(count as usize);
+            gpus.truncate(count);
             gpus.sort_unstable();
-            self.gpus.add(&gpus, run as i32);
+            self.gpus.add(&gpus, run as i64);
             taken.extend(std::iter::repeat_n(gpus, run));
         }
         taken
     }
-}
-
-/// The `count` least loaded of `cores`. If one socket has as good a set, it is that of the least
-/// loaded such socket.
-fn choose_cores(cores: &[Core], count: usize) -> Vec<&Core> {
-    let load = |cores: &[&Core]| cores.iter().map(|core| core.load).sum::<u32>();
-    let anywhere: Vec<_> = cores.iter().take(count).collect();
-    let mut sockets: BTreeMap<u32, Vec<&Core>> = BTreeMap::new();
-    for core in cores {
-        sockets.entry(core.socket).or_default().push(core);
-    }
-    let as_good = |socket: &&Vec<&Core>| socket.get(..count).map(load) == Some(load(&anywhere));
-    let socket = sockets.values().filter(as_good).min_by_key(|socket| load(socket));
-    socket.map_or_else(|| anywhere.clone(), |socket| socket[..count].to_vec())
 }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod binding;
+mod cores;
 pub mod dmdx;
 pub mod forks;
 pub mod gather;

@@ -81,6 +81,7 @@ pub fn run() -> Result<(), String> {
         step: number("SLURM_STEP_ID").zip(in_step("SLURM_STEP_NODELIST")),
         cpus: number("SLURM_CPUS_ON_NODE").unwrap_or(1),
         gpus: StepGpus::read(in_step).indices,
+        topology: if invitation.in_step() { os::cpus::Topology::default().pool(0) } else { vec![] },
     };
 
     let launcher = SocketAddr::new(hub, invitation.port);

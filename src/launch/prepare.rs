@@ -16,8 +16,10 @@ use std::slice;
 pub fn demands(request: &SpawnRequest, expand: Expand) -> Result<Vec<Demand>, String> {
     request.check()?;
     let mut files = HashMap::new();
-    let demand =
-        |command| Demand::new(command, hosts(command, (&request.directory, &mut files), expand)?);
+    let demand = |command| {
+        let hosts = hosts(command, (&request.directory, &mut files), expand)?;
+        Demand::new(command, hosts, request.shape)
+    };
     request.commands.iter().map(demand).collect()
 }
 

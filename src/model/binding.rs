@@ -2,14 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A hardware thread, by the kernel's number. Its core and its socket go by their first threads.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cpu {
-    pub id: u32,
-    pub core: u32,
-    pub socket: u32,
-}
-
 /// What one rank has of its node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
@@ -17,8 +9,17 @@ pub struct Binding {
     pub cpus: Vec<u32>,
     /// How many cores those lie on.
     pub cores: u32,
+    /// How many of those it is taken to keep busy, if it roams over a larger part; 0 for all.
+    pub busy: u32,
     /// By Slurm's indices on the node.
     pub gpus: Vec<u32>,
+}
+
+impl Binding {
+    /// Its part of `whole` on each of its CPUs.
+    pub fn weight(busy: u32, cores: u32, whole: u32) -> u32 {
+        if busy == 0 || busy >= cores { whole } else { whole / cores * busy }
+    }
 }
 
 /// What the options of a step ask for each of its tasks.

@@ -4,7 +4,7 @@ use super::limits;
 use super::text::{lines, shown};
 
 /// One host of a list, with the number of processes that it takes in a turn, if that was given.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct HostSlots {
     pub name: String,
     pub count: Option<u32>,

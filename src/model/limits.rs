@@ -35,6 +35,10 @@ pub const DESCRIPTORS_PER_STEP: u64 = 2;
 /// Names in one list of hosts, once its ranges are expanded: several times the largest machine.
 pub const HOST_LIST: usize = 500_000;
 
+/// CPUs in one list of a placement, and in all the lines of a rank file.
+pub const CPU_LIST: usize = 1 << 16;
+pub const RANK_FILE_CPUS: usize = 1 << 24;
+
 /// Text that waits for a standard stream or a trace file that is not taking it.
 pub const OUTPUT_BACKLOG: usize = 16 << 20;
 

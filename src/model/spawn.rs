@@ -1,5 +1,6 @@
 //! A request to start more processes.
 
+use super::placement::Shape;
 use super::{OnFailure, limits, mpi, shown, split_pair, variable};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,8 @@ pub struct SpawnRequest {
     pub contained: bool,
     /// The words of `SpawnWrapper`.
     pub wrapper: Vec<Bytes>,
+    /// What the parent's host is made of, if the request has a `map_by`.
+    pub shape: Option<Shape>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

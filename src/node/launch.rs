@@ -5,8 +5,10 @@ use super::Server;
 use super::rank::{EXEC, Rank, token};
 use crate::engine::node::Event;
 use crate::launch::environment::is_heritable;
+use crate::model::placement::Shape;
 use crate::model::variables::SERVER_ENVIRONMENT;
 use crate::model::{Program, SpawnRequest};
+use crate::os::cpus;
 use crate::os::events::watch;
 use crate::os::procfs;
 use crate::wire::frame;
@@ -75,6 +77,9 @@ impl Rank {
         let directory = pids().find_map(procfs::directory).or_else(|| procfs::directory("self"));
         spawn.directory = directory.unwrap_or_default();
         spawn.contained = pids().any(procfs::has_other_root);
+        if spawn.commands.iter().any(|command| command.info("map_by").is_some()) {
+            spawn.shape = Shape::of(&cpus::Topology::default().within_cgroup());
+        }
         // Open MPI always names a directory. The parent's own need not exist on every node.
         for command in &mut spawn.commands {
             if command.info("wdir") == Some(&spawn.directory) {

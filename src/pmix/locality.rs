@@ -1,17 +1,18 @@
 //! Where a rank's CPUs lie in its node, in the words of libpmix and Open MPI.
 #![forbid(unsafe_code)]
 
+use crate::model::placement::Level;
 use crate::model::ranges;
-use crate::os::cpus::{Level, Topology};
+use crate::os::cpus::Topology;
 
 const LEVELS: [(&str, Level); 7] = [
-    ("SK", Level::Socket),
-    ("L3", Level::Cache(3)),
-    ("L2", Level::Cache(2)),
-    ("L1", Level::Cache(1)),
+    ("SK", Level::Package),
+    ("L3", Level::L3),
+    ("L2", Level::L2),
+    ("L1", Level::L1),
     ("CR", Level::Core),
     ("HT", Level::Thread),
-    ("NM", Level::Memory),
+    ("NM", Level::Numa),
 ];
 
 /// A locality string, such as `SK0:L30:L22:L12:CR2:HT2-3:NM0`. Two ranks share a level if their

@@ -4,8 +4,9 @@
 use super::ffi::*;
 use super::info::Infos;
 use super::locality;
+use crate::model::placement::Level;
 use crate::model::{WorldInfo, limits, mpi};
-use crate::os::cpus::{Level, Topology};
+use crate::os::cpus::Topology;
 use crate::wire::link::Welcome;
 use bytes::Bytes;
 use std::collections::HashMap;
@@ -73,7 +74,7 @@ pub fn own(welcome: &Welcome, local: &[Local], known: &[App], directory: &[u8]) 
             own.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
         }
         add_binding(&mut own, &mut topology, cpus);
-        if let [socket] = topology.parts(Level::Socket, cpus)[..] {
+        if let [socket] = topology.parts(Level::Package, cpus)[..] {
             let before: &mut u32 = on_socket.entry(socket).or_default();
             own.u16(PMIX_PACKAGE_RANK, std::mem::replace(before, *before + 1));
         }

@@ -2,8 +2,10 @@
 
 use super::{Options, Place};
 use crate::engine::hub::First;
+use crate::engine::mapping::{Mapping, Spread};
 use crate::engine::placement::{Demand, Slots};
 use crate::launch::prepare;
+use crate::model::placement::Policy;
 use crate::model::{HostSlots, SpawnRequest, expand_range};
 use crate::os::{own, procfs};
 
@@ -28,6 +30,12 @@ pub fn request(options: &Options) -> Result<(SpawnRequest, Vec<Demand>), String>
         command.environment.splice(..0, options.variables.iter().cloned());
     }
     let demands = prepare::demands(&request, &expand_range)?;
+    let (ranks, lines) = (request.processes() as usize, options.placement.pins.len());
+    if lines > 0 && ranks > lines {
+        return Err(format!(
+            "the rank file has no line for rank {lines}: add one, or ask for fewer"
+        ));
+    }
     Ok((request, demands))
 }
 
@@ -36,22 +44,55 @@ pub fn spawn(
     (request, mut demands): (SpawnRequest, Vec<Demand>),
     place: &Place,
 ) -> First {
-    let slots = &place.slots;
+    let home = place.slots.find(&place.host).unwrap_or(0);
+    let placement = complete(options, &mut demands, (&place.slots, home), place.tasks);
+    First::Spawn { request: Box::new(request), demands, placement: Box::new(placement), home }
+}
+
+/// Fills in what depends on the job, which has asked for so many `tasks`. Gives how ranks are bound.
+pub fn complete(
+    options: &Options,
+    demands: &mut [Demand],
+    (slots, home): (&Slots, usize),
+    tasks: Option<u32>,
+) -> Policy {
+    let mut policy = options.placement.clone();
+    for (name, _) in &mut policy.on_hosts {
+        *name = jobs_name(name, slots, home);
+    }
+    let pinned = policy.pins.iter().map(|pin| jobs_name(&pin.host, slots, home));
+    let pinned: Vec<_> = pinned.map(|name| HostSlots { name, count: Some(1) }).collect();
+    for demand in &mut *demands {
+        demand.is_first = true;
+        if pinned.is_empty() {
+            // Some keepers may not have told of their hosts.
+            demand.mapping = Mapping { usual: slots.any_shape(), ..Mapping::of(&policy) };
+        } else {
+            demand.hosts.clone_from(&pinned);
+        }
+    }
     if let ([command], [demand]) = (&options.commands[..], &mut demands[..])
         && command.processes == 0
     {
         set_turns(options.per_node, &mut demand.hosts, slots);
-        demand.sizes = vec![default_size(&demand.hosts, slots, place.tasks)];
+        demand.sizes = vec![default_size(demand, slots, tasks)];
     }
-    for demand in &mut demands {
+    for demand in &mut *demands {
         set_turns(options.per_node.or(options.cyclic.then_some(1)), &mut demand.hosts, slots);
     }
 
     // Commands on the same hosts go on where the one before has stopped.
     let are_alike = demands.iter().all(|d| d.hosts == demands[0].hosts && d.sizes.len() == 1);
     demands.iter_mut().skip(1).for_each(|demand| demand.continues = are_alike);
-    let home = slots.find(&place.host).unwrap_or(0);
-    First::Spawn { request: Box::new(request), demands, width: options.binding, home }
+    policy
+}
+
+/// What the job calls a host, which may be given by its place, as in `+n2`. An unknown one is kept.
+fn jobs_name(name: &str, slots: &Slots, home: usize) -> String {
+    let place = name.strip_prefix("+n").or(name.strip_prefix("+N")).and_then(|at| at.parse().ok());
+    let placed = place.and_then(|place| slots.iter().nth(place)).map(|(host, _)| host);
+    let found = slots.find(name).or(name.eq_ignore_ascii_case("localhost").then_some(home));
+    placed.or(found.map(|host| slots.host(host))).map_or(name, |host| &host.name).into()
 }
 
 /// Says how many ranks each host takes in a turn, if the options do.
@@ -65,17 +106,22 @@ fn set_turns(count: Option<u32>, hosts: &mut Vec<HostSlots>, slots: &Slots) {
     hosts.iter_mut().for_each(|host| host.count = Some(count));
 }
 
-/// What the hosts that are named take, or else the job's tasks.
-fn default_size(hosts: &[HostSlots], slots: &Slots, tasks: Option<u32>) -> u32 {
-    let own = |name: &str| slots.host(slots.find(name).unwrap_or(0)).slots;
+/// What the mapping or the hosts that are named take, or else the job's tasks.
+fn default_size(Demand { hosts, mapping, .. }: &Demand, slots: &Slots, tasks: Option<u32>) -> u32 {
+    let find = |name: &str| slots.find(name).unwrap_or(0);
     let component = slots.host(0).component;
     let all = slots.iter().filter(|(host, _)| host.component == component);
-    let size = match hosts {
-        [] => tasks.unwrap_or_else(|| all.map(|(host, _)| host.slots).sum()),
-        named => {
-            let counts = named.iter().map(|host| host.count.unwrap_or_else(|| own(&host.name)));
-            counts.fold(0, u32::saturating_add)
-        }
+    let hosts: Vec<_> = match &hosts[..] {
+        [] => all.map(|(host, _)| (find(&host.name), None)).collect(),
+        named => named.iter().map(|host| (find(&host.name), Some(host.count))).collect(),
     };
-    size.max(1)
+    let takes = |&(host, named): &(usize, Option<Option<u32>>)| match mapping.spread {
+        Spread::Per(each, level) => each.saturating_mul(slots.count(host, level, mapping)),
+        _ => named.flatten().unwrap_or(slots.host(host).slots).min(slots.capacity(host, mapping)),
+    };
+    let is_plain = hosts.iter().all(|(_, named)| named.is_none())
+        && !matches!(mapping.spread, Spread::Per(..))
+        && mapping.each.is_none();
+    let total = || hosts.iter().map(takes).fold(0, u32::saturating_add);
+    tasks.filter(|_| is_plain).unwrap_or_else(total).max(1)
 }

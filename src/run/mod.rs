@@ -2,6 +2,7 @@
 //! forked like any other, as a spawn without a parent.
 #![forbid(unsafe_code)]
 
+mod dry_run;
 mod first_world;
 mod job;
 mod output;
@@ -9,7 +10,6 @@ mod place;
 mod signals;
 pub mod singleton;
 
-use crate::engine::binding::Width;
 use crate::engine::hub::{self as engine, FinalStatus, First, Summary};
 use crate::engine::launch::Launch;
 use crate::hub;
@@ -18,12 +18,14 @@ use crate::launch::Family;
 use crate::launch::by_commands::ByCommands;
 use crate::launch::fork::{ForkLauncher, Inherited, Keepers};
 use crate::model::output::OutputRules;
+use crate::model::placement::Policy;
 use crate::model::{Command, LauncherKind, OnFailure, Pmi, Trace};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
 use crate::os;
 use crate::wire::local::{HubContact, Origin};
 use bytes::Bytes;
+pub use dry_run::read_text;
 use place::Place;
 use signals::Watch;
 use std::io;
@@ -42,7 +44,9 @@ pub struct Options {
     pub cyclic: bool,
     pub cpus_per_task: Option<u32>,
     pub gpus_per_task: Option<u32>,
-    pub binding: Option<Width>,
+    pub placement: Policy,
+    /// Whether only to show where the ranks would run.
+    pub dry_run: bool,
     /// Ranks write to a terminal anyway if this process does.
     pub output: OutputRules,
     /// These override the settings.
@@ -58,6 +62,9 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<u8, String> {
     let watch = Watch::start(options.timeout.map(|seconds| Duration::from_secs(seconds.into())))?;
     let (request, demands) = first_world::request(options)?;
+    if options.dry_run {
+        return dry_run::show(options, (request, demands));
+    }
     let place = Place::enter(options, &request.name())?;
     let first = first_world::spawn(options, (request, demands), &place);
     let (hub, _) = start_hub(options, place, first, &watch)?;

@@ -47,7 +47,10 @@ impl Place {
         };
         let mut settings = site.settings()?;
         settings.on_failure = options.on_failure.unwrap_or(settings.on_failure);
-        settings.oversubscribe = options.oversubscribe.unwrap_or(settings.oversubscribe);
+        settings.oversubscribe = options
+            .oversubscribe
+            .or(options.placement.oversubscribe)
+            .unwrap_or(settings.oversubscribe);
         settings.universe_size = options.universe_size.or(settings.universe_size);
         settings.is_debugged = crate::hub::debugger::is_present();
         settings.pmi = options.pmi.or(settings.pmi);
@@ -67,7 +70,9 @@ impl Place {
             && ["SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"].map(job_variable).contains(&None);
         let gpus = options.gpus_per_task.map(|count| GpuRule::Each { count, tasks: 1 });
         let gpus = gpus.or_else(|| job.and_then(|_| job::gpu_rule()));
-        keepers.post(Event::Gather { component, all: lacks_variables || gpus.is_some() });
+        let needs_shapes = options.dry_run || options.placement.needs_shapes();
+        let all = lacks_variables || gpus.is_some() || needs_shapes;
+        keepers.post(Event::Gather { component, all });
 
         let hellos = keepers.gathered(settings.start_timeout);
         let (root, slots) = match hellos.and_then(|hellos| survey(options, job, gpus, &hellos)) {
@@ -157,10 +162,14 @@ fn survey(
     for keeper in keepers {
         if let Some(host) = slots.find(&keeper.host) {
             slots.ledger(host).gpu_pool.clone_from(&keeper.gpus);
+            slots.ledger(host).topology.clone_from(&keeper.topology);
         }
     }
     if job.is_none() {
         slots.alias(0, "127.0.0.1");
+        if options.dry_run || options.placement.needs_shapes() {
+            slots.ledger(0).topology = cpus::Topology::default().pool(0);
+        }
     }
     Ok((root, slots))
 }

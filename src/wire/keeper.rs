@@ -118,4 +118,6 @@ pub struct Hello {
     /// The step's CPUs and GPUs there.
     pub cpus: u32,
     pub gpus: Vec<u32>,
+    /// Where those CPUs lie. A keeper outside a step does not say.
+    pub topology: Vec<crate::model::Cpu>,
 }

@@ -2,7 +2,6 @@
 
 use crate::seeded;
 use proptest::prelude::*;
-use slurm_brood::engine::mapping::Mapping;
 use slurm_brood::engine::placement::{Demand, Placement, Slots};
 use slurm_brood::model::*;
 
@@ -23,15 +22,14 @@ fn slots(hosts: &[(u32, u32)]) -> Slots {
 
 fn demand(sizes: &[u32], hosts: &str) -> Demand {
     Demand {
-        continues: false,
         sizes: sizes.into(),
         hosts: parse_hosts(hosts.as_bytes(), &|_| None).unwrap_or_default(),
-        mapping: Mapping::Slot,
+        ..Demand::default()
     }
 }
 
 fn placement(counts: &[u32], hosts: &[usize]) -> Result<Placement, String> {
-    Ok(Placement { counts: counts.into(), hosts: hosts.into() })
+    Ok(Placement { counts: counts.into(), hosts: hosts.into(), is_first: false })
 }
 
 proptest! {

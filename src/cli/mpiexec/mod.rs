@@ -43,7 +43,6 @@ pub fn run(words: impl Iterator<Item = OsString>) -> ExitCode {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::binding::Width;
     use crate::model::output::Label;
 
     fn read(line: &str) -> Result<run::Options, String> {
@@ -56,16 +55,15 @@ mod tests {
     #[test]
     fn both_launchers_words_for_one_thing_give_the_same() {
         for (mpich, open_mpi) in [
-            ("-n 4 -ppn 2 a -n 9", "--np=4 --map-by ppr:2:node -- a -n 9"),
+            ("-n 4 -ppn 2 a -n 9", "--np=4 -N 2 -- a -n 9"),
             ("-genv A 1 -genv B=2 a", "-x A=1 -x B=2 a"),
             ("-f h -wdir d -l a", "--hostfile h --wd d --tag-output --allow-run-as-root a"),
-            ("-bind-to core:2 -rr a", "--map-by node:PE=2 a"),
             ("-genv OMPI_MCA_btl tcp a", "--mca btl tcp a"),
         ] {
             assert_eq!(read(mpich).unwrap(), read(open_mpi).unwrap(), "{mpich}");
         }
         let options = read("-bind-to core:2 -l -rr a").unwrap();
-        assert_eq!((options.binding, options.cpus_per_task), (Some(Width::Cores), Some(2)));
+        assert!(options.placement.binds());
         assert_eq!((options.output.label == Label::None, options.cyclic), (false, true));
     }
 
@@ -88,8 +86,8 @@ mod tests {
             ("--frobnicate a", "--frobnicate"),
             ("-arch vax a", "-arch"),
             ("-genvnone a", "-genvnone"),
-            ("--bind-to numa a", "numa"),
-            ("--map-by l3cache a", "l3cache"),
+            ("--bind-to moon a", "moon"),
+            ("--map-by l9cache a", "l9cache"),
             ("--map-by node:NOLOCAL a", "NOLOCAL"),
             ("--mca plm_rsh_agent ssh a", "plm_rsh_agent"),
             ("--oversubscribe=no a", "--oversubscribe"),

@@ -2,8 +2,8 @@
 
 use super::{HELP, Request};
 use crate::cli::run::{assignment, bytes};
-use crate::engine::binding::Width;
 use crate::model::output::{Label, Pattern};
+use crate::model::placement::{Spelling, Words};
 use crate::model::{Command, OnFailure, Pmi, join_pair, lines, shown};
 use crate::os;
 use crate::run::Options;
@@ -28,7 +28,7 @@ pub struct Reader {
     option: String,
     attached: Option<OsString>,
     has_read_file: bool,
-    has_binding: bool,
+    placement: Words,
 }
 
 impl Reader {
@@ -42,7 +42,7 @@ impl Reader {
             option: String::new(),
             attached: None,
             has_read_file: false,
-            has_binding: false,
+            placement: Words::default(),
         }
     }
 
@@ -57,6 +57,8 @@ impl Reader {
                 }
             }
             if !self.take_program()? {
+                self.options.placement =
+                    self.placement.read(Spelling::Hydra, &crate::run::read_text)?;
                 return Ok(Request::Run(Box::new(self.options)));
             }
         }
@@ -107,9 +109,9 @@ impl Reader {
             "ppn" | "perhost" | "npernode" | "N" => self.options.per_node = Some(self.count()?),
             "pernode" => self.options.per_node = Some(1),
             "rr" | "bynode" => self.options.cyclic = true,
-            "map-by" => self.map_by()?,
-            "bind-to" => self.bind_to()?,
-            "cpus-per-proc" | "cpus-per-rank" => self.count().map(|cpus| self.set_cpus(cpus))?,
+            "map-by" => self.placement.map_by = Some(self.text()?),
+            "bind-to" => self.placement.bind_to = Some(self.text()?),
+            "cpus-per-proc" | "cpus-per-rank" => self.placement.cpus_per_rank = Some(self.count()?),
             "oversubscribe" => self.options.oversubscribe = Some(true),
             "nooversubscribe" => self.options.oversubscribe = Some(false),
             "usize" => self.options.universe_size = Some(self.count()?),
@@ -188,58 +190,6 @@ impl Reader {
             return Err(self.refuse(&key));
         } else {
             self.options.variables.push(join_pair(format!("{prefix}{key}").as_bytes(), &value));
-        }
-        Ok(())
-    }
-
-    /// Open MPI binds the ranks that it is asked to give CPUs to.
-    fn set_cpus(&mut self, cpus: u32) {
-        self.options.cpus_per_task = Some(cpus);
-        if !self.has_binding {
-            self.options.binding = Some(Width::Cores);
-        }
-    }
-
-    fn map_by(&mut self) -> Result<(), String> {
-        let text = self.text()?;
-        let mut parts = text.split([':', ',']);
-        match parts.next().unwrap_or_default().to_ascii_lowercase().as_str() {
-            "" | "slot" | "core" | "hwthread" => {}
-            "node" => self.options.cyclic = true,
-            "ppr" => match (parts.next(), parts.next()) {
-                (Some(count), Some("node")) => self.options.per_node = Some(self.number(count)?),
-                _ => return Err(self.refuse(&text)),
-            },
-            other => return Err(self.refuse(other)),
-        }
-        for part in parts {
-            match part.to_ascii_lowercase().as_str() {
-                "oversubscribe" => self.options.oversubscribe = Some(true),
-                "nooversubscribe" => self.options.oversubscribe = Some(false),
-                other => {
-                    let cpus = other.strip_prefix("pe=").ok_or_else(|| self.refuse(part))?;
-                    self.set_cpus(self.number(cpus)?);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn bind_to(&mut self) -> Result<(), String> {
-        let text = self.text()?.to_ascii_lowercase();
-        let mut parts = text.split([':', ',']);
-        self.has_binding = true;
-        self.options.binding = match parts.next().unwrap_or_default() {
-            "none" => None,
-            "hwthread" => Some(Width::Threads),
-            "core" => Some(Width::Cores),
-            "socket" | "package" => Some(Width::Socket),
-            other => return Err(self.refuse(other)),
-        };
-        for part in parts.filter(|part| !["overload-allowed", "if-supported"].contains(part)) {
-            let counts = matches!(self.options.binding, Some(Width::Cores | Width::Threads));
-            let cpus = part.parse().ok().filter(|&cpus| counts && cpus > 0);
-            self.options.cpus_per_task = Some(cpus.ok_or_else(|| self.refuse(part))?);
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! The cores, GPUs and node ranks that the ranks of one world hold, each until it ends.
 
-use crate::engine::binding::Width;
+use crate::engine::binding::CoreRequest;
 use crate::engine::placement::Slots;
+use crate::model::placement::Policy;
 use crate::model::{Binding, Cpu};
 use std::collections::BTreeMap;
 
@@ -22,17 +23,22 @@ impl Bindings {
         self.merge(host, rank, more);
     }
 
-    /// Chooses a spawned rank's cores out of `pool`, the job's CPUs on its host.
+    /// Chooses the cores of a host's ranks out of `pool`, the job's CPUs there.
     pub fn choose_cores(
         &mut self,
         slots: &mut Slots,
-        (host, rank): (usize, u32),
+        (host, ranks): (usize, &[u32]),
         pool: &[Cpu],
-        width: Width,
-    ) {
+        policy: &Policy,
+    ) -> Result<(), String> {
         let description = slots.host(host).clone();
-        let cores = slots.ledger(host).take_cores(pool, &description, width);
-        self.merge(host, rank, cores);
+        let request = CoreRequest {
+            policy: policy.on_host(&description.name, ranks),
+            gpus: ranks.iter().map(|&rank| self.of(rank).gpus).collect(),
+        };
+        let chosen = slots.ledger(host).take_cores(pool, &description, &request)?;
+        ranks.iter().zip(chosen).for_each(|(&rank, cores)| self.merge(host, rank, cores));
+        Ok(())
     }
 
     /// Gives each of a host's ranks its node rank.
@@ -46,6 +52,7 @@ impl Bindings {
         let (_, binding) = self.held.entry(rank).or_insert((host, Binding::default()));
         binding.cpus.extend(more.cpus);
         binding.cores += more.cores;
+        binding.busy += more.busy;
         binding.gpus.extend(more.gpus);
     }
 
@@ -72,7 +79,8 @@ impl Bindings {
     }
 
     /// How a rank's children are to be bound.
-    pub fn width(&self, slots: &Slots, rank: u32) -> Option<Width> {
-        self.held.get(&rank).and_then(|(host, binding)| Width::of(binding, slots.host(*host)))
+    pub fn for_children(&self, slots: &Slots, rank: u32) -> Policy {
+        let like = |(host, binding): &(usize, Binding)| Policy::like(binding, slots.host(*host));
+        self.held.get(&rank).map(like).unwrap_or_default()
     }
 }

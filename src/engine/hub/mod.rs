@@ -52,9 +52,9 @@ pub use signals::{Signal, Source};
 pub use status::Process;
 pub use world::Description;
 
-use super::binding::Width;
 use super::launch::{Command, Report};
 use super::placement::{Demand, Slots};
+use crate::model::placement::Policy;
 use crate::model::{Key, Layout, Settings, SpawnRequest, WorldId};
 use crate::wire::link::{LinkEnd, LinkId, Message, Note};
 use bytes::Bytes;
@@ -78,7 +78,7 @@ pub enum First {
     /// The hub's own process sees to it, and to [`Event::RootEnded`].
     Launched(Layout, Box<Description>),
     /// As any other does. `home` is the index of the hub's own host.
-    Spawn { request: Box<SpawnRequest>, demands: Vec<Demand>, width: Option<Width>, home: usize },
+    Spawn { request: Box<SpawnRequest>, demands: Vec<Demand>, placement: Box<Policy>, home: usize },
 }
 
 /// How a family has ended.

@@ -13,10 +13,10 @@ use super::Action;
 use super::context::{Context, Post, Requester, Timer};
 use super::job::Job;
 use super::world::Description;
-use crate::engine::binding::Width;
 use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
 use crate::engine::mapping;
 use crate::engine::placement::{Demand, Held, Placement, Slots};
+use crate::model::placement::Policy;
 use crate::model::{Layout, OnFailure, Proc, Programs, SpawnRequest, Time, WorldId, limits};
 use crate::wire::control::SpawnStatus;
 use crate::wire::link::{Edge, Note};
@@ -128,8 +128,8 @@ struct Spawn {
     processes: u32,
     since: Time,
     stage: Stage,
-    /// How its parent is bound.
-    width: Option<Width>,
+    /// How it is bound, unless its info keys say.
+    placement: Policy,
     held: Held,
     /// Whether a signal has stopped its launch.
     is_stopped: bool,
@@ -173,7 +173,7 @@ impl Spawns {
         caller: Caller,
         request: Box<SpawnRequest>,
         demands: Option<Vec<Demand>>,
-        width: Option<Width>,
+        placement: Policy,
     ) -> SpawnId {
         self.last += 1;
         let spawn = Spawn {
@@ -185,7 +185,7 @@ impl Spawns {
                 Some(demands) => Stage::Ready(Prepared { request, demands }),
                 None => Stage::Queued(request),
             },
-            width,
+            placement,
             held: Held::default(),
             is_stopped: false,
         };
@@ -383,12 +383,8 @@ impl Spawns {
             fails_as_one: matches!(spawn.caller, Caller::User(_)),
             port: request.port(),
             on_failure: self.rules.on_failure_of(&request),
-            // A world is bound in one way, which the first command to name one decides.
-            width: request.commands.iter().find_map(mapping::width).unwrap_or(spawn.width),
-            gpus: match spawn.caller {
-                Caller::User(_) => slots.gpus_of_step(&spawn.held.hosts),
-                _ => spawn.held.gpus.clone(),
-            },
+            placement: mapping::of_world(&request, std::mem::take(&mut spawn.placement)),
+            gpus: spawn.held.gpus.clone(),
         };
         let launch_is_stopped = spawn.is_stopped;
         cx.timers.hand_over(Timer::Spawn(launch), Timer::Start(id));

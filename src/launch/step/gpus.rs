@@ -114,7 +114,9 @@ impl Pools {
         let mut by_name: BTreeMap<_, Tasks> = BTreeMap::new();
         for (host, gpus) in launch.hosts.iter().zip(&launch.gpus) {
             let pool = self.of_host.get(host)?;
-            by_name.entry(host).or_insert(Tasks { pool, chosen: Vec::new() }).chosen.push(gpus);
+            // A rank that holds none sees all.
+            let own = if gpus.is_empty() { pool } else { gpus };
+            by_name.entry(host).or_insert(Tasks { pool, chosen: Vec::new() }).chosen.push(own);
         }
         let (names, hosts): (Vec<_>, Vec<_>) = by_name.into_iter().unzip();
         let mut grant = Grant::default();

@@ -148,7 +148,7 @@ fn first_world(start: Start, layout: &Layout) -> First {
     First::Spawn {
         demands: prepare::demands(&request, &|_| None).unwrap(),
         request,
-        width: None,
+        placement: Box::default(),
         home: 0,
     }
 }

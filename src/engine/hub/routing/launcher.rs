@@ -30,8 +30,8 @@ impl Hub {
         if request.processes() > self.slots.free() {
             self.death_checks.begin(cx, &self.worlds, proc);
         }
-        let width = parent.bindings().width(&self.slots, proc.rank);
-        self.spawns.submit(cx, Caller::Rank(requester), request, None, width);
+        let placement = parent.bindings().for_children(&self.slots, proc.rank);
+        self.spawns.submit(cx, Caller::Rank(requester), request, None, placement);
     }
 
     pub(super) fn review_spawns(&mut self) {

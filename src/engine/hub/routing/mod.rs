@@ -76,8 +76,14 @@ impl Hub {
         };
         match first {
             First::Launched(layout, description) => hub.adopt(layout, *description),
-            First::Spawn { request, demands, width, home } => {
-                hub.spawns.submit(&mut hub.cx, Caller::User(home), request, Some(demands), width);
+            First::Spawn { request, demands, placement, home } => {
+                hub.spawns.submit(
+                    &mut hub.cx,
+                    Caller::User(home),
+                    request,
+                    Some(demands),
+                    *placement,
+                );
             }
         }
         hub.advance(Time::ZERO, []);

@@ -53,10 +53,14 @@ impl Hub {
             self.slots.alias(host, hostname);
             self.slots.set_doubted(host, false);
         }
+        let refusal = world.refusal.take();
         for seeker in world.take_seekers(id.node) {
             self.exchange.locate(&mut self.cx, &mut self.worlds, seeker, id);
         }
         self.worlds.link(link, id);
+        if let Some(reason) = refusal {
+            Symptom::Failed(reason).post(&mut self.cx, &self.worlds, id.world);
+        }
         Some(())
     }
 

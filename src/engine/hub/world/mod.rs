@@ -3,15 +3,16 @@
 
 mod life;
 
+use super::Action;
 use super::bindings::Bindings;
 use super::context::{Context, Post, Timer};
 use super::departures::Departures;
 use super::report;
 use super::roster::{Loss, Roster, Usage};
 use super::spawns::Created;
-use crate::engine::binding::Width;
 use crate::engine::launch::SpawnId;
 use crate::engine::placement::Slots;
+use crate::model::placement::{Policy, describe};
 use crate::model::{
     Binding, Cpu, Exit, OnFailure, Proc, Programs, Protocol, Settings, Time, WorldId, WorldInfo,
 };
@@ -39,7 +40,7 @@ pub struct Description {
     pub port: Option<Bytes>,
     pub on_failure: OnFailure,
     /// How its ranks are to be bound, and the GPUs that were chosen for each rank.
-    pub width: Option<Width>,
+    pub placement: Policy,
     pub gpus: Vec<Vec<u32>>,
 }
 
@@ -85,6 +86,8 @@ pub struct World {
     is_warned: bool,
     /// The last signal that `brood signal` sent it.
     signalled: Option<i32>,
+    /// Why the node that has just joined cannot be given its cores, and so is not greeted.
+    pub refusal: Option<String>,
 }
 
 impl World {
@@ -115,6 +118,7 @@ impl World {
             launch_is_stopped,
             is_warned: false,
             signalled: None,
+            refusal: None,
         }
     }
 
@@ -137,8 +141,15 @@ impl World {
         }
         let (host, ranks) =
             (self.roster.host(node), Vec::from_iter(self.info.layout.ranks_on(node)));
+        let bindings = match self.bind(cx, slots, (node, &ranks), &cpus) {
+            Ok(bindings) => bindings,
+            Err(reason) => {
+                self.refusal = Some(reason);
+                return true;
+            }
+        };
         let welcome = Welcome {
-            bindings: self.bind(slots, node, &cpus),
+            bindings,
             node_ranks: host
                 .map_or_else(Vec::new, |host| self.bindings.number(slots, host, &ranks)),
             oversubscribed: host.is_some_and(|host| slots.is_oversubscribed(host)),
@@ -164,17 +175,27 @@ impl World {
     }
 
     /// Chooses the cores of a node's ranks, and gives all that was chosen for each.
-    fn bind(&mut self, slots: &mut Slots, node: u32, pool: &[Cpu]) -> Vec<Binding> {
+    fn bind(
+        &mut self,
+        cx: &mut Context,
+        slots: &mut Slots,
+        (node, ranks): (u32, &[u32]),
+        pool: &[Cpu],
+    ) -> Result<Vec<Binding>, String> {
         let Some(host) = self.roster.host(node).filter(|_| self.launch.is_some()) else {
-            return Vec::new();
+            return Ok(Vec::new());
         };
-        let bind = |rank| {
-            if let Some(width) = self.description.width {
-                self.bindings.choose_cores(slots, (host, rank), pool, width);
-            }
-            self.bindings.of(rank)
-        };
-        self.info.layout.ranks_on(node).map(bind).collect()
+        let policy = &self.description.placement;
+        if policy.binds() {
+            self.bindings.choose_cores(slots, (host, ranks), pool, policy)?;
+        }
+        let bindings: Vec<_> = ranks.iter().map(|&rank| self.bindings.of(rank)).collect();
+        if policy.reports {
+            let lines = describe(&self.host(node), pool, ranks, &bindings);
+            let text: String = lines.iter().map(|line| format!("brood: {line}\n")).collect();
+            cx.act(Action::Print { text: text.into(), stdout: false });
+        }
+        Ok(bindings)
     }
 
     /// A node says what Slurm has given its tasks. That counts where the hub has not chosen.
@@ -188,7 +209,7 @@ impl World {
         let Some(host) = self.roster.host(node) else { return };
         let local: Vec<_> = self.info.layout.ranks_on(node).collect();
         for (rank, binding) in tasks {
-            let is_slurms = self.parent.is_none() && self.description.width.is_none();
+            let is_slurms = self.parent.is_none() && !self.description.placement.binds();
             let mut binding = if is_slurms { binding } else { Binding::default() };
             if self.bindings.of(rank).gpus.is_empty() {
                 let task = local.partition_point(|&other| other < rank);

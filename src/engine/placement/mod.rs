@@ -1,16 +1,20 @@
 //! Where spawned processes go: free slots first, then the least loaded nodes. They are not queued
 //! for room, since the parent that holds the room may be waiting for its children.
 
+mod attempt;
+
 use super::binding::Ledger;
 use super::launch::Launch;
-use super::mapping::Mapping;
+use super::mapping::{self, Mapping, Spread};
+use crate::model::placement::{Level, Parts, Shape};
 use crate::model::{Allocation, Binding, Command, Host, HostSlots, Proc, Programs, SpawnRequest};
-use crate::model::{TaskNeeds, shown, soft_sizes};
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, HashMap, HashSet};
+use crate::model::{GpuRule, Share, TaskNeeds, shown, soft_sizes};
+use attempt::{Attempt, Candidate};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 /// What one command asks for.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Demand {
     /// The sizes that will do, ascending.
     pub sizes: Vec<u32>,
@@ -19,19 +23,22 @@ pub struct Demand {
     pub mapping: Mapping,
     /// Whether it goes on where the command before it has stopped. Both have one size, and the same hosts.
     pub continues: bool,
+    /// Whether it is of a run's first world. That stays on one host where it fits, and has GPUs as
+    /// the tasks of a step would.
+    pub is_first: bool,
 }
 
 impl Demand {
-    /// For a command of a request that has been checked.
-    pub fn new(command: &Command, hosts: Vec<HostSlots>) -> Result<Self, String> {
+    /// For a command of a request that has been checked. `usual` is as in [`Mapping`].
+    pub fn new(
+        command: &Command,
+        hosts: Vec<HostSlots>,
+        usual: Option<Shape>,
+    ) -> Result<Self, String> {
         let most = command.processes as u32;
         let sizes = command.info("soft").map_or(Ok(vec![most]), |soft| soft_sizes(soft, most))?;
-        Ok(Self {
-            sizes,
-            hosts,
-            mapping: Mapping::of(command).unwrap_or_default(),
-            continues: false,
-        })
+        let mapping = Mapping { usual, ..Mapping::of(&mapping::policy(command)) };
+        Ok(Self { sizes, hosts, mapping, ..Self::default() })
     }
 }
 
@@ -51,26 +58,21 @@ pub struct Slots {
 }
 
 /// Where a spawn goes.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
     /// The processes of each command.
     pub counts: Vec<u32>,
     /// The host of each rank; empty to let the launcher choose.
     pub hosts: Vec<usize>,
+    /// As in [`Demand`].
+    pub is_first: bool,
 }
 
 /// The host and the GPUs of each rank of a spawn, until its world takes them over.
-#[derive(Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Held {
     pub hosts: Vec<usize>,
     pub gpus: Vec<Vec<u32>>,
-}
-
-/// One spawn while it is being placed.
-struct Attempt<'a> {
-    slots: &'a Slots,
-    added: HashMap<usize, u32>,
-    oversubscribe: bool,
 }
 
 impl Slots {
@@ -200,21 +202,11 @@ impl Slots {
         let mut gpus = vec![Vec::new(); placement.hosts.len()];
         for (host, ranks) in ranks_on {
             let Some(ledger) = self.ledgers.get_mut(&host) else { continue };
-            let taken = ledger.take_gpus(&self.allocation.hosts[host].needs.gpus, ranks.len());
+            let rule = &self.allocation.hosts[host].needs.gpus;
+            let taken = ledger.take_gpus(rule, ranks.len(), placement.is_first);
             ranks.into_iter().zip(taken).for_each(|(rank, taken)| gpus[rank] = taken);
         }
         Held { hosts: placement.hosts.clone(), gpus }
-    }
-
-    /// The GPUs that Slurm would give the tasks of a step on these hosts.
-    pub fn gpus_of_step(&mut self, hosts: &[usize]) -> Vec<Vec<u32>> {
-        let mut tasks_on = HashMap::new();
-        let gpus = hosts.iter().map(|&host| {
-            let task = tasks_on.entry(host).and_modify(|task| *task += 1).or_insert(0);
-            let pool = self.ledger(host).gpu_pool.clone();
-            self.host(host).needs.gpus.apply(*task, &pool)
-        });
-        gpus.collect()
     }
 
     pub fn release(&mut self, held: &Held) {
@@ -240,6 +232,44 @@ impl Slots {
         }
     }
 
+    /// What the first host that has told is made of.
+    pub fn any_shape(&self) -> Option<Shape> {
+        self.present().find_map(|host| Shape::of(&self.ledgers.get(&host)?.topology))
+    }
+
+    /// How many parts of a level the job has on a host.
+    pub fn count(&self, host: usize, level: Level, mapping: &Mapping) -> u32 {
+        self.known_count(host, level, mapping).unwrap_or(1)
+    }
+
+    fn known_count(&self, host: usize, level: Level, mapping: &Mapping) -> Option<u32> {
+        let cpus = self.ledgers.get(&host).map_or(&[][..], |ledger| &ledger.topology);
+        let own = cpus.iter().map(|cpu| cpu.part(level)).collect::<HashSet<_>>().len() as u32;
+        (own > 0).then_some(own).or(mapping.usual.map(|shape| shape.count(level)))
+    }
+
+    /// How many ranks a host has the cores for, if each needs some to itself.
+    pub fn capacity(&self, host: usize, mapping: &Mapping) -> u32 {
+        let fit = |Parts { level, count }| Some(self.known_count(host, level, mapping)? / count);
+        mapping.each.and_then(fit).unwrap_or(u32::MAX)
+    }
+
+    /// The hosts that lack the GPUs which their rule gives ranks, though others of the component
+    /// have some.
+    fn without_gpus(&self) -> HashSet<usize> {
+        let has_some =
+            |host: &usize| self.ledgers.get(host).is_some_and(|it| !it.gpu_pool.is_empty());
+        let with: HashSet<_> =
+            self.ledgers.keys().copied().filter(has_some).map(|h| self.host(h).component).collect();
+        let lacks = |&host: &usize| {
+            let Host { needs, component, .. } = self.host(host);
+            with.contains(component)
+                && needs.gpus != GpuRule::Shared(Share::All)
+                && !has_some(&host)
+        };
+        self.present().filter(lacks).collect()
+    }
+
     /// `home` is the parent's host.
     pub fn place(
         &self,
@@ -249,7 +279,7 @@ impl Slots {
     ) -> Result<Placement, String> {
         if self.load.is_empty() {
             let largest = demands.iter().filter_map(|demand| demand.sizes.last().copied());
-            return Ok(Placement { counts: largest.collect(), hosts: Vec::new() });
+            return Ok(Placement { counts: largest.collect(), ..Placement::default() });
         }
         if demands.iter().any(|demand| demand.continues) {
             let counts = demands.iter().map(|demand| demand.sizes[0]).collect();
@@ -276,9 +306,26 @@ impl Slots {
                  spawn on each apart"
             ));
         }
-        let mut anywhere: Vec<_> = self.present().filter(inside).map(|h| (h, None)).collect();
+        let lacking = self.without_gpus();
+        if let Some(&(host, _)) = named.iter().flatten().find(|(host, _)| lacking.contains(host)) {
+            return Err(format!(
+                "the job has no GPUs on host {}, and each rank is to have some: name other hosts",
+                self.host(host).name
+            ));
+        }
+        let usable = self.present().filter(inside).filter(|host| !lacking.contains(host));
+        let mut anywhere: Vec<_> = usable.map(|host| (host, None)).collect();
         if anywhere.iter().any(|(host, _)| !self.doubted.contains(host)) {
             anywhere.retain(|(host, _)| !self.doubted.contains(host));
+        }
+        let is_first = demands.iter().any(|demand| demand.is_first);
+        let mut attempt = Attempt::new(self, oversubscribe, is_first);
+        if let [demand] = demands
+            && is_first
+            && demand.hosts.is_empty()
+            && let Some(host) = attempt.one_host(demand, &anywhere, home)
+        {
+            anywhere = vec![(host, None)];
         }
 
         // Commands that name their hosts go first, so that the others cannot take their room.
@@ -286,30 +333,54 @@ impl Slots {
         let mut order: Vec<_> = (0..demands.len()).collect();
         order.sort_by_key(|&index| named[index].is_empty());
         let hosts = |index: usize| if named[index].is_empty() { &anywhere } else { &named[index] };
-        let mut attempt = Attempt { slots: self, added: HashMap::new(), oversubscribe };
         let mut placed = vec![Vec::new(); demands.len()];
         for &index in &order {
             let least = demands[index].sizes[0];
             attempt.grow(&mut placed[index], least, hosts(index), demands[index].mapping);
             if placed[index].len() < least as usize {
-                return Err(attempt.no_room(least, placed[index].len()));
+                return Err(attempt.no_room(least, placed[index].len(), hosts(index)));
             }
         }
         for &index in order.iter().filter(|&&index| demands[index].sizes.len() > 1) {
             let (sizes, placed) = (&demands[index].sizes, &mut placed[index]);
             attempt.grow(placed, sizes[sizes.len() - 1], hosts(index), demands[index].mapping);
             let fits = sizes[sizes.partition_point(|&size| size as usize <= placed.len()) - 1];
-            for host in placed.drain(fits as usize..) {
-                attempt.added.entry(host).and_modify(|added| *added -= 1);
-            }
+            placed.drain(fits as usize..).for_each(|host| attempt.take_back(host));
         }
         for (index, placed) in placed.iter_mut().enumerate() {
-            if named[index].is_empty() && demands[index].mapping != Mapping::Node {
-                placed.sort_unstable();
+            let mapping = &demands[index].mapping;
+            let is_filled = named[index].is_empty() && !matches!(mapping.spread, Spread::Round(_));
+            if let Some(order) = mapping.order.or(is_filled.then_some(Spread::Fill)) {
+                self.number(placed, hosts(index), order, mapping);
             }
         }
         let counts = placed.iter().map(|hosts| hosts.len() as u32).collect();
-        Ok(Placement { counts, hosts: placed.concat() })
+        Ok(Placement { counts, hosts: placed.concat(), is_first })
+    }
+
+    /// Puts processes in the order of their ranks.
+    fn number(
+        &self,
+        placed: &mut Vec<usize>,
+        hosts: &[Candidate],
+        order: Spread,
+        mapping: &Mapping,
+    ) {
+        let places: HashMap<_, _> =
+            hosts.iter().enumerate().rev().map(|(at, h)| (h.0, at)).collect();
+        let each_turn = |host| match order {
+            Spread::Round(level) => self.count(host, level, mapping),
+            _ => u32::MAX,
+        };
+        let mut seen = HashMap::new();
+        let turn = |&host: &usize| {
+            let (count, each_turn) = seen.entry(host).or_insert_with(|| (0, each_turn(host)));
+            *count += 1;
+            ((*count - 1) / *each_turn, places[&host], host)
+        };
+        let mut turns: Vec<_> = placed.iter().map(turn).collect();
+        turns.sort_unstable();
+        *placed = turns.into_iter().map(|(_, _, host)| host).collect();
     }
 
     fn resolve(&self, hosts: &[HostSlots], home: usize) -> Result<Vec<Candidate>, String> {
@@ -324,110 +395,5 @@ impl Slots {
             })
         };
         hosts.iter().map(resolve).collect()
-    }
-}
-
-/// A host, and how many processes it takes in a turn, if the user said.
-type Candidate = (usize, Option<u32>);
-
-impl Attempt<'_> {
-    fn added(&self, host: usize) -> u32 {
-        self.added.get(&host).copied().unwrap_or(0)
-    }
-
-    fn load(&self, host: usize) -> u32 {
-        self.slots.load[host] + self.added(host)
-    }
-
-    /// Puts one more process on a host, if it has room.
-    fn add(&mut self, host: usize, placed: &mut Vec<usize>, overfill: bool) -> bool {
-        let room = self.added(host) < self.slots.allocation.most_per_host
-            && (overfill || self.load(host) < self.slots.host(host).slots);
-        if room {
-            *self.added.entry(host).or_default() += 1;
-            placed.push(host);
-        }
-        room
-    }
-
-    /// Adds the processes that a mapping has a place for.
-    fn spread(
-        &mut self,
-        placed: &mut Vec<usize>,
-        size: usize,
-        hosts: &[Candidate],
-        mapping: Mapping,
-    ) {
-        let mut own: HashMap<usize, u32> = HashMap::new();
-        placed.iter().for_each(|&host| *own.entry(host).or_default() += 1);
-        let mut open: Vec<_> = hosts.iter().map(|&(host, _)| host).collect();
-        match mapping {
-            Mapping::Slot => {}
-            Mapping::Node => {
-                open.sort_by_key(|host| own.get(host));
-                while !open.is_empty() {
-                    open.retain(|&host| placed.len() < size && self.add(host, placed, false));
-                }
-            }
-            Mapping::PerNode(count) => {
-                for host in open {
-                    let own = own.entry(host).or_default();
-                    while *own < count
-                        && placed.len() < size
-                        && self.add(host, placed, self.oversubscribe)
-                    {
-                        *own += 1;
-                    }
-                }
-            }
-        }
-    }
-
-    /// Adds processes until there are `size`, or no more fit.
-    fn grow(&mut self, placed: &mut Vec<usize>, size: u32, hosts: &[Candidate], mapping: Mapping) {
-        let size = size as usize;
-        self.spread(placed, size, hosts, mapping);
-        let mut seen = HashSet::new();
-        // Counts, or a host named twice, spell the layout out: it is followed, round and round.
-        if hosts.iter().any(|&(host, count)| count.is_some() || !seen.insert(host)) {
-            let turn =
-                hosts.iter().flat_map(|&(h, n)| std::iter::repeat_n(h, n.unwrap_or(1) as usize));
-            for host in turn.cycle().skip(placed.len()) {
-                if placed.len() == size || !self.add(host, placed, self.oversubscribe) {
-                    return;
-                }
-            }
-        }
-        for &(host, _) in hosts {
-            while placed.len() < size && self.add(host, placed, false) {}
-        }
-        if !self.oversubscribe || placed.len() == size {
-            return;
-        }
-        let rank = |this: &Self, turn: usize| {
-            let host = hosts[turn].0;
-            let slots = this.slots.host(host).slots.max(1);
-            Reverse(((u64::from(this.load(host)) << 20) / u64::from(slots), turn))
-        };
-        let mut lightest: BinaryHeap<_> = (0..hosts.len()).map(|turn| rank(self, turn)).collect();
-        while let Some(Reverse((_, turn))) = lightest.pop().filter(|_| placed.len() < size) {
-            if self.add(hosts[turn].0, placed, true) {
-                lightest.push(rank(self, turn));
-            }
-        }
-    }
-
-    fn no_room(&self, wanted: u32, fit: usize) -> String {
-        if self.oversubscribe {
-            let most = self.slots.allocation.most_per_host;
-            return format!(
-                "{wanted} processes is an impossible size: only {fit} fit, since a node takes \
-                 {most} of one world (under srun, MaxTasksPerNode). Ask for fewer, or for more nodes"
-            );
-        }
-        format!(
-            "{wanted} processes need more than the {fit} free slots, and oversubscription is \
-             off: allocate more tasks, or set BROOD_OVERSUBSCRIBE=1"
-        )
     }
 }
