@@ -134,8 +134,8 @@ pub fn main() -> ExitCode {
     if Path::new(&name).ends_with("swait") {
         return wait::run(&wait::Options::parse());
     }
-    if mpiexec::NAMES.iter().any(|own| Path::new(&name).ends_with(own)) {
-        return mpiexec::run(arguments);
+    if let Some(own) = mpiexec::NAMES.iter().find(|own| Path::new(&name).ends_with(own)) {
+        return mpiexec::run(own, arguments);
     }
     // These are on the launch path, where building the parser would be felt.
     let command = match (arguments.next(), arguments.next()) {
@@ -144,14 +144,14 @@ pub fn main() -> ExitCode {
         (Some(word), None) if word == "keeper" => Command::Keeper,
         (Some(word), None) if word == "read-stacks" => Command::ReadStacks,
         // The parser would drop a `--`.
-        (Some(word), first) if word == "mpiexec" => {
-            Command::Mpiexec { words: first.into_iter().chain(arguments).collect() }
+        (Some(word), first) if mpiexec::NAMES.iter().any(|own| word == *own) => {
+            return mpiexec::run(&word.to_string_lossy(), first.into_iter().chain(arguments));
         }
         _ => Cli::parse().command,
     };
     match command {
         Command::Run(options) => run::run(options),
-        Command::Mpiexec { words } => mpiexec::run(words.into_iter()),
+        Command::Mpiexec { words } => mpiexec::run("mpiexec", words.into_iter()),
         Command::Keeper => report(crate::keeper::run()),
         Command::Adopt { port, pid } => run::exit_code(crate::run::singleton::adopt(port, pid)),
         Command::Ps(options) => report(ps::run(&options)),

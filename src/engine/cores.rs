@@ -174,7 +174,8 @@ fn shares(cpus: &[Cpu], count: usize) -> Vec<Set> {
     let mut larger = [Level::Package, Level::Numa, Level::L3, Level::L2].into_iter();
     let cut = larger.find_map(|level| {
         let all = parts(cpus, level);
-        let is_even = count % all.len() == 0 && all.iter().all(|part| part.len() == all[0].len());
+        let is_even =
+            count.is_multiple_of(all.len()) && all.iter().all(|part| part.len() == all[0].len());
         (all.len() > 1 && (is_even || level == Level::Package && count >= all.len())).then_some(all)
     });
     if let Some(all) = cut {

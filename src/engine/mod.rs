@@ -11,6 +11,7 @@ mod cores;
 pub mod dmdx;
 pub mod forks;
 pub mod gather;
+pub mod host_lists;
 pub mod hub;
 pub mod keeper;
 pub mod launch;

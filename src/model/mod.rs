@@ -22,7 +22,9 @@ mod world;
 
 pub use binding::{Binding, GpuRule, Share, TaskNeeds};
 pub use collective::{Collective, Kind, Ranks, Segment};
-pub use hosts::{Expand, HostSlots, expand_range, node_names, parse_hosts};
+pub use hosts::{
+    Expand, HostEntry, HostSlots, expand_range, node_names, parse_host_entries, parse_hosts,
+};
 pub use ids::{LOCAL_JOB, Proc, WorldId};
 pub use layout::{Layout, parse_ranges, ranges};
 pub use placement::Cpu;

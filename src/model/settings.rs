@@ -1,5 +1,6 @@
 //! The settings of `brood.conf`, each of which a `BROOD_*` variable overrides for one job.
 
+use super::mpi::Dialect;
 use super::text::{lines, shown};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -29,6 +30,8 @@ pub struct Settings {
     /// Not the user's to set: a parallel debugger has started `brood run`, and the first world's
     /// ranks stop for it.
     pub is_debugged: bool,
+    /// Nor is this: the launcher that `mpiexec` stands in for.
+    pub dialect: Option<Dialect>,
     pub grace: Grace,
 }
 
@@ -145,6 +148,7 @@ impl Default for Settings {
             on_failure: OnFailure::Family,
             stacks: false,
             is_debugged: false,
+            dialect: None,
             grace: Grace { own: Grace::DEFAULT, of_slurm: Grace::DEFAULT },
         }
     }

@@ -27,13 +27,13 @@ pub fn show(
         Some(file) => {
             let slots = pretend(options, &demands, &file)?;
             let oversubscribe = options.oversubscribe.or(options.placement.oversubscribe);
-            rehearse(options, demands, (slots, 0), None, oversubscribe.unwrap_or(true))
+            rehearse(options, demands, (slots, Some(0)), None, oversubscribe.unwrap_or(true))
         }
         None => {
             let Place { slots, keepers, host, tasks, settings, .. } =
                 Place::enter(options, &request.name())?;
             keepers.finish();
-            let home = slots.find(&host).unwrap_or(0);
+            let home = slots.find(&host);
             rehearse(options, demands, (slots, home), tasks, settings.oversubscribe)
         }
     };
@@ -50,6 +50,9 @@ fn pretend(options: &Options, demands: &[Demand], file: &str) -> Result<Slots, S
     let cores = parts(&cpus, Level::Core).len() as u32;
     let slots = (cpus.len() as u32 / needs.cpus).clamp(1, cores);
     let named = demands.iter().flat_map(|demand| &demand.hosts).map(|host| &host.name);
+    let listed =
+        options.host_lists.iter().flat_map(|lists| lists.own.iter().chain([&lists.shared]));
+    let named = named.chain(listed.flatten().map(|host| &host.name));
     let mut names = Vec::new();
     for name in named.chain(options.placement.pins.iter().map(|pin| &pin.host)) {
         if !names.contains(name) && !name.starts_with('+') {
@@ -69,12 +72,14 @@ fn pretend(options: &Options, demands: &[Demand], file: &str) -> Result<Slots, S
 fn rehearse(
     options: &Options,
     mut demands: Vec<Demand>,
-    (mut slots, home): (Slots, usize),
+    (mut slots, home): (Slots, Option<usize>),
     tasks: Option<u32>,
     oversubscribe: bool,
 ) -> Result<String, String> {
-    let policy = first_world::complete(options, &mut demands, (&slots, home), tasks);
-    let held = slots.place(&demands, home, oversubscribe).map(|placed| slots.hold(&placed))?;
+    let policy = first_world::complete(options, &mut demands, (&slots, home), tasks)?;
+    let held = slots
+        .place(&demands, home.unwrap_or(0), oversubscribe)
+        .map(|placed| slots.hold(&placed))?;
     let mut ranks_on: BTreeMap<usize, Vec<u32>> = BTreeMap::new();
     (0..).zip(&held.hosts).for_each(|(rank, &host)| ranks_on.entry(host).or_default().push(rank));
     let mut lines = BTreeMap::new();

@@ -5,6 +5,7 @@ use crate::engine::hub::First;
 use crate::engine::mapping::{Mapping, Spread};
 use crate::engine::placement::{Demand, Slots};
 use crate::launch::prepare;
+use crate::model::mpi::Dialect;
 use crate::model::placement::Policy;
 use crate::model::{HostSlots, SpawnRequest, expand_range};
 use crate::os::{own, procfs};
@@ -43,19 +44,21 @@ pub fn spawn(
     options: &Options,
     (request, mut demands): (SpawnRequest, Vec<Demand>),
     place: &Place,
-) -> First {
-    let home = place.slots.find(&place.host).unwrap_or(0);
-    let placement = complete(options, &mut demands, (&place.slots, home), place.tasks);
-    First::Spawn { request: Box::new(request), demands, placement: Box::new(placement), home }
+) -> Result<First, String> {
+    let home = place.slots.find(&place.host);
+    let placement = complete(options, &mut demands, (&place.slots, home), place.tasks)?;
+    let home = home.unwrap_or(0);
+    Ok(First::Spawn { request: Box::new(request), demands, placement: Box::new(placement), home })
 }
 
 /// Fills in what depends on the job, which has asked for so many `tasks`. Gives how ranks are bound.
 pub fn complete(
     options: &Options,
     demands: &mut [Demand],
-    (slots, home): (&Slots, usize),
-    tasks: Option<u32>,
-) -> Policy {
+    (slots, own_host): (&Slots, Option<usize>),
+    mut tasks: Option<u32>,
+) -> Result<Policy, String> {
+    let home = own_host.unwrap_or(0);
     let mut policy = options.placement.clone();
     for (name, _) in &mut policy.on_hosts {
         *name = jobs_name(name, slots, home);
@@ -71,6 +74,11 @@ pub fn complete(
             demand.hosts.clone_from(&pinned);
         }
     }
+    if let Some(lists) = options.host_lists.as_ref().filter(|_| pinned.is_empty()) {
+        let asked: Vec<_> = options.commands.iter().map(|command| command.processes).collect();
+        tasks = lists.local_slots.or(tasks);
+        lists.assign((demands, &asked), (slots, own_host), tasks)?;
+    }
     if let ([command], [demand]) = (&options.commands[..], &mut demands[..])
         && command.processes == 0
     {
@@ -78,13 +86,20 @@ pub fn complete(
         demand.sizes = vec![default_size(demand, slots, tasks)];
     }
     for demand in &mut *demands {
-        set_turns(options.per_node.or(options.cyclic.then_some(1)), &mut demand.hosts, slots);
+        set_turns(options.per_node, &mut demand.hosts, slots);
     }
 
     // Commands on the same hosts go on where the one before has stopped.
     let are_alike = demands.iter().all(|d| d.hosts == demands[0].hosts && d.sizes.len() == 1);
-    demands.iter_mut().skip(1).for_each(|demand| demand.continues = are_alike);
-    policy
+    // But Open MPI starts to go round them afresh.
+    let starts_afresh = |demand: &Demand| {
+        options.dialect.is_some_and(Dialect::is_open_mpi)
+            && matches!(demand.mapping.spread, Spread::Round(_))
+    };
+    for demand in demands.iter_mut().skip(1) {
+        demand.continues = are_alike && !starts_afresh(demand);
+    }
+    Ok(policy)
 }
 
 /// What the job calls a host, which may be given by its place, as in `+n2`. An unknown one is kept.

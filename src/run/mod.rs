@@ -3,13 +3,14 @@
 #![forbid(unsafe_code)]
 
 mod dry_run;
-mod first_world;
+pub mod first_world;
 mod job;
 mod output;
 mod place;
 mod signals;
 pub mod singleton;
 
+use crate::engine::host_lists::HostLists;
 use crate::engine::hub::{self as engine, FinalStatus, First, Summary};
 use crate::engine::launch::Launch;
 use crate::hub;
@@ -17,6 +18,7 @@ use crate::launch::Backend;
 use crate::launch::Family;
 use crate::launch::by_commands::ByCommands;
 use crate::launch::fork::{ForkLauncher, Inherited, Keepers};
+use crate::model::mpi::Dialect;
 use crate::model::output::OutputRules;
 use crate::model::placement::Policy;
 use crate::model::{Command, LauncherKind, OnFailure, Pmi, Trace};
@@ -40,8 +42,9 @@ pub struct Options {
     pub variables: Vec<Bytes>,
     /// How many ranks each host takes in its turn.
     pub per_node: Option<u32>,
-    /// Whether the hosts take one rank each in turn. Unlike `per_node`, this does not set a size.
-    pub cyclic: bool,
+    /// The launcher that `mpiexec` stands in for, and the hosts as that reads them.
+    pub dialect: Option<Dialect>,
+    pub host_lists: Option<HostLists>,
     pub cpus_per_task: Option<u32>,
     pub gpus_per_task: Option<u32>,
     pub placement: Policy,
@@ -66,7 +69,13 @@ pub fn run(options: &Options) -> Result<u8, String> {
         return dry_run::show(options, (request, demands));
     }
     let place = Place::enter(options, &request.name())?;
-    let first = first_world::spawn(options, (request, demands), &place);
+    let first = match first_world::spawn(options, (request, demands), &place) {
+        Ok(first) => first,
+        Err(why) => {
+            place.keepers.finish();
+            return Err(why);
+        }
+    };
     let (hub, _) = start_hub(options, place, first, &watch)?;
     Ok(status(hub.wait()))
 }

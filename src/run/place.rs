@@ -53,6 +53,7 @@ impl Place {
             .unwrap_or(settings.oversubscribe);
         settings.universe_size = options.universe_size.or(settings.universe_size);
         settings.is_debugged = crate::hub::debugger::is_present();
+        settings.dialect = options.dialect;
         settings.pmi = options.pmi.or(settings.pmi);
 
         let failed = |error| format!("cannot start the keepers: {}", os::describe_shortage(&error));

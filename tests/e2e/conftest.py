@@ -16,14 +16,15 @@ from harness.selection import dependent_on_slurm
 
 # Idle clusters that a worker keeps for later tests.
 KEPT_CLUSTERS = 3
-# It runs only when it is named.
-collect_ignore = ["test_mpi4py.py"]
+# These run only when they are named.
+collect_ignore = ["test_mpi4py.py", "test_tools.py"]
 FAILED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--stock", action="store_true", help="use Slurm's own pmi2 and pmix plugins, to compare")
     parser.addoption("--slurm-dependent", action="store_true", help="leave out what Slurm's release cannot change")
+    parser.addoption("--all-lines", action="store_true", help="have the real launchers judge every command line")
     parser.addoption("--kills", type=int, default=10, help="how many workers of examples/survivor.c are killed")
 
 

@@ -23,13 +23,27 @@ def tools(sh):
 def test_both_names_take_their_launchers_options(sh):
     show = "sh -c 'echo $(hostname) $A'"
     done = sh(f"job mpiexec -l -ppn 1 -genv A a {show}; job mpirun -np 2 --map-by node -x A=b --tag-output {show}")
-    assert sorted(done.lines) == ["[0] n1 a", "[0] n1 b", "[1] n2 a", "[1] n2 b"]
+    assert sorted(done.lines) == ["[0] n1 a", "[1,0]<stdout>:n1 b", "[1,1]<stdout>:n2 b", "[1] n2 a"]
 
 
 def test_an_option_that_cannot_be_honoured_is_named_and_nothing_runs(sh):
-    done = sh("mpirun --bind-to numa echo ran", 2)
-    done.complained("numa", "--bind-to")
+    done = sh("mpirun --xml echo ran", 2)
+    done.complained("--xml", "--tag-output")
     assert done.out == ""
+
+
+@pytest.mark.parametrize(
+    "mpi, dialect", [("ompi4", "hydra"), ("ompi5", "intel"), ("mpich5", "openmpi4"), ("intel", "openmpi5")]
+)
+def test_an_mpi_starts_and_spawns_under_anothers_dialect(sh, dialect):
+    sh(f"BROOD_MPIEXEC={dialect} job mpiexec -n 2 -ppn 1 $BIN/spawn 2 2").printed("ok")
+
+
+@mpis("mpich5")
+@pytest.mark.parametrize("dialect", ["hydra", "intel"])
+def test_a_rank_that_fails_before_the_others_start_mpi_ends_them(sh, dialect):
+    rank = "test $PMI_RANK = 0 || exit 3; sleep 0.3; exec $BIN/hello 2"
+    sh(f"BROOD_MPIEXEC={dialect} mpiexec -n 2 sh -c '{rank}'", 3).complained("rank 1")
 
 
 def test_a_file_of_programs_may_come_from_any_editor(sh):

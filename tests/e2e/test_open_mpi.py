@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from harness import launchers, mpis
+from harness import CACHE, launchers, mpis
 
 CPUS = sorted(os.sched_getaffinity(0))
 every_open_mpi = mpis("ompi4", "ompi41", "ompi5")
@@ -234,3 +234,30 @@ def test_several_clients_connect_to_one_port_at_once(sh, clients):
 def test_a_world_too_large_for_a_map_of_its_ranks_starts_and_spawns(sh):
     done = sh("export BROOD_PMIX_MAP_SIZE=1; srun -N2 -n4 $BIN/hello 4; job srun -N2 -n2 $BIN/spawn 2 2")
     assert done.lines.count("ok") == 2 and done.err == ""
+
+
+@mpis("ompi4", "ompi5")
+def test_openshmem_puts_a_number_into_its_neighbour(sh):
+    sh.write(
+        "ring.c",
+        r"""
+        #include <shmem.h>
+        #include <stdio.h>
+
+        static int got = -1;
+
+        int main(void)
+        {
+            shmem_init();
+            shmem_int_p(&got, shmem_my_pe(), (shmem_my_pe() + 1) % shmem_n_pes());
+            shmem_barrier_all();
+            printf("%d from %d\n", shmem_my_pe(), got);
+            shmem_finalize();
+        }
+        """,
+    )
+    compiler = "oshcc" if sh.mpi == "ompi4" else f"OSHMEM_CC=cc {CACHE}/ompi5/bin/oshcc -Wl,--allow-shlib-undefined"
+    # With its own hooks for memory, Debian's crashes as it ends, under oshrun too.
+    sh.env |= {"UCX_TLS": "tcp,self", "OMPI_MCA_memory": "^patcher"}
+    done = sh(f"{compiler} -o ring ring.c; srun -N2 -n3 ./ring; brood mpiexec -n 2 ./ring")
+    assert sorted(done.lines) == ["0 from 1", "0 from 2", "1 from 0", "1 from 0", "2 from 1"]

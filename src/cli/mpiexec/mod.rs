@@ -1,36 +1,53 @@
-//! `brood run` by the names `mpiexec` and `mpirun`, with the options of the MPI standard and the
-//! common ones of MPICH's and Open MPI's launchers.
+//! `brood run` by the names `mpiexec` and `mpirun`, in the dialect of the launcher that those hide.
+//!
+//! `words` cuts the command line up by the table in `options`. `line` then applies that table's
+//! actions, after those of `parameters` and `variables`.
 
+mod detect;
+mod help;
+mod hosts;
+mod line;
 mod options;
+mod parameters;
+mod row;
+mod streams;
+#[cfg(test)]
+mod tests;
+mod values;
+mod variables;
+mod words;
 
-use super::run::exit_code;
-use crate::os::{self, fd};
+use super::run::{bytes, exit_code};
+use crate::model::{shown, variable};
+use crate::os::{self, fd, own};
 use crate::run::{self, singleton};
-use options::Reader;
+use bytes::Bytes;
+use line::Line;
+use row::Effect;
 use std::ffi::OsString;
+use std::io;
 use std::process::ExitCode;
+use words::Words;
 
 pub const NAMES: [&str; 2] = ["mpiexec", "mpirun"];
-
-const HELP: &str = include_str!("help.txt");
 
 /// The status for a command line that cannot be read, as for brood's other commands.
 const USAGE: u8 = 2;
 
 /// What a command line asks for.
-#[derive(Debug, PartialEq)]
 enum Request {
-    Run(Box<run::Options>),
+    Run(Box<Line>),
     Print(String),
     Adopt { port: u16 },
 }
 
-pub fn run(words: impl Iterator<Item = OsString>) -> ExitCode {
-    match Reader::new(words.collect()).read() {
-        Ok(Request::Run(options)) => exit_code(run::run(&options)),
+/// `name` is one of [`NAMES`].
+pub fn run(name: &str, words: impl Iterator<Item = OsString>) -> ExitCode {
+    match read(name, words.map(bytes), own::environment()) {
+        Ok(Request::Run(line)) => exit_code(prepare(&line).and_then(|()| run::run(&line.options))),
         Ok(Request::Adopt { port }) => exit_code(singleton::detach(port).map(|()| 0)),
         Ok(Request::Print(text)) => {
-            let _ = fd::write_all(std::io::stdout(), text.as_bytes());
+            let _ = fd::write_all(io::stdout(), text.as_bytes());
             ExitCode::SUCCESS
         }
         Err(why) => {
@@ -40,62 +57,41 @@ pub fn run(words: impl Iterator<Item = OsString>) -> ExitCode {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::output::Label;
-
-    fn read(line: &str) -> Result<run::Options, String> {
-        match Reader::new(line.split(' ').map(OsString::from).collect()).read()? {
-            Request::Run(options) => Ok(*options),
-            other => panic!("{other:?}"),
+fn read(
+    name: &str,
+    words: impl IntoIterator<Item = Bytes>,
+    environment: Vec<Bytes>,
+) -> Result<Request, String> {
+    let get = |name| variable(&environment, name).unwrap_or_default();
+    let original =
+        detect::original(name, get(detect::VARIABLE), os::path(get("PATH")).as_os_str())?;
+    let words = Words::read(words, original.dialect)?;
+    let other = words.options.last().filter(|given| matches!(given.row.effect, Effect::Reading));
+    Ok(match other.map(|given| (given.row.name(), given)) {
+        Some(("help", _)) => Request::Print(help::text(name, original.dialect)),
+        Some(("version", _)) => Request::Print(detect::version(name, original.dialect)),
+        // After the port come an interface, a key and a pid, none of which MPICH fills in truly.
+        Some((_, given)) => {
+            let bad = |_| format!("{}: `{}` is not a port", given.name, shown(&given.value()));
+            Request::Adopt { port: given.text().parse().map_err(bad)? }
         }
-    }
+        None => Request::Run(Box::new(Line::read(words, &original, environment)?)),
+    })
+}
 
-    #[test]
-    fn both_launchers_words_for_one_thing_give_the_same() {
-        for (mpich, open_mpi) in [
-            ("-n 4 -ppn 2 a -n 9", "--np=4 -N 2 -- a -n 9"),
-            ("-genv A 1 -genv B=2 a", "-x A=1 -x B=2 a"),
-            ("-f h -wdir d -l a", "--hostfile h --wd d --tag-output --allow-run-as-root a"),
-            ("-genv OMPI_MCA_btl tcp a", "--mca btl tcp a"),
-        ] {
-            assert_eq!(read(mpich).unwrap(), read(open_mpi).unwrap(), "{mpich}");
-        }
-        let options = read("-bind-to core:2 -l -rr a").unwrap();
-        assert!(options.placement.binds());
-        assert_eq!((options.output.label == Label::None, options.cyclic), (false, true));
+/// Does what the options ask of this process itself.
+#[allow(unsafe_code)]
+fn prepare(line: &Line) -> Result<(), String> {
+    for name in line.unset.iter().filter(|name| !name.is_empty()) {
+        // SAFETY: the process has no other thread yet.
+        unsafe { std::env::remove_var(os::path(name)) };
     }
-
-    #[test]
-    fn some_options_are_for_their_own_program_and_others_for_all() {
-        let options =
-            read("-hosts n1,n2 -env A 1 -x B=2 -wdir d a : -n 2 -host n3 b x : c").unwrap();
-        let [a, b, c] = &options.commands[..] else { panic!("{options:?}") };
-        assert_eq!(
-            (&a.environment, &options.variables),
-            (&vec!["A=1".into()], &vec!["B=2".into()])
-        );
-        assert_eq!([a, b, c].map(|each| each.info("hosts").unwrap()), ["n1,n2", "n3", "n1,n2"]);
-        assert_eq!((b.info("wdir"), b.processes, b.environment.len()), (None, 2, 0));
-    }
-
-    #[test]
-    fn what_cannot_be_honoured_is_named() {
-        for (line, named) in [
-            ("--frobnicate a", "--frobnicate"),
-            ("-arch vax a", "-arch"),
-            ("-genvnone a", "-genvnone"),
-            ("--bind-to moon a", "moon"),
-            ("--map-by l9cache a", "l9cache"),
-            ("--map-by node:NOLOCAL a", "NOLOCAL"),
-            ("--mca plm_rsh_agent ssh a", "plm_rsh_agent"),
-            ("--oversubscribe=no a", "--oversubscribe"),
-            ("-n 0 a", "-n"),
-            ("-n", "-n"),
-            ("-n 2 a :", "program"),
-        ] {
-            assert!(read(line).unwrap_err().contains(named), "{line}");
-        }
-    }
+    let Some(file) = &line.pid_file else { return Ok(()) };
+    let text = format!("{}\n", std::process::id());
+    let written = match &file[..] {
+        b"-" => fd::write_all(io::stdout(), text.as_bytes()),
+        b"+" => fd::write_all(io::stderr(), text.as_bytes()),
+        name => std::fs::write(os::path(name), text),
+    };
+    written.map_err(|error| format!("cannot write {}: {}", shown(file), os::describe(&error)))
 }

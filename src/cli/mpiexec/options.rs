@@ -1,230 +1,157 @@
-//! Reading `mpiexec`'s command line. No parser library takes long options after a single dash.
+//! Every option of hydra, Intel MPI and Open MPI. `--help` and docs/mpiexec.md are made of this.
 
-use super::{HELP, Request};
-use crate::cli::run::{assignment, bytes};
-use crate::model::output::{Label, Pattern};
-use crate::model::placement::{Spelling, Words};
-use crate::model::{Command, OnFailure, Pmi, join_pair, lines, shown};
-use crate::os;
-use crate::run::Options;
-use bytes::Bytes;
-use std::collections::VecDeque;
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use super::row::Effect::{Accepted, Early, Program, Reading, Refused, World};
+use super::row::{Row, row};
+use super::{hosts, parameters, streams, values};
+use crate::model::{OnFailure, Pmi};
 
-/// Open MPI's parameters that start so are for its own launcher, which does not run.
-const OF_LAUNCHER: [&str; 7] =
-    ["plm", "ras", "rmaps", "routed", "odls", "prte", "hwloc_base_binding"];
-
-pub struct Reader {
-    words: VecDeque<OsString>,
-    options: Options,
-    /// The command that is being read.
-    command: Command,
-    /// The key and the value that name the hosts of commands that name none.
-    hosts: Option<(Bytes, Bytes)>,
-    /// The option that is being read, as it was typed, and the value after its `=`.
-    option: String,
-    attached: Option<OsString>,
-    has_read_file: bool,
-    placement: Words,
+/// Stores a value, and succeeds.
+fn set<T>(place: &mut T, value: T) -> Result<(), String> {
+    *place = value;
+    Ok(())
 }
 
-impl Reader {
-    pub fn new(words: VecDeque<OsString>) -> Self {
-        let timeout = std::env::var("MPIEXEC_TIMEOUT").ok().and_then(|text| text.parse().ok());
-        Self {
-            words,
-            options: Options { timeout: timeout.filter(|&time| time > 0), ..Options::default() },
-            command: Command::default(),
-            hosts: None,
-            option: String::new(),
-            attached: None,
-            has_read_file: false,
-            placement: Words::default(),
-        }
-    }
+#[rustfmt::skip]
+pub const OPTIONS: &[Row] = &[
+    // Programs.
+    row("hi45", "n np c", "N", "The program's number of ranks", Program(|l, v| l.set_size(v))),
+    row("hi45", "soft", "LIST", "Smaller numbers that will do, as in 2:8:2", Program(|l, v| l.set_info(v, "soft"))),
+    row("hi45", "wdir wd", "DIR", "The program's working directory. Under Intel MPI, that of later ones too", Program(|l, v| l.set_info(v, "wdir"))),
+    row("i", "gwdir", "DIR", "That of all programs", World(|l, v| set(&mut l.directory, Some(v.value())))),
+    row("i45", "path", "DIRS", "Where to look for the program, before PATH", Program(|l, v| l.set_info(v, "path"))),
+    row("hi45", "configfile app", "FILE", "Programs with their options, one a line", Reading),
 
-    pub(super) fn read(mut self) -> Result<Request, String> {
-        loop {
-            while let Some(name) = self.next_option() {
-                if let Some(request) = self.take(&name)? {
-                    return Ok(request);
-                }
-                if self.attached.is_some() {
-                    return Err(format!("{} takes no value", self.option));
-                }
-            }
-            if !self.take_program()? {
-                self.options.placement =
-                    self.placement.read(Spelling::Hydra, &crate::run::read_text)?;
-                return Ok(Request::Run(Box::new(self.options)));
-            }
-        }
-    }
+    // Hosts.
+    row("hi45", "host H hosts hostlist machines machinelist", "LIST", "Hosts, as n1,n2 or n1:2,n2:4 or n[1-4]", Program(hosts::take_list)),
+    row("h", "machine", "LIST", "The same", Program(hosts::take_list)),
+    row("i", "hosts-group", "LIST", "The same", Program(hosts::take_list)),
+    row("hi45", "f hostfile", "FILE", "Hosts from a file", Program(hosts::take_file)),
+    row("h45", "machinefile", "FILE", "The same", Program(hosts::take_file)),
+    row("i", "machinefile machine", "FILE", "Hosts from a file, with counts that no -ppn changes", Program(hosts::take_machine_file)),
+    row("45", "default-hostfile", "FILE", "Hosts from a file, outside a job and if no others are named", World(hosts::take_default_file)),
+    row("hi", "ppn perhost grr", "N", "This many ranks on each host in turn", World(|l, v| hosts::set_per_node(l, &v.text()))),
+    row("i", "rr", "", "One rank on each host in turn", World(|l, _| hosts::set_per_node(l, "1"))),
+    row("hi45", "nolocal skip-launch-node", "", "No ranks on the host of mpiexec", World(|l, _| set(&mut l.lists.avoids_home, true))),
+    row("h", "order-nodes", "ORDER", "Sorts the hosts by their counts: ascending or descending", World(hosts::set_order)),
+    row("h", "rankmap", "MAP", "Each rank's host, as in (vector,(0,2,4))", World(hosts::set_rank_map)),
+    row("45", "oversubscribe", "", "Ranks may outnumber the slots, even where the settings say otherwise", World(|l, _| set(&mut l.options.oversubscribe, Some(true)))),
+    row("45", "nooversubscribe", "", "They may not", World(|l, _| set(&mut l.options.oversubscribe, Some(false)))),
+    row("hi", "usize", "N", "MPI_UNIVERSE_SIZE. SYSTEM and INFINITE give the job's slots", World(values::set_universe)),
 
-    /// Its name, without dashes.
-    fn next_option(&mut self) -> Option<String> {
-        self.words.front().filter(|word| word.as_encoded_bytes().starts_with(b"-"))?;
-        let word = self.words.pop_front().filter(|word| word != "--")?.into_vec();
-        let mut parts = word.splitn(2, |&byte| byte == b'=');
-        self.option = shown(parts.next()?);
-        self.attached = parts.next().map(|value| OsString::from_vec(value.into()));
-        Some(self.option.trim_start_matches('-').to_owned())
-    }
+    // Placement.
+    row("hi45", "map-by mapby", "WHAT", "How ranks are spread over hosts and their parts", World(|l, v| l.map_by(&v.text()))),
+    row("45", "rank-by rankby", "WHAT", "How they are numbered", World(|l, v| set(&mut l.placement.rank_by, Some(v.text())))),
+    row("hi45", "bind-to bindto", "WHAT", "What each is bound to", World(|l, v| l.bind_to(&v.text()))),
+    row("hi", "binding", "WHAT", "The same, or Intel MPI's domain=socket;order=compact", World(values::set_binding)),
+    row("i", "cpu-bind", "WHAT", "So many CPUs for each, or list:0-3:4-7", World(values::set_cpu_bind)),
+    row("45", "N npernode", "N", "--map-by ppr:N:node", World(|l, v| l.map_by(&format!("ppr:{}:node", v.count()?)))),
+    row("45", "pernode", "", "--map-by ppr:1:node", World(|l, _| l.map_by("ppr:1:node"))),
+    row("45", "npersocket", "N", "--map-by ppr:N:package", World(|l, v| l.map_by(&format!("ppr:{}:package", v.count()?)))),
+    row("45", "ppr", "N:PART", "--map-by ppr:N:PART", World(|l, v| l.map_by(&format!("ppr:{}", v.text())))),
+    row("45", "bynode", "", "--map-by node", World(|l, _| l.map_by("node"))),
+    row("45", "byslot", "", "--map-by slot", World(|l, _| l.map_by("slot"))),
+    row("45", "bycore", "", "--map-by core", World(|l, _| l.map_by("core"))),
+    row("45", "bind-to-core", "", "--bind-to core", World(|l, _| l.bind_to("core"))),
+    row("45", "bind-to-socket", "", "--bind-to package", World(|l, _| l.bind_to("package"))),
+    row("45", "cpus-per-proc cpus-per-rank", "N", "--map-by :PE=N", World(|l, v| set(&mut l.placement.cpus_per_rank, Some(v.count()?)))),
+    row("45", "cpu-set cpu-list", "LIST", "The only cores of each host to use", World(|l, v| set(&mut l.placement.cpu_list, Some(v.text())))),
+    row("45", "rankfile rf", "FILE", "Each rank's host and cores", World(|l, v| set(&mut l.placement.rank_file, Some(v.text())))),
+    row("45", "use-hwthread-cpus", "", "Hardware threads count as CPUs, and not cores", World(|l, _| set(&mut l.placement.counts_threads, true))),
+    row("h", "gpus-per-proc g", "N", "Each rank's own GPUs. AUTO follows the job", World(values::set_gpus)),
+    row("h45", "report-bindings", "", "Shows each rank's host and CPUs as it starts", World(|l, _| set(&mut l.reports, true))),
+    row("hi45", "verbose v", "", "The same", World(|l, _| set(&mut l.reports, true))),
+    row("hi", "debug print-rank-map", "", "The same", World(|l, _| set(&mut l.reports, true))),
+    row("45", "display-map display-devel-map display-diffable-map display-allocation display-devel-allocation output-proctable show-progress", "", "The same", World(|l, _| set(&mut l.reports, true))),
+    row("5", "display", "LIST", "The same, for map, bind and allocation", World(values::set_display)),
+    row("45", "do-not-launch", "", "Only shows that, and starts nothing", World(|l, _| set(&mut l.options.dry_run, true))),
 
-    /// Says whether another follows.
-    fn take_program(&mut self) -> Result<bool, String> {
-        let length = self.words.iter().position(|word| word == ":").unwrap_or(self.words.len());
-        let mut words = self.words.drain(..length).map(bytes);
-        let program = words.next().ok_or("name a program to run: see `mpiexec --help`")?;
-        let mut command =
-            Command { program, arguments: words.collect(), ..std::mem::take(&mut self.command) };
-        if command.info("hosts").or(command.info("hostfile")).is_none() {
-            command.info.extend(self.hosts.clone());
-        }
-        self.options.commands.push(command);
-        Ok(self.words.pop_front().is_some())
-    }
+    // Variables.
+    row("hi", "genv", "NAME VALUE", "A variable for all programs", Early(|l, v| l.set_pair(None, v))),
+    row("hi", "env", "NAME VALUE", "A variable for this program", Early(|l, v| l.set_pair(v.program, v))),
+    row("45", "x set-env", "NAME[=VALUE]", "The same. Under Open MPI 5 it is for later programs too, and under hydra the first's is for all", Early(values::export)),
+    row("i5", "unset-env genvexcl envexcl", "NAMES", "Removes variables, for all programs", World(values::unset)),
+    row("5", "prepend-env", "NAME[:] VALUE", "Adds to the start of a variable", Early(|l, v| values::extend(l, v, true))),
+    row("5", "append-env", "NAME[:] VALUE", "Adds to its end", Early(|l, v| values::extend(l, v, false))),
+    row("45", "mca omca", "KEY VALUE", "An MCA parameter. The first program's are for all", Early(|l, v| parameters::take(l, v, v.program.filter(|&at| at > 0)))),
+    row("45", "gmca gomca", "KEY VALUE", "One for all programs", Early(|l, v| parameters::take(l, v, None))),
+    row("5", "prtemca", "KEY VALUE", "One of the launcher's", Early(parameters::take_launchers)),
+    row("5", "pmixmca gpmixmca", "KEY VALUE", "One of libpmix's", Early(parameters::take_pmix)),
+    row("45", "tune am amca", "FILES", "Parameters and -x from files", Early(parameters::take_files)),
+    row("5", "with-ft", "KIND", "With ulfm, the others survive a rank's death and MPI tells them", World(values::set_fault_tolerance)),
+    row("5", "initial-errhandler", "NAME", "MPI's first error handler", World(|l, v| l.set_variable("OMPI_MCA_mpi_initial_errhandler", &v.value()))),
+    row("5", "memory-alloc-kinds", "LIST", "The kinds of memory that MPI is to support", World(|l, v| l.set_variable("OMPI_MCA_mpi_memory_alloc_kinds", &v.value()))),
+    row("5", "stream-buffering", "MODE", "How the library has stdio buffer", World(|l, v| l.set_variable("OMPI_MCA_ompi_stream_buffering", &v.value()))),
+    row("5", "display-comm", "", "The library shows its transports in MPI_Init", World(|l, _| l.add_to("OMPI_MCA_ompi_display_comm", "mpi_init", ','))),
+    row("5", "display-comm-finalize", "", "The same in MPI_Finalize", World(|l, _| l.add_to("OMPI_MCA_ompi_display_comm", "mpi_finalize", ','))),
+    row("hi", "iface", "NAME", "The network interface of MPICH's TCP transport", World(|l, v| l.set_variable("MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE", &v.value()))),
+    row("i", "tune", "FILE", "The library's tuning file", World(|l, v| l.set_variable("I_MPI_TUNING_BIN", &v.value()))),
+    row("i", "prot", "", "The library shows its protocols", World(|l, _| l.set_variable("I_MPI_PRINT_PROT", b"1"))),
+    row("i", "ilp64", "", "Preloads libmpi_ilp64.so", World(|l, _| l.add_to("LD_PRELOAD", "libmpi_ilp64.so", ':'))),
+    row("i", "trace t", "", "Preloads libVT.so", World(|l, _| l.add_to("LD_PRELOAD", "libVT.so", ':'))),
+    row("i", "trace-imbalance trace_imbalance", "", "Preloads libVTim.so", World(|l, _| l.add_to("LD_PRELOAD", "libVTim.so", ':'))),
+    row("i", "check_mpi check-mpi check", "", "Preloads libVTmc.so", World(|l, _| l.add_to("LD_PRELOAD", "libVTmc.so", ':'))),
+    row("h", "pmi-port", "", "Gives every rank PMI_PORT, not PMI_FD", World(|l, _| set(&mut l.options.pmi, Some(Pmi::Port)))),
 
-    fn take(&mut self, name: &str) -> Result<Option<Request>, String> {
-        let is_first = self.options.commands.is_empty();
-        match name {
-            "n" | "np" | "c" => self.command.processes = self.count()?.into(),
-            "soft" | "path" | "wdir" => self.set_info(name)?,
-            "wd" => self.set_info("wdir")?,
-            "host" | "H" => self.set_info("hosts")?,
-            "hosts" | "hostlist" => self.set_hosts("hosts")?,
-            "f" | "hostfile" | "machinefile" => self.set_hosts("hostfile")?,
-            "env" => self.pair().map(|entry| self.command.environment.push(entry))?,
-            "genv" => self.pair().map(|entry| self.options.variables.push(entry))?,
-            "x" => {
-                let entry = assignment(self.value()?);
-                let (all, own) = (&mut self.options.variables, &mut self.command.environment);
-                if is_first { all } else { own }.extend(entry);
-            }
-            "mca" | "gmca" => self.set_parameter("OMPI_MCA_")?,
-            "pmixmca" | "gpmixmca" => self.set_parameter("PMIX_MCA_")?,
-            "ppn" | "perhost" | "npernode" | "N" => self.options.per_node = Some(self.count()?),
-            "pernode" => self.options.per_node = Some(1),
-            "rr" | "bynode" => self.options.cyclic = true,
-            "map-by" => self.placement.map_by = Some(self.text()?),
-            "bind-to" => self.placement.bind_to = Some(self.text()?),
-            "cpus-per-proc" | "cpus-per-rank" => self.placement.cpus_per_rank = Some(self.count()?),
-            "oversubscribe" => self.options.oversubscribe = Some(true),
-            "nooversubscribe" => self.options.oversubscribe = Some(false),
-            "usize" => self.options.universe_size = Some(self.count()?),
-            "l" | "prepend-rank" | "tag-output" => {
-                self.options.output.label = Label::Pattern(Pattern::parse(b"[%r] ")?);
-            }
-            "timeout" => self.options.timeout = Some(self.count()?),
-            "pmi-port" => self.options.pmi = Some(Pmi::Port),
-            "disable-auto-cleanup" | "enable-recovery" => {
-                self.options.on_failure = Some(OnFailure::Continue)
-            }
-            "configfile" | "app" => self.read_file()?,
-            "get-stack-traces" | "genvall" | "envall" | "allow-run-as-root"
-            | "use-hwthread-cpus" => {}
-            "h" | "help" => return Ok(Some(Request::Print(HELP.into()))),
-            "V" | "version" => return Ok(Some(Request::Print(version()))),
-            // MPICH's singleton gives this before `-pmi_args` under PMI_DEBUG.
-            "v" if self.words.front().is_some_and(|word| word == "-pmi_args") => {}
-            "pmi_args" => return self.singleton().map(Some),
-            _ => {
-                let option = &self.option;
-                return Err(format!("brood's mpiexec cannot honour {option}: see its --help"));
-            }
-        }
-        Ok(None)
-    }
+    // Input and output.
+    row("hi", "l prepend-rank", "", "Starts each line with [RANK]", World(|l, _| streams::set_label(l, b"[%r] "))),
+    row("hi", "prepend-pattern", "PATTERN", "Starts it with this, where %r is the rank and %h its host", World(|l, v| streams::set_label(l, &v.value()))),
+    row("i", "prepend-timestamp", "", "Starts it with the time", World(|l, _| set(&mut l.tags.has_time, true))),
+    row("hi", "outfile-pattern outfile", "PATTERN", "Files for standard output", World(|l, v| set(&mut l.options.output.stdout, streams::at_launcher(v)?))),
+    row("hi", "errfile-pattern errfile", "PATTERN", "Files for standard error", World(|l, v| set(&mut l.options.output.stderr, streams::at_launcher(v)?))),
+    row("45", "tag-output", "", "Starts each line with [1,RANK]<stdout>:", World(|l, _| set(&mut l.tags.rank, "[%G,%r]"))),
+    row("45", "timestamp-output", "", "Starts it with the time", World(|l, _| set(&mut l.tags.has_time, true))),
+    row("45", "merge-stderr-to-stdout", "", "Standard error goes where standard output does", World(|l, _| set(&mut l.options.output.merges_stderr, true))),
+    row("4", "output-filename", "DIR[:nocopy]", "Files in DIR/1/rank.RANK too, or only", World(|l, v| streams::set_files(l, &v.text(), streams::OF_VERSION_4))),
+    row("5", "output-filename", "NAME[:nocopy]", "Files NAME.WORLD.RANK.out and .err too, or only", World(|l, v| streams::set_files(l, &v.text(), streams::NAMED))),
+    row("5", "output-directory", "DIR[:nocopy]", "Files in DIR/WORLD/rank.RANK too, or only", World(|l, v| streams::set_files(l, &v.text(), streams::IN_DIRECTORY))),
+    row("5", "output", "LIST", "tag, tag-detailed, tag-fullname, rank, timestamp, merge-stderr-to-stdout, dir=DIR and file=NAME, with :nocopy or :raw", World(streams::set_output)),
+    row("45", "stdin", "RANK", "Who reads standard input: a rank, all or none", World(|l, v| set(&mut l.options.output.input, v.text().parse()?))),
+    row("i", "s", "RANKS", "The same, or a list such as 1,3-5", World(|l, v| set(&mut l.options.output.input, v.text().parse()?))),
+    row("hi", "print-all-exitcodes", "", "Ends by showing how each rank has ended", World(|l, _| streams::list_exit_codes(l))),
+    row("45", "report-pid", "FILE", "Writes the pid of mpiexec there; - is standard output, and + standard error", World(|l, v| set(&mut l.pid_file, Some(v.value())))),
 
-    fn value(&mut self) -> Result<OsString, String> {
-        let value = self.attached.take().or_else(|| self.words.pop_front());
-        value.ok_or_else(|| format!("{} lacks its value", self.option))
-    }
+    // Endings.
+    row("45", "timeout", "SECONDS", "After this long, shows where the ranks are and kills them", World(|l, v| values::set_timeout(l, &v.text()))),
+    row("hi45", "disable-auto-cleanup enable-recovery", "", "The other ranks run on when one dies", World(|l, _| set(&mut l.options.on_failure, Some(OnFailure::Continue)))),
+    row("5", "runtime-options rtos", "LIST", "error-nonzero-status, recoverable, notifyerrors, timeout=SECONDS and donotlaunch", World(values::set_runtime_options)),
+    row("hi45", "help h", "", "Lists the options", Reading),
+    row("hi45", "version V info", "", "Says whom brood stands in for", Reading),
+    row("hi", "pmi_args", "PORT", "What MPICH calls mpiexec with, in a program that was started bare", Reading),
 
-    fn text(&mut self) -> Result<String, String> {
-        Ok(self.value()?.to_string_lossy().into_owned())
-    }
+    row("hi", "launcher bootstrap launcher-exec bootstrap-exec bootstrap-exec-args rmk demux localhost topolib branch-count", "VALUE", "How nodes are reached", Accepted),
+    row("hi", "enable-x disable-x enable-hostname-propagation disable-hostname-propagation hybrid-hosts", "", "The same", Accepted),
+    row("45", "prefix pmix-prefix launch-agent personality", "VALUE", "The same", Accepted),
+    row("45", "noprefix no-app-prefix novm use-regexp do-not-resolve fwd-mpirun-port leave-session-attached hetero-nodes no-ready-msg", "", "The same", Accepted),
+    row("hi", "genvlist envlist", "NAMES", "Ranks have all of the shell's variables, as under these launchers in a job or on one host", Accepted),
+    row("hi5", "genvall envall genvnone envnone fwd-environment", "", "The same", Accepted),
+    row("hi45", "enable-auto-cleanup disable-recovery", "", "A rank's death ends the others", Accepted),
+    row("45", "get-stack-traces report-state-on-timeout", "", "A timeout shows the stacks", Accepted),
+    row("i45", "quiet q silent-abort no-aggregate-help", "", "brood says only why a run has failed, in one line", Accepted),
+    row("45", "allow-run-as-root", "", "Root may run it", Accepted),
 
-    fn count(&mut self) -> Result<u32, String> {
-        let text = self.text()?;
-        self.number(&text)
-    }
-
-    fn number(&self, text: &str) -> Result<u32, String> {
-        let number = text.parse().ok().filter(|number| (1..=i32::MAX as u32).contains(number));
-        number.ok_or_else(|| format!("{} needs a number of 1 or more, not `{text}`", self.option))
-    }
-
-    fn refuse(&self, value: &str) -> String {
-        format!("brood's mpiexec cannot honour `{value}` in {}: see its --help", self.option)
-    }
-
-    /// `NAME VALUE` or `NAME=VALUE`.
-    fn pair(&mut self) -> Result<Bytes, String> {
-        let name = bytes(self.value()?);
-        if name.contains(&b'=') { Ok(name) } else { Ok(join_pair(&name, &bytes(self.value()?))) }
-    }
-
-    fn set_info(&mut self, key: &str) -> Result<(), String> {
-        let value = bytes(self.value()?);
-        self.command.info.push((key.to_owned().into(), value));
-        Ok(())
-    }
-
-    fn set_hosts(&mut self, key: &'static str) -> Result<(), String> {
-        if !self.options.commands.is_empty() {
-            return self.set_info(key);
-        }
-        self.hosts = Some((key.into(), bytes(self.value()?)));
-        Ok(())
-    }
-
-    fn set_parameter(&mut self, prefix: &str) -> Result<(), String> {
-        let (key, value) = (self.text()?, bytes(self.value()?));
-        if key == "rmaps_base_oversubscribe" {
-            self.options.oversubscribe = Some(value != "0" && value != "false");
-        } else if OF_LAUNCHER.iter().any(|start| key.starts_with(start)) {
-            return Err(self.refuse(&key));
-        } else {
-            self.options.variables.push(join_pair(format!("{prefix}{key}").as_bytes(), &value));
-        }
-        Ok(())
-    }
-
-    /// Puts a file's lines in the place of the option, as if they were apart by colons.
-    fn read_file(&mut self) -> Result<(), String> {
-        let name = self.value()?;
-        let bad = |why: &str| format!("cannot read {}: {why}", name.display());
-        if std::mem::replace(&mut self.has_read_file, true) {
-            return Err(bad("only one file of programs may be given"));
-        }
-        let text = os::read_users_file(Path::new(&name)).map_err(|e| bad(&os::describe(&e)))?;
-        let text = String::from_utf8(text).ok().filter(|text| !text.contains('\0'));
-        let text = text.ok_or_else(|| bad("it is not UTF-8 text: save it as UTF-8"))?;
-        let joined = lines(&text).collect::<Vec<_>>().join("\n").replace("\\\n", " ");
-        let mut programs = Vec::new();
-        for line in joined.lines() {
-            let unclosed = || bad(&format!("`{}` lacks a closing quote", shown(line.as_bytes())));
-            programs.push(shlex::split(line).ok_or_else(unclosed)?);
-        }
-        programs.retain(|words| !words.is_empty());
-        let words = programs.join(&":".to_owned()).into_iter().map(OsString::from);
-        self.words = words.chain(self.words.drain(..)).collect();
-        Ok(())
-    }
-
-    /// After the port come an interface, a key and a pid, none of which MPICH fills in truly.
-    fn singleton(&mut self) -> Result<Request, String> {
-        let port = self.text()?;
-        Ok(Request::Adopt { port: port.parse().map_err(|_| self.refuse(&port))? })
-    }
-}
-
-/// Some tools choose their options by the name of an MPI library that they find in this.
-fn version() -> String {
-    let version = env!("CARGO_PKG_VERSION");
-    format!("mpiexec (brood) {version}\nIt takes the common options of MPICH and of Open MPI.\n")
-}
+    row("5", "arch file", "", "name the hosts with -host", Refused),
+    row("h", "membind", "", "start the program with numactl", Refused),
+    row("h", "gpu-subdevs-per-proc", "", "use -gpus-per-proc, or set ZE_AFFINITY_MASK in a wrapper", Refused),
+    row("h", "memory-alloc-kinds", "", "give MPI_Session_init the info key mpi_memory_alloc_kinds", Refused),
+    row("h", "output-from", "", "use -outfile-pattern out.%r", Refused),
+    row("hi4", "nameserver ompi-server", "", "leave it out, as runs find each other's names by themselves", Refused),
+    row("i", "gtool gtoolfile aps mps", "", "put the tool before the program, as in -n 1 TOOL PROGRAM : -n 7 PROGRAM", Refused),
+    row("i", "gdb gdba gdb-args", "", "use `brood stacks`, or start mpiexec under a parallel debugger", Refused),
+    row("45", "debug debugger tv xterm stop-on-exec stop-in-init stop-in-app", "", "use `brood stacks`, or start mpiexec under a parallel debugger", Refused),
+    row("h45", "profile d debug-devel debug-daemons debug-daemons-file report-events", "", "set BROOD_TRACE=1", Refused),
+    row("45", "xml xml-file parseable parsable p", "", "use --tag-output", Refused),
+    row("45", "display-topo cf cartofile", "", "run lstopo or lscpu on the node", Refused),
+    row("45", "s preload-binary preload-files", "", "copy the files with sbcast", Refused),
+    row("45", "dvm hnp report-uri system-server singleton keepalive", "", "leave it out, as the runs of a job share its nodes by themselves", Refused),
+    row("45", "max-restarts continuous", "", "use --enable-recovery, and spawn a substitute", Refused),
+    row("45", "max-vm-size add-host add-hostfile", "", "name the hosts with --host", Refused),
+    row("45", "set-cwd-to-session-dir tmpdir", "", "use --wdir, or set TMPDIR", Refused),
+    row("4", "index-argv-by-rank", "", "read OMPI_COMM_WORLD_RANK", Refused),
+    row("45", "report-child-jobs-separately", "", "set BROOD_ON_FAILURE=world", Refused),
+    row("4", "enable-instant-on-support", "", "leave it out", Refused),
+    row("5", "set-sid", "", "start mpiexec with setsid", Refused),
+    row("5", "spawn-timeout", "", "set BROOD_SPAWN_TIMEOUT", Refused),
+    row("5", "forward-signals", "", "send any signal with `brood signal`", Refused),
+    row("5", "pset", "", "split mpi://WORLD by MPI_APPNUM", Refused),
+    row("5", "gpu-support app-pmix-prefix", "", "set the library's variables with -x", Refused),
+];

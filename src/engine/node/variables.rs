@@ -12,7 +12,12 @@ pub fn launchers_variables(
 ) -> Vec<Bytes> {
     let layout = &welcome.world.layout;
     let rank = mpi::Rank {
+        dialect: welcome.settings.dialect,
+        world: welcome.world.id,
+        host: &layout.name(welcome.node),
         program,
+        programs: &welcome.apps,
+        universe: welcome.universe,
         rank,
         size: layout.size(),
         local_rank: task as u32,

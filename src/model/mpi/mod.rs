@@ -2,10 +2,12 @@
 //!
 //! brood does not know which library a rank has, so every rank gets what all of them need.
 
+mod dialect;
 mod intel;
 mod mpich;
 mod open_mpi;
 
+pub use dialect::Dialect;
 pub use open_mpi::ports::Ports;
 
 use super::{Program, SpawnRequest, WorldId};
@@ -70,7 +72,14 @@ pub trait Library {
 
 /// A rank, as its launcher knows it.
 pub struct Rank<'a> {
+    /// Absent unless `mpiexec` has started its family. A rank then has every launcher's variables.
+    pub dialect: Option<Dialect>,
+    pub world: WorldId,
+    pub host: &'a str,
     pub program: &'a Program,
+    /// The first rank and the `MPI_APPNUM` of each of its world's programs.
+    pub programs: &'a [(u32, u32)],
+    pub universe: u32,
     pub rank: u32,
     pub size: u32,
     /// Its place among those of its world on the node, and how many those are.

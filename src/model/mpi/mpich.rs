@@ -1,6 +1,6 @@
 //! MPICH. Up to version 4 it gives its shared memory random names.
 
-use super::{Library, Pairs, Rank};
+use super::{Dialect, Library, Pairs, Rank};
 use crate::model::{SpawnRequest, WorldId};
 use bytes::Bytes;
 
@@ -15,12 +15,21 @@ impl Library for Mpich {
         vec![("MPIR_CVAR_PMI_VERSION", "1".into())]
     }
 
-    /// Wrapper scripts choose a GPU or a file name by these.
+    /// Wrapper scripts choose a GPU or a file name by the first two.
     fn launchers_variables(&self, rank: &Rank) -> Vec<Bytes> {
-        vec![
-            format!("MPI_LOCALRANKID={}", rank.local_rank).into(),
-            format!("MPI_LOCALNRANKS={}", rank.local_size).into(),
-        ]
+        let mut variables = vec![
+            format!("MPI_LOCALRANKID={}", rank.local_rank),
+            format!("MPI_LOCALNRANKS={}", rank.local_size),
+            "GFORTRAN_UNBUFFERED_PRECONNECTED=y".into(),
+            format!("PMI_HOSTNAME={}", rank.host),
+        ];
+        variables.truncate(match rank.dialect {
+            Some(Dialect::OpenMpi4 | Dialect::OpenMpi5) => 0,
+            None => 2,
+            Some(Dialect::Intel) => 3,
+            Some(Dialect::Hydra) => 4,
+        });
+        variables.into_iter().map(Bytes::from).collect()
     }
 
     fn awaits_children(&self, request: &SpawnRequest) -> bool {

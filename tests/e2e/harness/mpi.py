@@ -14,7 +14,7 @@ SOURCES = Path(__file__).resolve().parent.parent / "programs"
 EXAMPLES = SOURCES.parents[2] / "examples"
 PYTHON = "/usr/bin/python3"
 
-MPIS = ("mpich5", "mpich4", "mpich40", "ompi4", "ompi41", "ompi5", "intel")
+MPIS = ("mpich5", "mpich4", "mpich40", "ompi4", "ompi41", "ompi5", "intel", "mvapich")
 # For programs without MPI. "plain" links Debian's libpmi2 and libpmix, the others a newer libpmix.
 CLIENTS = ("plain", "pmix5", "pmix6")
 
@@ -32,7 +32,7 @@ def environment(mpi: str) -> dict[str, str]:
     env["PY"] = f"{home}/bin/python" if mpi in ("mpich5", "mpich4", "ompi41", "ompi5", "intel") else PYTHON
     # No test uses UCX, whose hooks take most of the processor time that a rank needs to start.
     env["UCX_MEM_MMAP_HOOK_MODE"] = "none"
-    if mpi in ("mpich5", "mpich4"):
+    if mpi in ("mpich5", "mpich4", "mvapich"):
         env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
     elif mpi == "intel":
         env |= {"LD_LIBRARY_PATH": f"{home}/lib", "I_MPI_ROOT": str(home), "I_MPI_SPAWN": "on"}

@@ -12,6 +12,7 @@ from .cluster import Config
 INDEPENDENT = {
     "test_harness.py",
     "test_install.py",
+    "test_launchers.py",
     "test_limits.py",
     "test_mpiexec.py",
     "test_open_mpi.py",

@@ -149,7 +149,11 @@ impl Hub {
         let Some(world) = self.worlds.get(id).filter(|world| !world.is_killed()) else { return };
         // A world that fails to start has no status: its spawn returns the error.
         let counts = !world.is_unstarted() && self.failures.is_empty() && exit != Exit::Code(0);
-        match Symptom::of_exit(&self.worlds, world, rank, exit, phase) {
+        let is_spared = |symptom: &Symptom| {
+            matches!(symptom, Symptom::Exited { .. })
+                && self.settings.dialect.is_some_and(|dialect| !dialect.ends_others(exit))
+        };
+        match Symptom::of_exit(&self.worlds, world, rank, exit, phase).filter(|it| !is_spared(it)) {
             Some(symptom) => symptom.post(&mut self.cx, &self.worlds, id),
             None if counts || exit == Exit::Unknown => {
                 self.log.add(Entry::Exit { is_of_first_world: id == self.worlds.root(), exit });

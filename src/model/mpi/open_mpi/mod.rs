@@ -2,7 +2,7 @@
 
 pub mod ports;
 
-use super::{Library, Pairs, Rank};
+use super::{Dialect, Library, Pairs, Rank};
 use crate::model::{LOCAL_JOB, SpawnRequest, WorldId, join_pair};
 use bytes::Bytes;
 use std::ffi::CStr;
@@ -12,6 +12,9 @@ const MEMORY: [&str; 5] = ["vader_segment.", "sm_segment.", "osc_sm.", "osc_rdma
 
 /// More than an MPI info value holds, and far less than a variable may.
 const MOST_ARGUMENT_BYTES: usize = 1024;
+
+/// Of a world whose variables list them. The kernel takes no variable of over 128 KiB.
+const MOST_PROGRAMS_LISTED: usize = 10_000;
 
 pub struct OpenMpi;
 
@@ -27,7 +30,7 @@ impl Library for OpenMpi {
     }
 
     /// Wrapper scripts choose a GPU or a file name by these, and version 4 fills `MPI_INFO_ENV`
-    /// from them.
+    /// from them. Tools take the launcher for Open MPI's by any but those of its parameters.
     fn launchers_variables(&self, rank: &Rank) -> Vec<Bytes> {
         let mut numbers = vec![
             ("OMPI_COMM_WORLD_RANK", rank.rank),
@@ -37,19 +40,59 @@ impl Library for OpenMpi {
             ("OMPI_COMM_WORLD_NODE_RANK", rank.node_rank),
             ("OMPI_MCA_orte_ess_num_procs", rank.size),
         ];
+        if rank.dialect.is_some() {
+            numbers.extend([
+                ("OMPI_UNIVERSE_SIZE", rank.universe),
+                ("OMPI_NUM_APP_CTX", rank.programs.len() as u32),
+            ]);
+        }
+        if rank.dialect == Some(Dialect::OpenMpi5) {
+            numbers.extend([
+                ("OMPI_WORLD_SIZE", rank.size),
+                ("OMPI_WORLD_LOCAL_SIZE", rank.local_size),
+            ]);
+        }
         // Version 4 then yields the CPU while it waits.
         numbers.extend(rank.is_oversubscribed.then_some(("OMPI_MCA_mpi_oversubscribe", 1)));
 
         let argv = &rank.program.argv;
         let mut arguments = argv.get(1..).unwrap_or_default().join(&b' ');
         arguments.truncate(MOST_ARGUMENT_BYTES);
-        let texts = [
-            ("OMPI_COMMAND", argv.first().cloned().unwrap_or_default()),
+        let mut command = argv.first().cloned().unwrap_or_default();
+        if rank.dialect == Some(Dialect::OpenMpi4) {
+            command =
+                command.slice_ref(command.rsplit(|&byte| byte == b'/').next().unwrap_or_default());
+        }
+        let mut texts = vec![
+            ("OMPI_COMMAND", command),
             ("OMPI_ARGV", arguments.into()),
             ("OMPI_MCA_initial_wdir", rank.program.directory()),
         ];
+        let lists_programs = match rank.dialect {
+            Some(Dialect::OpenMpi4) => 1..=MOST_PROGRAMS_LISTED,
+            _ => 2..=MOST_PROGRAMS_LISTED,
+        };
+        if rank.dialect.is_some() && lists_programs.contains(&rank.programs.len()) {
+            let firsts = || rank.programs.iter().map(|&(first, _)| first);
+            let ends = firsts().skip(1).chain([rank.size]);
+            let sizes = firsts().zip(ends).map(|(first, end)| (end - first).to_string());
+            let firsts: Vec<_> = firsts().map(|first| first.to_string()).collect();
+            texts.push(("OMPI_FIRST_RANKS", firsts.join(" ").into()));
+            texts.push(("OMPI_APP_CTX_NUM_PROCS", sizes.collect::<Vec<_>>().join(" ").into()));
+        }
+        if rank.dialect == Some(Dialect::OpenMpi4) && rank.world.job == LOCAL_JOB {
+            // Outside a job, JAX finds its first rank's host by this, and a port by all but the last
+            // 12 bits of the number. Nothing dials it. With it, the library connects to another
+            // world only if the second has any value.
+            let uri =
+                format!("{}.0;tcp://127.0.0.1:0", one_at_a_time(&rank.world.namespace()) & !0xfff);
+            texts.push(("OMPI_MCA_orte_hnp_uri", uri.clone().into()));
+            texts.push(("OMPI_MCA_pmix_server_uri", uri.into()));
+        }
+        let is_own = rank.dialect.is_none_or(Dialect::is_open_mpi);
         let numbers = numbers.into_iter().map(|(name, number)| (name, number.to_string().into()));
-        numbers.chain(texts).map(|(name, value)| join_pair(name.as_bytes(), &value)).collect()
+        let all = numbers.chain(texts).filter(|(name, _)| is_own || name.starts_with("OMPI_MCA_"));
+        all.map(|(name, value)| join_pair(name.as_bytes(), &value)).collect()
     }
 
     fn pmix_keys(&self, sizes: &[u32], firsts: &[u32]) -> Vec<(&'static CStr, String)> {
