@@ -4,6 +4,7 @@
 //! process, and the fork launcher's is a part at each keeper.
 
 use super::placement::Demand;
+use crate::model::mpi::Opener;
 use crate::model::{Exit, Host, Key, Layout, Proc, Programs, SpawnRequest, WorldId};
 use crate::wire::link::Note;
 use bytes::Bytes;
@@ -21,8 +22,15 @@ pub enum Command {
     Hasten { spawn: SpawnId },
     Cancel(WorldId),
     CheckJob,
-    FindHubs { known: Vec<WorldId> },
+    FindHubs { known: Vec<WorldId>, sought: Vec<Sought> },
     Resolve(String),
+}
+
+/// A world whose hub is wanted, even if that serves another of the user's jobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sought {
+    World(WorldId),
+    Opener(Opener),
 }
 
 /// The ways to end a spawn's process, from the mildest.
@@ -103,7 +111,7 @@ pub enum Report {
     /// An entry for the trace.
     Note(Note),
     Job(Result<JobState, String>),
-    /// Absent if the search failed.
+    /// Absent if the search failed, or a hub that was sought cannot be reached.
     Hubs(Option<Vec<(SocketAddr, Key)>>),
     /// A host's name, and the address by which the cluster reaches it, if that is known.
     Resolved(String, Option<IpAddr>),

@@ -1,8 +1,8 @@
 //! The job as Slurm's commands show it, where there is no plugin. Outside a job this needs not even
 //! those.
 
-use super::{Allocation, Family, Reporter, delegate, job, prepare};
-use crate::engine::launch::{JobState, Report, SpawnId};
+use super::{Allocation, Family, Reporter, delegate, other_hubs, prepare};
+use crate::engine::launch::{JobState, Report, Sought, SpawnId};
 use crate::model::{Host, LOCAL_JOB, Proc, SpawnRequest, WorldId, expand_range, node_names};
 use crate::slurm::{Error, commands};
 use std::collections::HashSet;
@@ -35,8 +35,8 @@ impl Allocation for ByCommands {
         delegate(&self.report, |why| Report::Job(Err(why)), answer);
     }
 
-    fn find_hubs(&mut self, known: Vec<WorldId>) {
-        job::find_hubs(&self.family, known, &self.report);
+    fn find_hubs(&mut self, known: Vec<WorldId>, sought: Vec<Sought>) {
+        other_hubs::find(&self.family, (known, sought), &self.report);
     }
 
     /// A command for each node would hold up the first fence, so nodes reach each other at the

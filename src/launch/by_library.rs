@@ -1,8 +1,8 @@
 //! The job as Slurm's library shows it, for a hub of the plugin's.
 
 use super::step::inheritance::Inheritance;
-use super::{Allocation, Family, Reporter, allocation, delegate, job, prepare};
-use crate::engine::launch::{JobState, Report, SpawnId};
+use super::{Allocation, Family, Reporter, allocation, delegate, other_hubs, prepare};
+use crate::engine::launch::{JobState, Report, Sought, SpawnId};
 use crate::model::{Proc, SpawnRequest, WorldId};
 use crate::os::worker::Worker;
 use crate::slurm::{self, controller};
@@ -65,8 +65,8 @@ impl Allocation for ByLibrary {
         }
     }
 
-    fn find_hubs(&mut self, known: Vec<WorldId>) {
-        job::find_hubs(&self.family, known, &self.report);
+    fn find_hubs(&mut self, known: Vec<WorldId>, sought: Vec<Sought>) {
+        other_hubs::find(&self.family, (known, sought), &self.report);
     }
 }
 

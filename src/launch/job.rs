@@ -1,8 +1,6 @@
 //! Finding a job's steps through the controller, and their hubs through the rendezvous.
 
-use super::{Reporter, delegate};
-use crate::engine::launch::Report;
-use crate::model::{LOCAL_JOB, WorldId, node_names};
+use crate::model::{LOCAL_JOB, node_names};
 use crate::net::rendezvous::{Cluster, Found, Search};
 use crate::os;
 use crate::slurm::{self, Error, JobRecord, Site, StepId, StepRecord};
@@ -146,18 +144,4 @@ fn may_be_asynchronous(command_line: &str) -> bool {
 fn family_of(step: StepId, command_line: &str) -> StepId {
     let mark = command_line.split(' ').find_map(|word| word.strip_prefix(FAMILY_MARK));
     StepId { step: mark.and_then(|number| number.parse().ok()).unwrap_or(step.step), ..step }
-}
-
-/// Looks for the hubs of a job's other families, for [`Report::Hubs`].
-pub(super) fn find_hubs(own: &super::Family, known: Vec<WorldId>, report: &Reporter) {
-    let (cluster, id) = (own.cluster.clone(), own.root.job);
-    let search = move || {
-        let mut others = families(&Job::by_id(id).and_then(|job| job.steps()).ok()?);
-        others.retain(|family| !known.contains(&family.root.world()));
-        let find = |family: &FamilySteps| {
-            family.find(&cluster).inspect_err(|why| log::info!("{why}")).ok().flatten()
-        };
-        Some(others.iter().filter_map(find).collect())
-    };
-    delegate(report, |_| Report::Hubs(None), move || Report::Hubs(search()));
 }

@@ -8,12 +8,13 @@ pub mod by_library;
 pub mod environment;
 pub mod fork;
 pub mod job;
+mod other_hubs;
 pub mod prepare;
 pub mod script;
 #[cfg(feature = "plugin")]
 pub mod step;
 
-use crate::engine::launch::{Command, Launch, Report, SpawnId, Stop};
+use crate::engine::launch::{Command, Launch, Report, Sought, SpawnId, Stop};
 use crate::model::{Grace, Key, Pmi, Proc, SpawnRequest, WorldId};
 use crate::net::rendezvous::Cluster;
 use crate::os::worker::Worker;
@@ -89,8 +90,8 @@ pub trait Allocation {
     /// Asks how the job stands, for [`Report::Job`].
     fn check_job(&mut self);
 
-    /// Looks for the job's other hubs, for [`Report::Hubs`].
-    fn find_hubs(&mut self, known: Vec<WorldId>);
+    /// Looks for the job's other hubs, and for those of the `sought`, for [`Report::Hubs`].
+    fn find_hubs(&mut self, known: Vec<WorldId>, sought: Vec<Sought>);
 
     /// Looks up the address by which the cluster reaches a host, for [`Report::Resolved`].
     fn resolve(&mut self, host: String);
@@ -114,7 +115,7 @@ impl Backend {
                 allocation.prepare(spawn, parent, *request);
             }
             Command::CheckJob => allocation.check_job(),
-            Command::FindHubs { known } => allocation.find_hubs(known),
+            Command::FindHubs { known, sought } => allocation.find_hubs(known, sought),
             Command::Resolve(host) => allocation.resolve(host),
         }
     }

@@ -130,7 +130,7 @@ pub struct Part {
     pub data: Bytes,
     /// Under PMIx, how much of that is from each node that has any.
     pub lengths: Vec<u32>,
-    /// Set by the hub: a number that no other collective of the job has.
+    /// Set by the hub: a number that no other collective has.
     pub context: u64,
     /// Whether all who wait for it will give up by themselves.
     pub bounded: bool,

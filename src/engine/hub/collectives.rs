@@ -12,13 +12,14 @@ use crate::engine::gather::{self, Gatherer, Round};
 use crate::model::{Collective, Failure, Kind, Proc, WorldId};
 use crate::wire::link::{self, Deaths, LinkId, Message, NodeId, Part};
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 #[derive(Default)]
 pub struct Collectives {
     nodes: Gatherer<NodeId, LinkId>,
     /// This hub's own part carries the round of its nodes.
     hubs: Gatherer<WorldId, Round<LinkId>>,
-    last_context: u32,
+    last_context: u64,
 }
 
 /// Why a collective can never finish.
@@ -70,8 +71,8 @@ impl Collectives {
         mut round: Round<LinkId>,
     ) -> Result<(), Obstacle> {
         let own = worlds.root();
-        self.last_context = self.last_context.wrapping_add(1);
-        let context = (u64::from(own.number) + 1) << 32 | u64::from(self.last_context);
+        self.last_context += 1;
+        let context = first_context(own) + self.last_context;
         let part =
             Part { context, ..gather::join(&what.kind, &mut round).ok_or(Obstacle::TooLarge)? };
         let others: BTreeSet<_> =
@@ -149,6 +150,12 @@ impl Collectives {
             cx.send(link, Message::Release { what, outcome: Err(Failure::Unreachable) });
         }
     }
+}
+
+/// Hubs of any jobs may meet, and their ids leave no bits to count in. So each counts from a place of
+/// its own in a range that is too wide for two to run into each other.
+fn first_context(hub: WorldId) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(hub) >> 2 | 1 << 62
 }
 
 /// The nodes of this hub that send a part. A whole world sends one, from the root of its tree.

@@ -64,7 +64,7 @@ pub enum Timer {
     Wait,
 
     Lookup(u64),
-    /// The job's other hubs are to be sought, or must have answered.
+    /// Other hubs are to be sought, or must have answered.
     Search,
     Pongs,
     /// A command of the user's must have left the queue, or have been confirmed by the nodes.

@@ -4,16 +4,19 @@ use super::context::{Context, Requester, Timer};
 use super::mesh::Mesh;
 use super::worlds::Worlds;
 use crate::engine::names::Names;
-use crate::model::mpi::Ports;
-use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId};
+use crate::model::mpi::{Opener, Ports};
+use crate::model::{Failure, Lifetime, Name, Proc, Protocol, Reply, Value, WorldId, shown};
 use crate::wire::link;
 use bytes::Bytes;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// How long a lookup within a family waits before other hubs are sought. Open MPI's parents and
 /// children meet by such lookups, and need no other hub for it.
 const SEARCH_DELAY: Duration = Duration::from_secs(2);
+
+/// How soon a search for the server of a port is made again, if it could not be finished.
+const RETRY_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Directory {
@@ -29,6 +32,16 @@ pub struct Lookup {
     pub keys: Vec<Bytes>,
     /// How many of the keys must be there.
     pub wait_for: usize,
+}
+
+impl Lookup {
+    /// The port whose server it waits for, if no world that this hub knows has opened that.
+    fn unknown_port(&self, worlds: &Worlds) -> Option<(&[u8], Opener)> {
+        let (port, opener) = self.keys.iter().find_map(|key| Opener::awaited_by(key))?;
+        let own = worlds.get(self.requester.proc.world)?;
+        let is_parents = own.description().port.as_ref().is_some_and(|given| given == port);
+        (!is_parents && !worlds.ids().any(|id| opener.may_be(id))).then_some((port, opener))
+    }
 }
 
 impl Directory {
@@ -111,6 +124,9 @@ impl Directory {
         if self.is_hopeless(&lookup) {
             return cx.reply(lookup.requester, Reply::Failed(Failure::Unreachable));
         }
+        if lookup.unknown_port(worlds).is_some() {
+            cx.timers.set(Timer::Search, Duration::ZERO);
+        }
         self.last += 1;
         self.lookups.insert(self.last, lookup);
         if let Some(timeout) = timeout {
@@ -119,6 +135,46 @@ impl Directory {
         if !mesh.has_searched() {
             let delay = if worlds.are_several() { SEARCH_DELAY } else { Duration::ZERO };
             cx.timers.set_once(Timer::Search, delay);
+        }
+    }
+
+    pub fn unknown_openers(&self, worlds: &Worlds) -> Vec<Opener> {
+        let ports = self.lookups.values().filter_map(|lookup| lookup.unknown_port(worlds));
+        BTreeSet::from_iter(ports.map(|(_, opener)| opener)).into_iter().collect()
+    }
+
+    /// A world has ended, and clients may be waiting at its ports.
+    pub fn seek_openers(&self, cx: &mut Context, worlds: &Worlds) {
+        if !self.unknown_openers(worlds).is_empty() {
+            cx.timers.set(Timer::Search, Duration::ZERO);
+        }
+    }
+
+    /// Fails the clients of those `openers` that a search has not found.
+    pub fn searched(
+        &mut self,
+        cx: &mut Context,
+        (worlds, mesh): (&Worlds, &Mesh),
+        openers: &[Opener],
+    ) {
+        let is_lost = |(&number, lookup): (&u64, &Lookup)| {
+            let (port, opener) = lookup.unknown_port(worlds)?;
+            openers.contains(&opener).then(|| (number, lookup.requester.proc, shown(port)))
+        };
+        for (number, client, port) in Vec::from_iter(self.lookups.iter().filter_map(is_lost)) {
+            if mesh.has_missed_some() {
+                cx.timers.set_once(Timer::Search, RETRY_TIME);
+                cx.say(format!(
+                    "{client} waits to connect to port {port}, as the controller or the launcher \
+                     of another step does not answer: see `brood ps`"
+                ));
+            } else if let Some(lookup) = self.take_lookup(cx, number) {
+                cx.say(format!(
+                    "{client} cannot connect to port {port}, which no running job of yours has \
+                     opened: start the server as the same user, under brood, and keep it running"
+                ));
+                cx.reply(lookup.requester, Reply::Failed(Failure::Unreachable));
+            }
         }
     }
 

@@ -41,9 +41,7 @@ impl Exchange {
             Request::Publish { lifetime: Lifetime::Step, .. }
             | Request::Lookup { wait_for: 0, .. } => self.mesh.may_have_others(),
             Request::Attach { world, connect: true } => {
-                WorldId::from_namespace(world).is_some_and(|id| {
-                    id.job == requester.proc.world.job && worlds.describe(id).is_none()
-                })
+                WorldId::from_namespace(world).is_some_and(|id| worlds.describe(id).is_none())
             }
             _ => false,
         };
@@ -54,9 +52,9 @@ impl Exchange {
         }
     }
 
-    /// A world that this hub does not know may belong to another of the job.
+    /// A world that this hub does not know may belong to another.
     pub fn describe(&mut self, cx: &mut Context, worlds: &mut Worlds, link: LinkId, id: WorldId) {
-        if id.job == worlds.root().job && worlds.describe(id).is_none() {
+        if worlds.describe(id).is_none() {
             self.mesh.defer(Deferred::Describe(link, id));
         } else {
             worlds.introduce(cx, link, id);
@@ -65,13 +63,26 @@ impl Exchange {
 
     /// Serves what has waited for the other hubs.
     pub fn advance(&mut self, cx: &mut Context, worlds: &mut Worlds) {
-        for deferred in self.mesh.take_refreshed(cx) {
-            match deferred {
-                Deferred::Ask(requester, request) => self.serve(cx, worlds, requester, request),
-                Deferred::Describe(link, id) => worlds.introduce(cx, link, id),
-                Deferred::Lookups => {}
+        loop {
+            let ready = self.mesh.take_refreshed(cx);
+            if ready.is_empty() {
+                return;
+            }
+            for deferred in ready {
+                match deferred {
+                    Deferred::Ask(requester, request) => self.serve(cx, worlds, requester, request),
+                    Deferred::Describe(link, id) => worlds.introduce(cx, link, id),
+                    Deferred::Lookups(openers) => {
+                        self.directory.searched(cx, (worlds, &self.mesh), &openers);
+                    }
+                }
             }
         }
+    }
+
+    /// Takes `Timer::Search`.
+    pub fn search(&mut self, worlds: &Worlds) {
+        self.mesh.defer(Deferred::Lookups(self.directory.unknown_openers(worlds)));
     }
 
     /// Answers from what this hub knows now.
@@ -253,9 +264,10 @@ impl Exchange {
         self.collectives.abandon(cx, id, owner.unwrap_or(worlds.root()));
         self.mesh.forget(cx, id);
         worlds.retire(cx, id);
+        self.directory.seek_openers(cx, worlds);
     }
 
-    /// Takes what the hub of another of the job's steps reports.
+    /// Takes what another hub reports.
     pub fn hub_reports(
         &mut self,
         cx: &mut Context,

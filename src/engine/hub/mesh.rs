@@ -2,11 +2,15 @@
 //!
 //! One search is enough for names: a hub that starts later makes its own, and finds this one. Two
 //! hubs that have met tell each other of all their worlds and names from then on.
+//!
+//! A hub of another of the user's jobs is met only when one of its worlds is sought. Each job keeps
+//! its own names, and the two share only those by which Open MPI meets at a port.
 
 use super::Action;
 use super::context::{Context, Requester, Timer};
 use super::worlds::Worlds;
-use crate::engine::launch::Command;
+use crate::engine::launch::{Command, Sought};
+use crate::model::mpi::Opener;
 use crate::model::{Key, Request, WorldId};
 use crate::wire::link::{self, LinkId, Message, NodeId};
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +30,8 @@ pub struct Mesh {
     /// Who waits to hear where a node of another hub listens.
     seekers: Vec<(NodeId, LinkId)>,
     searched: bool,
+    /// Whether the last refresh has missed some hub.
+    has_missed: bool,
     refresh: Option<Refresh>,
     /// Requests that came too late for the refresh under way.
     next: Vec<Deferred>,
@@ -43,8 +49,21 @@ struct Refresh {
 pub enum Deferred {
     Ask(Requester, Request),
     Describe(LinkId, WorldId),
-    /// Lookups that wait, and are answered as names arrive.
-    Lookups,
+    /// Lookups that wait, and are answered as names arrive. Some may wait at the ports of these.
+    Lookups(Vec<Opener>),
+}
+
+impl Deferred {
+    fn sought(&self) -> Vec<Sought> {
+        match self {
+            Self::Describe(_, world) => vec![Sought::World(*world)],
+            Self::Ask(_, Request::Attach { world, .. }) => {
+                WorldId::from_namespace(world).map(Sought::World).into_iter().collect()
+            }
+            Self::Ask(..) => Vec::new(),
+            Self::Lookups(openers) => openers.iter().copied().map(Sought::Opener).collect(),
+        }
+    }
 }
 
 impl Mesh {
@@ -55,6 +74,7 @@ impl Mesh {
             hubs: BTreeMap::new(),
             seekers: Vec::new(),
             searched: false,
+            has_missed: false,
             refresh: None,
             next: Vec::new(),
             last_link: LinkId::HUB,
@@ -65,6 +85,10 @@ impl Mesh {
         self.searched
     }
 
+    pub fn has_missed_some(&self) -> bool {
+        self.has_missed
+    }
+
     pub fn may_have_others(&self) -> bool {
         !self.searched || !self.links.is_empty()
     }
@@ -73,36 +97,31 @@ impl Mesh {
         self.next.push(request);
     }
 
-    /// The requests that have waited long enough. Begins a refresh for those that remain.
+    /// The requests that have waited long enough. If there are none, begins a refresh for others.
     pub fn take_refreshed(&mut self, cx: &mut Context) -> Vec<Deferred> {
-        let mut ready = Vec::new();
-        loop {
-            let waited_out = !cx.timers.is_set(Timer::Pongs);
-            let done = |refresh: &mut Refresh| {
-                refresh.pongs.as_ref().is_some_and(|pongs| pongs.is_empty() || waited_out)
-            };
-            if let Some(refresh) = self.refresh.take_if(done) {
-                cx.timers.cancel(Timer::Pongs);
-                ready.extend(refresh.requests);
-            }
-            if self.refresh.is_some() || self.next.is_empty() {
-                return ready;
-            }
+        if self.refresh.is_none() && !self.next.is_empty() {
             self.begin_refresh(cx);
         }
+        let waited_out = !cx.timers.is_set(Timer::Pongs);
+        let done = |refresh: &mut Refresh| {
+            refresh.pongs.as_ref().is_some_and(|pongs| pongs.is_empty() || waited_out)
+        };
+        let Some(Refresh { requests, pongs }) = self.refresh.take_if(done) else {
+            return Vec::new();
+        };
+        cx.timers.cancel(Timer::Pongs);
+        self.has_missed |= pongs.is_some_and(|pongs| !pongs.is_empty());
+        requests
     }
 
     fn begin_refresh(&mut self, cx: &mut Context) {
         let requests = std::mem::take(&mut self.next);
         // A world that is asked for by name may be of a hub that has never had cause to search.
-        let seeks_world = |request: &Deferred| {
-            matches!(request, Deferred::Describe(..) | Deferred::Ask(_, Request::Attach { .. }))
-        };
-        let search = !self.searched || requests.iter().any(seeks_world);
+        let sought = Vec::from_iter(requests.iter().flat_map(Deferred::sought));
         self.refresh = Some(Refresh { requests, pongs: None });
-        if search {
+        if !self.searched || !sought.is_empty() {
             let known = self.hubs.keys().copied().chain([self.own]).collect();
-            cx.command(Command::FindHubs { known });
+            cx.command(Command::FindHubs { known, sought });
         } else {
             self.found(cx, Some(Vec::new()));
         }
@@ -110,6 +129,7 @@ impl Mesh {
 
     pub fn found(&mut self, cx: &mut Context, hubs: Option<Vec<(SocketAddr, Key)>>) {
         self.searched |= hubs.is_some();
+        self.has_missed = hubs.is_none();
         for (address, key) in hubs.into_iter().flatten() {
             let link = self.last_link.advance();
             cx.act(Action::Dial { link, address, key });
@@ -195,14 +215,21 @@ impl Mesh {
     }
 
     pub fn tell(&self, cx: &mut Context, hub: WorldId, message: link::Mesh) {
-        if let Some(&link) = self.hubs.get(&hub) {
+        if let Some(&link) = self.hubs.get(&hub).filter(|_| self.concerns(hub, &message)) {
             cx.send(link, Message::Mesh(message));
         }
     }
 
     pub fn tell_all(&self, cx: &mut Context, message: &link::Mesh) {
-        for &link in self.hubs.values() {
-            cx.send(link, Message::Mesh(message.clone()));
+        self.hubs.keys().for_each(|&hub| self.tell(cx, hub, message.clone()));
+    }
+
+    fn concerns(&self, hub: WorldId, message: &link::Mesh) -> bool {
+        match message {
+            link::Mesh::Publish(name, _) | link::Mesh::Withdraw(name) => {
+                hub.job == self.own.job || Opener::of_key(&name.key).is_some()
+            }
+            _ => true,
         }
     }
 }

@@ -113,6 +113,11 @@ impl Worlds {
         self.foreign.get(&id).map(|&(_, hub)| hub)
     }
 
+    /// Those of all hubs.
+    pub fn ids(&self) -> impl Iterator<Item = WorldId> {
+        self.own.keys().chain(self.foreign.keys()).copied()
+    }
+
     pub fn of_hub(&self, hub: WorldId) -> Vec<WorldId> {
         self.foreign.iter().filter(|(_, (_, owner))| *owner == hub).map(|(&id, _)| id).collect()
     }

@@ -8,7 +8,7 @@ mod mpich;
 mod open_mpi;
 
 pub use dialect::Dialect;
-pub use open_mpi::ports::Ports;
+pub use open_mpi::ports::{Opener, Ports};
 
 use super::{Program, SpawnRequest, WorldId};
 use bytes::Bytes;

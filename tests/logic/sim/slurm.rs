@@ -187,7 +187,7 @@ impl Sim {
                 self.report(hub, Report::Job(Ok(state)));
             }
             Command::Resolve(host) => self.report(hub, Report::Resolved(host, None)),
-            Command::FindHubs { known } => {
+            Command::FindHubs { known, .. } => {
                 let others = (0..self.hubs.len()).filter(|index| {
                     !known.contains(&self.hubs[*index].0) && !self.verdicts.contains_key(index)
                 });

@@ -13,7 +13,6 @@ use super::exchange::Exchange;
 use super::failures::Failures;
 use super::job::Job;
 use super::log::{Entry, Log};
-use super::mesh::Deferred;
 use super::orders::Orders;
 use super::report::KILLED;
 use super::signals::{Signals, Verdict};
@@ -273,7 +272,7 @@ impl Hub {
                 self.kill_family(Verdict(reason.into(), KILLED));
             }
             Timer::Lookup(number) => self.exchange.directory.expire(cx, number),
-            Timer::Search => self.exchange.mesh.defer(Deferred::Lookups),
+            Timer::Search => self.exchange.search(&self.worlds),
             // Their parts see that they no longer run.
             Timer::Slots(_)
             | Timer::Remains(_)

@@ -8,7 +8,8 @@
 //! The two then agree on a communicator through more names that start with `PORT:`. Each lookup
 //! waits for ten minutes, so those that the dead will never answer must be failed.
 
-use crate::model::{Lifetime, Name, Proc, SpawnRequest, limits, variable};
+use super::{Library, OpenMpi};
+use crate::model::{Lifetime, Name, Proc, SpawnRequest, WorldId, limits, variable};
 use bytes::Bytes;
 use std::collections::VecDeque;
 
@@ -35,6 +36,29 @@ struct Meeting {
     reader: Proc,
     partner: Proc,
     is_broken: bool,
+}
+
+/// The world that has opened a port, as far as the port's name tells: by a hash of the world's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Opener(u32);
+
+impl Opener {
+    /// Absent unless the key is one of those at a port, which is `WORLD.RANK:NUMBER`.
+    pub fn of_key(key: &[u8]) -> Option<Self> {
+        let mut fields = key.splitn(4, |byte| b".:".contains(byte));
+        let mut number = || str::from_utf8(fields.next()?).ok()?.parse::<u32>().ok();
+        let [world, _, _] = [number()?, number()?, number()?];
+        fields.next().map(|_| Self(world))
+    }
+
+    /// If a client waits for the server with this key, the port and who has opened it.
+    pub fn awaited_by(key: &[u8]) -> Option<(&[u8], Self)> {
+        key.strip_suffix(SERVER).zip(Self::of_key(key))
+    }
+
+    pub fn may_be(self, world: WorldId) -> bool {
+        OpenMpi.memory_ids(world).contains(&self.0)
+    }
 }
 
 impl Ports {
@@ -128,7 +152,7 @@ fn counterpart(under: Under, key: &[u8], [from, to]: [&[u8]; 2], publisher: Proc
 
 #[test]
 fn a_dead_client_breaks_its_meeting_and_a_dead_server_closes_its_port() {
-    use crate::model::{Value, WorldId};
+    use crate::model::Value;
     let [server, client] =
         [0, 1].map(|number| Proc { world: WorldId::of_step(7, number), rank: 0 });
     let mut ports = Ports::default();
@@ -146,4 +170,17 @@ fn a_dead_client_breaks_its_meeting_and_a_dead_server_closes_its_port() {
     assert!(
         ports.is_hopeless(b"5.0:1:accept", client) && !ports.is_hopeless(b"5.0:12:accept", client)
     );
+}
+
+#[test]
+fn a_port_of_either_version_names_its_world() {
+    for (key, name) in [
+        ("3672717298.0:708979906:accept", "brood-0-1820@14322"),
+        ("3801964362.0:2730126328:accept", "brood-0-2732@15970"),
+    ] {
+        let (_, opener) = Opener::awaited_by(key.as_bytes()).unwrap();
+        let world = WorldId::from_namespace(name.as_bytes()).unwrap();
+        assert!(opener.may_be(world) && !opener.may_be(WorldId { job: 1, ..world }));
+    }
+    assert_eq!([b"ocean:accept", &b"1.0:7"[..]].map(Opener::of_key), [None; 2]);
 }
