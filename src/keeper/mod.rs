@@ -123,7 +123,8 @@ impl Driver {
         let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
         let host = hello.host.clone();
         let mut net = Links::new(poll.registry(), invitation.key, Role::Node)?;
-        net.dial(LAUNCHER, launcher, &invitation.key);
+        // Only there can much output do without the cipher.
+        net.dial(LAUNCHER, os::peer::on_loopback(launcher).unwrap_or(launcher), &invitation.key);
         net.send(LAUNCHER, &Message::FromKeeper(FromKeeper::Hello(hello)));
         net.flush();
         let slurm_signals_ranks = invitation.proctrack.is_some_and(proctrack::signals_descendants);

@@ -5,9 +5,10 @@ use super::PIPES;
 use crate::engine::keeper::{Event, PipeId};
 use crate::model::WorldId;
 use crate::os::events::{unwatch, watch};
-use crate::os::fd;
+use crate::os::{fd, own};
 use bytes::Bytes;
 use mio::{Registry, Token};
+use rustix::pipe;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -16,8 +17,11 @@ use std::os::fd::OwnedFd;
 /// What a pipe holds at first.
 const USUAL_SIZE: usize = 64 << 10;
 
-/// What it is made to hold once its rank has filled it, so that both wake less often.
+/// What it is made to hold once its rank writes fast, so that both wake less often.
 const LARGE_SIZE: usize = 256 << 10;
+
+/// How many pipes are made larger. Once a user's pipes hold 64 MiB, the kernel makes new ones tiny.
+const MOST_LARGE: u32 = 16;
 
 /// The most that a rank can make its pipe hold, unless the admin allows more.
 const MOST_HELD: u64 = 1 << 20;
@@ -28,6 +32,7 @@ pub struct Pipes {
     /// A pipe's id is its token.
     last: PipeId,
     buffer: Box<[u8]>,
+    enlarged: u32,
 }
 
 impl Pipes {
@@ -37,6 +42,7 @@ impl Pipes {
             readers: HashMap::new(),
             last: PipeId(PIPES),
             buffer: vec![0; LARGE_SIZE].into(),
+            enlarged: 0,
         })
     }
 
@@ -55,9 +61,11 @@ impl Pipes {
         match reader.read(&mut self.buffer) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             Ok(length @ 1..) => {
-                if length == USUAL_SIZE {
-                    // The kernel refuses a user whose pipes are too large already.
-                    let _ = rustix::pipe::fcntl_setpipe_size(reader, LARGE_SIZE);
+                let is_fast = length >= USUAL_SIZE / 2 && self.enlarged < MOST_LARGE;
+                if is_fast && pipe::fcntl_getpipe_size(&reader) == Ok(USUAL_SIZE) {
+                    self.enlarged += 1;
+                    let _ = pipe::fcntl_setpipe_size(reader, LARGE_SIZE);
+                    own::keep_freed_memory();
                 }
                 Some(Event::Read(id, Bytes::copy_from_slice(&self.buffer[..length])))
             }

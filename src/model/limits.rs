@@ -54,6 +54,11 @@ pub const OUTPUT_LINE: usize = 1 << 20;
 /// Output that a keeper has sent and the launcher has yet to write. Beyond it, ranks wait.
 pub const OUTPUT_WINDOW: usize = 256 << 10;
 
+/// The same for the keepers of a first world of this many nodes, of which the launcher has room for more.
+pub fn output_window(nodes: u32) -> usize {
+    if nodes <= 16 { 4 * OUTPUT_WINDOW } else { OUTPUT_WINDOW }
+}
+
 /// How long a process that a forked rank has left behind may hold the rank's output.
 pub const OUTPUT_HOLDERS_TIME: Duration = Duration::from_secs(10);
 

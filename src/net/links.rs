@@ -7,8 +7,9 @@ use super::ports;
 use super::session::{Error, Role, Session};
 use super::strangers::Strangers;
 use crate::model::{Key, Time, limits};
-use crate::os::{self, tcp};
+use crate::os::{self, peer, tcp};
 use crate::wire::frame;
+use crate::wire::keeper::FromKeeper;
 use crate::wire::link::{LinkEnd, LinkId, Message};
 use bytes::BytesMut;
 use mio::event::Event;
@@ -27,6 +28,9 @@ const CHECK_TIME: Duration = Duration::from_secs(15);
 
 /// How much is encrypted ahead of the socket. The rest waits in buffers that all links share.
 const WINDOW: usize = 64 << 10;
+
+/// After this much of the ranks' output, it pays to ask the kernel whether a link needs its cipher.
+const MUCH_OUTPUT: usize = 1 << 20;
 
 /// A link counts as stalled after this much silence.
 const STALL_TIME: Duration = Duration::from_secs(3);
@@ -73,9 +77,36 @@ struct Link {
     written: usize,
     /// Whether it has asked for the key, after which it is not read.
     knocked: bool,
+    /// How much of the ranks' output it has brought.
+    relayed: usize,
 }
 
 impl Link {
+    /// Gives back a message unless it is about the link itself. The cipher costs as much as all else
+    /// on the way of a rank's output, and guards nothing between one user's sockets on loopback.
+    fn note(&mut self, message: Message) -> Option<Message> {
+        let is_private = |stream: &TcpStream| match (stream.peer_addr(), stream.local_addr()) {
+            (Ok(from), Ok(to)) => peer::is_private(from, to),
+            _ => false,
+        };
+        match &message {
+            Message::TakesClear => {
+                if is_private(&self.stream) {
+                    self.session.send_clear();
+                }
+                return None;
+            }
+            Message::FromKeeper(FromKeeper::Output(_, text)) if self.relayed < MUCH_OUTPUT => {
+                self.relayed += text.len();
+                if self.relayed >= MUCH_OUTPUT && is_private(&self.stream) {
+                    self.session.take_clear();
+                }
+            }
+            _ => {}
+        }
+        Some(message)
+    }
+
     /// Writes what it can, and says whether all is out. A failed write drops its bytes and leaves
     /// the closing to the reader, so that the peer's last words are still heard.
     fn write(&mut self) -> bool {
@@ -262,7 +293,8 @@ impl Links {
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.registry.register(&mut stream, Token(id.0 as usize), interest)?;
         let (peer, input) = (peer.to_canonical(), BytesMut::new());
-        let link = Link { stream, peer, session, input, output, written: 0, knocked: false };
+        let link =
+            Link { stream, peer, session, input, output, written: 0, knocked: false, relayed: 0 };
         self.links.insert(id, link);
         Ok(())
     }
@@ -328,7 +360,11 @@ impl Links {
             link.input.extend_from_slice(&self.buffer[..length]);
             loop {
                 match link.session.receive(&mut link.input, &mut link.output) {
-                    Ok(Some(message)) => self.news.push(LinkEvent::Message(id, link.peer, message)),
+                    Ok(Some(message)) => {
+                        let message = link.note(message);
+                        self.news
+                            .extend(message.map(|news| LinkEvent::Message(id, link.peer, news)));
+                    }
                     Ok(None) => break,
                     Err(Error::KeyRequest(credential)) => {
                         link.knocked = true;

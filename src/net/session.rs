@@ -4,6 +4,7 @@
 //! family's secret; or [`KEY_REQUEST`] and a munge credential. Each handshake message carries its
 //! sender's version. All that must stay the same in every version, so that two that differ can
 //! say so. After it, each frame is a piece of an encrypted stream of framed [`Message`]s.
+//! An empty piece says that the rest of the stream follows as it is, which both ends must have allowed.
 
 use crate::model::{Key, limits, shown};
 use crate::wire::link::{Message, VERSION};
@@ -53,6 +54,17 @@ pub struct Session {
     proven: bool,
     plain_in: BytesMut,
     plain_out: Outgoing,
+    cipher_in: Cipher,
+    cipher_out: Cipher,
+}
+
+/// Whether one direction is encrypted.
+#[derive(Clone, Copy, PartialEq)]
+enum Cipher {
+    Required,
+    /// Until an empty piece.
+    Ending,
+    Ended,
 }
 
 enum State {
@@ -80,6 +92,14 @@ fn greet(
     Ok(())
 }
 
+fn seal(noise: &mut TransportState, piece: &[u8], out: &mut Vec<u8>) {
+    out.extend_from_slice(&((piece.len() + TAG) as u32).to_be_bytes());
+    let start = out.len();
+    out.resize(start + piece.len() + TAG, 0);
+    // It fails only for a piece that is too long, or after 2^64 of them.
+    let _ = noise.write_message(piece, &mut out[start..]);
+}
+
 /// Reads a greeting. The inner error is of a peer that holds the key.
 fn hear(noise: &mut HandshakeState, message: &[u8]) -> Result<Result<(), Error>, Error> {
     let mut payload = [0; limits::GREETING];
@@ -95,7 +115,14 @@ fn hear(noise: &mut HandshakeState, message: &[u8]) -> Result<Result<(), Error>,
 
 impl Session {
     fn new(state: State) -> Self {
-        Self { state, proven: false, plain_in: BytesMut::new(), plain_out: Outgoing::default() }
+        Self {
+            state,
+            proven: false,
+            plain_in: BytesMut::new(),
+            plain_out: Outgoing::default(),
+            cipher_in: Cipher::Required,
+            cipher_out: Cipher::Required,
+        }
     }
 
     pub fn accept(key: Key) -> Self {
@@ -122,6 +149,21 @@ impl Session {
         self.plain_out.push(message)
     }
 
+    /// Lets the peer stop encrypting, and tells it so.
+    pub fn take_clear(&mut self) {
+        if self.cipher_in == Cipher::Required {
+            self.cipher_in = Cipher::Ending;
+            self.send(&Message::TakesClear);
+        }
+    }
+
+    /// Stops encrypting, after [`Message::TakesClear`].
+    pub fn send_clear(&mut self) {
+        if self.cipher_out == Cipher::Required {
+            self.cipher_out = Cipher::Ending;
+        }
+    }
+
     pub fn has_queued(&self) -> bool {
         !self.plain_out.is_empty()
     }
@@ -134,14 +176,16 @@ impl Session {
     /// Likewise, but only until `out` holds `window` bytes.
     pub fn fill(&mut self, out: &mut Vec<u8>, window: usize) {
         let State::Open(noise) = &mut self.state else { return };
+        if self.cipher_out == Cipher::Ending {
+            seal(noise, &[], out);
+            self.cipher_out = Cipher::Ended;
+        }
+        let is_clear = self.cipher_out == Cipher::Ended;
         while out.len() < window
-            && let Some(piece) = self.plain_out.take(PIECE - TAG)
+            && let Some(piece) =
+                self.plain_out.take(if is_clear { usize::MAX } else { PIECE - TAG })
         {
-            out.extend_from_slice(&((piece.len() + TAG) as u32).to_be_bytes());
-            let start = out.len();
-            out.resize(start + piece.len() + TAG, 0);
-            // It fails only for a piece that is too long, or after 2^64 of them.
-            let _ = noise.write_message(&piece, &mut out[start..]);
+            if is_clear { out.extend_from_slice(&piece) } else { seal(noise, &piece, out) }
         }
     }
 
@@ -152,6 +196,13 @@ impl Session {
         out: &mut Vec<u8>,
     ) -> Result<Option<Message>, Error> {
         loop {
+            if self.cipher_in == Cipher::Ended {
+                if !self.plain_in.is_empty() {
+                    self.plain_in.extend_from_slice(input);
+                    *input = std::mem::take(&mut self.plain_in);
+                }
+                return Ok(stream::take_message(input, PIECE + 1)?);
+            }
             if let Some(message) = stream::take_message(&mut self.plain_in, PIECE)? {
                 return Ok(Some(message));
             }
@@ -178,6 +229,11 @@ impl Session {
                 let length = noise.read_message(piece, &mut self.plain_in[start..])?;
                 self.plain_in.truncate(start + length);
                 self.proven = true;
+                match self.cipher_in {
+                    _ if length > 0 => {}
+                    Cipher::Required => return Err(Error::Stranger),
+                    _ => self.cipher_in = Cipher::Ended,
+                }
                 return Ok(noise);
             }
             (State::Dialling(mut noise), _) => {

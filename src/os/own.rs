@@ -155,3 +155,14 @@ pub fn move_c_stderr(to: OwnedFd) {
         }
     }
 }
+
+/// Keeps the C library from giving the buffers of a fast stream back to the kernel, only to fault
+/// them in again.
+pub fn keep_freed_memory() {
+    // SAFETY: these only set two of the allocator's numbers.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}

@@ -2,9 +2,10 @@
 
 use crate::model::limits;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use socket2::{Domain, Socket, Type};
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
 const ESTABLISHED: u8 = 1;
@@ -84,6 +85,27 @@ pub fn accept_own(
     };
     let connections = streams.into_iter().zip(tcp_owners(&connections)).filter_map(own).collect();
     Ok(Accepted { connections, more })
+}
+
+/// The same port on loopback, if the address is one of this host's own.
+pub fn on_loopback(address: SocketAddr) -> Option<SocketAddr> {
+    // This sends nothing. The kernel picks the source, which for an own address is that address.
+    let probe = Socket::new(Domain::for_address(address), Type::DGRAM, None).ok()?;
+    probe.connect(&address.into()).ok()?;
+    let is_own = probe.local_addr().ok()?.as_socket()?.ip() == address.ip();
+    is_own.then(|| (Ipv4Addr::LOCALHOST, address.port()).into())
+}
+
+/// Whether a connection whose `to` end this process has is on loopback, and the other end is this
+/// user's. Another address of the host will not do: with `accept_local`, which is usual on
+/// InfiniBand, the kernel takes packets from the network that claim to come from it.
+pub fn is_private(from: SocketAddr, to: SocketAddr) -> bool {
+    let loopback = |address: SocketAddr| match address.ip().to_canonical() {
+        IpAddr::V4(ip) if ip.is_loopback() => Some(SocketAddrV4::new(ip, address.port())),
+        _ => None,
+    };
+    let (Some(from), Some(to)) = (loopback(from), loopback(to)) else { return false };
+    matches!(tcp_owners(&[Connection { from, to }])[..], [Some(owner)] if owner.uid == super::uid())
 }
 
 /// For connections whose `to` end this process has: who owns the other end of each, if that is
@@ -170,8 +192,10 @@ mod tests {
             Owner { uid: crate::os::uid(), inode: rustix::fs::fstat(&client).unwrap().st_ino };
         assert_eq!(tcp_owners(&connections), [Some(owner)]);
         assert_eq!(by_table(&connections), [Some(owner)]);
+        assert!(is_private(from.into(), to.into()));
         client.shutdown(std::net::Shutdown::Both).unwrap();
         assert_eq!(tcp_owners(&connections), [None]);
         assert_eq!(by_table(&connections), [None]);
+        assert!(!is_private(from.into(), to.into()));
     }
 }

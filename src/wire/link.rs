@@ -94,6 +94,9 @@ pub enum Message {
     Answer(Answer),
     ToKeeper(ToKeeper),
     FromKeeper(FromKeeper),
+    /// The sender's kernel says that both ends are this user's, on loopback. The rest of what is sent
+    /// to it need not be encrypted.
+    TakesClear,
 }
 
 impl Message {

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from harness import FAILURE
 
 LAST_WORDS = """#!/usr/bin/python3 -E
@@ -22,6 +24,30 @@ def test_a_rank_s_terminal_changes_no_byte_and_has_the_user_s_size(sh):
     sh("head -c 3M /dev/urandom >data; brood run -u sh -c 'test -t 1 && cat data' | cmp - data")
     done = sh("""script -qec "stty rows 31 cols 97; brood run sh -c 'stty size <&1'" /dev/null""")
     assert done.out.split() == ["31", "97"]
+
+
+@pytest.mark.cluster(separate_hosts=True)
+def test_much_output_is_exact_and_can_be_read_on_its_way_only_within_one_host(sh):
+    sh.write(
+        "listen",
+        """
+        #!/usr/bin/python3 -IS
+        import os, socket, time
+        while not os.path.exists("sent"):
+            time.sleep(0.05)
+        wire = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+        os.rename("sent", "listening")
+        while len(packet := wire.recv(1 << 16)) < 1400:
+            pass
+        print("clear" if b"secret\\nsecret" in packet else "encrypted")
+        """,
+    )
+    sh("head -c 8M < <(yes secret) >data")
+    rank = "sh -c 'cat data; touch sent; until test -e listening; do sleep 0.05; done; cat data'"
+    for host, seen in (("n1", "clear"), ("n2", "encrypted")):
+        listener = sh.start("./listen", user="root", host="n1")
+        sh(f"salloc -Q -N2 brood run -n 1 -H {host} {rank} | cmp - <(cat data data); rm listening", host="n1")
+        assert listener.wait().lines == [seen]
 
 
 def test_a_reader_that_has_seen_enough_ends_a_rank_that_ignores_errors_of_its_terminal(sh):

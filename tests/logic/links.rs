@@ -69,6 +69,27 @@ fn another_key_a_replay_and_a_flood_all_get_nowhere() {
 }
 
 #[test]
+fn the_cipher_ends_only_where_the_receiver_has_allowed_it_and_even_within_a_message() {
+    let message = Message::Modex(vec![b'x'; 100_000].into());
+    for is_allowed in [true, false] {
+        let (mut stream, mut acceptor) = (Vec::new(), Session::accept(KEY));
+        let mut dialler = Session::dial(&KEY, Role::Node, &mut stream).unwrap();
+        feed(&mut dialler, &feed(&mut acceptor, &stream, 99).unwrap().1, 99).unwrap();
+        stream.clear();
+        assert!(dialler.send(&message) && dialler.send(&message));
+        dialler.fill(&mut stream, 1);
+        dialler.send_clear();
+        dialler.flush(&mut stream);
+        assert!(stream.ends_with(b"xxxxxxxx"));
+        if is_allowed {
+            acceptor.take_clear();
+        }
+        let expected = if is_allowed { Ok(vec![message.clone(); 2]) } else { Err(Error::Stranger) };
+        assert!(feed(&mut acceptor, &stream, 7001).map(|(messages, _)| messages) == expected);
+    }
+}
+
+#[test]
 fn a_steps_port_sequence_visits_each_port_of_the_range_once() {
     for range in [5000..=5000, 5000..=5015, 60001..=63000] {
         let mut ports: Vec<_> = ports::sequence(WorldId::of_step(12, 3), range.clone()).collect();

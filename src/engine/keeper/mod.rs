@@ -182,6 +182,8 @@ impl Keeper {
                 // Most families never spawn, so only a child is taken for a sign of more to come.
                 if part.has_parent {
                     cx.timers.set(Timer::Spare, SPARE_PAUSE);
+                } else {
+                    self.streams.set_window(limits::output_window(part.layout.nodes()));
                 }
                 self.slurm_kill_wait = part.grace.of_slurm;
                 self.parts.add(part.contact.world, part.grace.own);

@@ -27,6 +27,8 @@ pub struct Streams {
     /// How much has been passed on and not yet written: by the launcher, and to each world's files.
     relayed: usize,
     filed: HashMap<WorldId, usize>,
+    /// How much that may be, if not the usual.
+    window: Option<usize>,
     /// Without a launcher, ranks may still write, and must not die of SIGPIPE for it.
     discards_relayed: bool,
     /// Absent until a label shows it.
@@ -61,6 +63,10 @@ impl Streams {
         self.open.insert((world, id));
     }
 
+    pub fn set_window(&mut self, size: usize) {
+        self.window = Some(size);
+    }
+
     pub fn set_date(&mut self, date: impl FnOnce() -> Date) {
         if let Some(shown) = &mut self.date {
             *shown = date();
@@ -76,7 +82,8 @@ impl Streams {
 
     /// Whether as much waits to be written as may.
     pub fn is_held_up(&self) -> bool {
-        self.relayed + self.filed.values().sum::<usize>() >= limits::OUTPUT_WINDOW
+        self.relayed + self.filed.values().sum::<usize>()
+            >= self.window.unwrap_or(limits::OUTPUT_WINDOW)
     }
 
     pub fn can_read(&self) -> bool {

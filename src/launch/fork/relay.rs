@@ -3,12 +3,15 @@
 use super::input::Feeder;
 use crate::model::output::{ExitList, Heading, Stream, Target};
 use crate::os::output::{self, Targets};
-use crate::os::{self, worker::Worker};
+use crate::os::{self, own, worker::Worker};
 use crate::wire::keeper::{FromKeeper, ToKeeper};
 use crate::wire::link::LinkId;
 use bytes::Bytes;
 use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
+
+/// After this much output, more is likely to follow fast.
+const MUCH: usize = 1 << 20;
 
 pub struct Relay {
     /// Sends a keeper an order, from any thread.
@@ -18,6 +21,7 @@ pub struct Relay {
     targets: Arc<Mutex<Targets>>,
     feeder: Option<Feeder>,
     exits: ExitList<LinkId>,
+    written: usize,
     has_remarked: bool,
 }
 
@@ -29,6 +33,7 @@ impl Relay {
             targets: Arc::default(),
             feeder: None,
             exits: ExitList::default(),
+            written: 0,
             has_remarked: false,
         }
     }
@@ -85,6 +90,10 @@ impl Relay {
     }
 
     fn write(&mut self, from: Option<LinkId>, heading: Heading, text: Bytes) {
+        if (self.written..self.written + text.len()).contains(&MUCH) {
+            own::keep_freed_memory();
+        }
+        self.written += text.len();
         let (send, targets) = (self.send.clone(), self.targets.clone());
         self.writer.submit(0, move || {
             let mut targets = targets.lock().unwrap_or_else(PoisonError::into_inner);
