@@ -1,4 +1,4 @@
-"""plot.py RESULTS.json OUTPUT.svg: draws each peer's time over brood's, from what wireup.py saved."""
+"""plot.py RESULTS.json OUTPUT.svg: draws each peer's time over brood's, with quartiles, from what wireup.py saved."""
 
 import json
 import sys
@@ -12,13 +12,15 @@ MARKERS = {"pmi2": "o", "pmix": "s", "mpiexec": "^", "mpirun": "D"}
 
 
 def main(results: str, output: str) -> None:
-    table: dict[str, dict[str, float]] = json.loads(Path(results).read_text())
+    table: dict[str, dict[str, list[float]]] = json.loads(Path(results).read_text())
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "brood"})
-    figure = Figure(figsize=(8, 8), layout="constrained")
+    figure = Figure(figsize=(8, 9), layout="constrained")
     axes = figure.subplots()
     for peer, colour in COLOURS.items():
-        points = [(times[peer] / times["brood"], row) for row, times in enumerate(table.values()) if peer in times]
-        axes.scatter([x for x, _ in points], [y for _, y in points], c=colour, marker=MARKERS[peer], label=peer)
+        points = [(ratios[peer], row) for row, ratios in enumerate(table.values()) if peer in ratios]
+        rows, (low, middle, high) = [row for _, row in points], ([x[at] for x, _ in points] for at in range(3))
+        axes.hlines(rows, low, high, colors=colour)
+        axes.scatter(middle, rows, c=colour, marker=MARKERS[peer], label=peer)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log")
     ticks = [0.5, 1, 2, 5, 10, 20, 50]

@@ -1,17 +1,18 @@
-"""Times brood beside the other launchers, shuffled in one run, inside an allocation of 8 tasks a node.
+"""Times brood beside the other launchers, in pairs, on nodes of 8 tasks.
 
-wireup.py PROGRAMS REPEATS OUTPUT.json [LAUNCHER...]: prints each figure's medians, and saves them.
+wireup.py PROGRAMS NODES REPEATS OUTPUT.json [LAUNCHER...]: prints medians and ratios, and saves the ratios.
+The variable ROWS may pick rows by a regular expression.
 """
 
-import collections
+import functools
 import json
 import os
 import random
-import statistics
-import subprocess
+import re
 import sys
-import time
 from pathlib import Path
+
+from paired import OUTSIDE, Figures, Job, Rounds, add_round, jobs, median, ratio, show
 
 PMI2, PMI1, PMIX = ("brood", "pmi2"), ("brood", "pmi2", "mpiexec"), ("brood", "pmix", "mpirun")
 
@@ -35,6 +36,14 @@ FIGURES = [
     ("brood run of a PMI-1 program", "pmi1_init", "wall", ("brood-run", "mpiexec")),
     ("brood run of a PMIx program", "pmix_init", "wall", ("brood-run", "mpirun")),
 ]
+# These do not depend on the number of nodes, and are run on 4.
+ONE_HOST = [
+    ("One rank outside a job", "pmi1_init", "wall", ("brood-alone", "mpiexec-alone")),
+    ("256 MiB of a rank's output", "spew 256", "wall", ("brood-run", "mpiexec")),
+    ("PMIx 5 collecting fence", "pmix5/pmix_wireup 4", "fence", ("brood-alone", "mpirun-alone")),
+    ("PMIx 5 get of all keys after it", "pmix5/pmix_wireup 4", "get_all", ("brood-alone", "mpirun-alone")),
+    ("PMIx 5 fence and get of all keys", "pmix5/pmix_wireup 4", "cycle", ("brood-alone", "mpirun-alone")),
+]
 # With real MPI libraries, on 4 nodes only. Those spin while they wait, so they get two ranks on each node.
 MPI_FIGURES = [
     (f"{name}, {library}", f"{build}/{program}", figure, (ours, peer))
@@ -54,81 +63,75 @@ FEWER_ROUNDS = {
 }
 
 
-def command(launcher: str, program: str, ranks: int) -> list[str]:
-    mpiexec = f"{os.environ['MPICH']}/bin/mpiexec" if "/mpich/" in program else "mpiexec.mpich"
+def command(launcher: str, program: str, nodes: int) -> tuple[str, int]:
+    """The words before the program, and how many ranks they start."""
+    mpiexec = f"{os.environ['MPICH']}/bin/mpiexec" if program.startswith("mpich/") else "mpiexec.mpich"
+    if launcher.endswith("-alone"):
+        ranks = 8 if "wireup" in program else 1
+        mpirun = f"{os.environ['OMPI5']}/bin/mpirun --oversubscribe --bind-to none"
+        words = {"brood-alone": "brood run", "mpiexec-alone": mpiexec, "mpirun-alone": mpirun}[launcher]
+        return f"{OUTSIDE}{words} -n {ranks}", ranks
     if "spawn_ready" in program or "spawn_round" in program:  # One rank, under each launcher's fastest way to spawn.
         return {
-            "brood": ["srun", "--mpi=brood", "-N1", "-n1"],
-            "brood-fork": ["env", "BROOD_LAUNCHER=fork", "srun", "--mpi=brood", "-N1", "-n1"],
-            "mpiexec": [mpiexec, "-launcher", "fork", "-n", "1"],
-            "mpirun": ["mpirun.openmpi", "--bind-to", "none", "-n", "1"],
-        }[launcher]
-    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
-    each = 2 if program.endswith("mpi_init") else ranks // nodes
-    size = ["-n", str(nodes * each)]
-    if launcher == "brood-run":
-        return ["brood", "run", *size, "--ppn", str(each)]
-    if launcher == "mpiexec":
-        return [mpiexec, *size, "-ppn", str(each)]
-    if launcher == "mpirun":
-        return ["mpirun.openmpi", *size, "--map-by", f"ppr:{each}:node", "--bind-to", "none"]
-    return ["srun", f"--mpi={launcher}", "-m", "block", *size, f"--ntasks-per-node={each}"]
-
-
-def measure(launcher: str, program: str, ranks: int) -> dict[str, float]:
-    """What the program printed, and its wall time; nothing if it failed."""
-    while subprocess.check_output(["squeue", "-hs"]):
-        time.sleep(0.05)
+            "brood": "srun --mpi=brood -N1 -n1",
+            "brood-fork": "BROOD_LAUNCHER=fork srun --mpi=brood -N1 -n1",
+            "mpiexec": f"{mpiexec} -launcher fork -n 1",
+            "mpirun": "mpirun.openmpi --bind-to none -n 1",
+        }[launcher], 1
+    nodes, each = (1, 1) if program.startswith("spew") else (nodes, 2 if program.endswith("mpi_init") else 8)
     # Without this, a spawn under Slurm's pmi2 plugin waits for ever.
-    env = os.environ | ({"SLURM_OVERLAP": "1"} if launcher == "pmi2" and "spawn" in program else {})
-    argv = [
-        "timeout",
-        "--foreground",
-        "-k",
-        "3",
-        "30" if ranks <= 128 else "120",
-        *command(launcher, program, ranks),
-        *program.split(),
-    ]
-    start = time.monotonic()
-    done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
-    wall = (time.monotonic() - start) * 1000
-    values = {words[0]: float(words[1]) for words in map(str.split, done.stdout.splitlines()) if len(words) == 2}
-    if done.returncode or values.get("ranks", ranks) != ranks:
-        print(f"{launcher} failed on {program}: {done.stderr[:200]!r}", file=sys.stderr)
+    overlap = "SLURM_OVERLAP=1 " if launcher == "pmi2" and "spawn" in program else ""
+    words = {
+        "brood-run": f"brood run --ppn {each}",
+        "mpiexec": f"{mpiexec} -ppn {each}",
+        "mpirun": f"mpirun.openmpi --map-by ppr:{each}:node --bind-to none",
+    }.get(launcher, f"{overlap}srun --mpi={launcher} -m block --ntasks-per-node={each}")
+    return f"{words} -n {nodes * each}", nodes * each
+
+
+def measure(job: Job, launcher: str, programs: str, program: str, nodes: int) -> Figures:
+    words, ranks = command(launcher, program, nodes)
+    reader = " | cat >/dev/null" if program.startswith("spew") else ""
+    figures = job.measure(f"{words} {programs}/{program}{reader}", 30 if nodes <= 16 else 120)
+    if figures.get("ranks", ranks) != ranks:
+        print(f"{launcher} started {figures['ranks']:.0f} ranks of {program}, and not {ranks}", file=sys.stderr)
         return {}
-    return values | {"wall": wall}
+    return figures
 
 
-def main(programs: str, repeats: str, output: str, *only: str) -> int:
-    ranks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ["SLURM_JOB_NUM_NODES"])
+def main(programs: str, nodes: int, repeats: int, output: str, only: list[str]) -> int:
     shorter = FEWER_ROUNDS if nodes >= 64 else {}
     rows = [
         (name, shorter.get(program, program), figure, [who for who in launchers if who in only or not only])
-        for name, program, figure, launchers in FIGURES + MPI_FIGURES * (nodes == 4)
-        if launchers[0] in only or not only
+        for name, program, figure, launchers in FIGURES + (ONE_HOST + MPI_FIGURES) * (nodes == 4)
+        if (launchers[0] in only or not only) and re.search(os.environ.get("ROWS", ""), name)
     ]
-    runs = sorted({(who, program) for _, program, _, launchers in rows for who in launchers})
-    samples = collections.defaultdict(list)
-    for _ in range(int(repeats)):
-        for who, program in random.sample(runs, len(runs)):
-            for figure, value in measure(who, f"{programs}/{program}", ranks).items():
-                samples[who, program, figure].append(value)
+    # Rows with the same program and launchers share their runs.
+    groups: dict[tuple[str, ...], Rounds] = {(program, *launchers): {} for _, program, _, launchers in rows}
+    with jobs(nodes) as (own, older):
+        for _ in range(repeats):
+            for (program, ours, *peers), rounds in random.sample(list(groups.items()), len(groups)):
+                places = {"brood": (own, ours)} | {peer.removesuffix("-alone"): (own, peer) for peer in peers}
+                places |= {"older": (older, ours)} if older else {}
+                run = functools.partial(measure, programs=programs, program=program, nodes=nodes)
+                add_round(rounds, {who: functools.partial(run, *place) for who, place in places.items()})
 
-    print(f"\n{nodes} x {ranks // nodes} ranks, medians of {repeats} runs in ms, and each peer's time over brood's")
+    print(
+        f"\n{nodes} x 8 ranks, medians of {repeats} rounds in ms, and each peer's time over brood's with its quartiles"
+    )
     table = {}
     for name, program, figure, launchers in rows:
-        medians = {who: statistics.median(values) for who in launchers if (values := samples[who, program, figure])}
-        times = {"brood" if who == launchers[0] else who: ms for who, ms in medians.items()}
-        if len(samples[launchers[0], program, figure]) < int(repeats):
+        rounds = groups[(program, *launchers)]
+        if not all(figure in figures for figures in rounds["brood"]):
             print(f"{name:40}a run of brood failed")
             continue
-        table[name] = times
-        peers = (f"{who} {ms:.2f} ({ms / times['brood']:.2f}x)" for who, ms in times.items() if who != "brood")
-        print(f"{name:40}brood {times['brood']:<9.2f}", "".join(f"{peer:28}" for peer in peers).rstrip())
+        ratios = {who: ratio(rounds[who], rounds["brood"], figure) for who in sorted(rounds) if who != "brood"}
+        table[name] = {who: quartiles for who, quartiles in ratios.items() if quartiles}
+        cells = (f"{who} {median(rounds[who], figure) or 0:.2f} ({show(ratios[who])})" for who in ratios)
+        print(f"{name:40}brood {median(rounds['brood'], figure):<9.2f}", "".join(f"{c:40}" for c in cells).rstrip())
     Path(output).write_text(json.dumps(table, indent=1))
     return int(len(table) < len(rows))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], sys.argv[5:]))

@@ -2,7 +2,7 @@
 # make bench-engines   the queues at a million entries, and a simulation of 10,000 nodes
 # make bench-machine   the hub against 10,000 stand-in nodes, and a node server in a world of 100,000 ranks
 
-PARTS ?= 1 4 16 footprint fence growth large stacks
+PARTS ?= 1 4 16 footprint fence growth large stacks ensemble
 
 .PHONY: bench bench-engines bench-machine
 
