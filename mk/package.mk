@@ -25,8 +25,10 @@ deb rpm:
 
 # Zig links it against an older C library than this machine's: that of Red Hat 8.
 wheel: setup-wheel
-	PATH='$(CACHE)/wheel/bin':$$PATH maturin build --quiet --locked --zig --compatibility manylinux_2_28 \
-	  --profile $(PROFILE) --strip --target-dir '$(TARGET_DIR)/wheel' --out '$(PACKAGE_DIR)'
+	@stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && PATH='$(CACHE)/wheel/bin':$$PATH && \
+	  maturin build --quiet --locked --zig --compatibility manylinux_2_28 \
+	    --profile $(PROFILE) --strip --target-dir '$(TARGET_DIR)/wheel' --out "$$stage" && \
+	  python packaging/add_libpmix.py '$(CACHE)/wheel-pmix' "$$stage"/*.whl '$(PACKAGE_DIR)'
 
 lint::
 	$(CARGO) clippy $(CARGO_FLAGS) --no-default-features -- -D warnings

@@ -9,6 +9,7 @@
 
 pub mod cli;
 pub mod client;
+pub mod doctor;
 pub mod engine;
 pub mod hub;
 pub mod keeper;
@@ -27,8 +28,6 @@ pub mod wire;
 mod capi;
 #[cfg(feature = "plugin")]
 pub mod cluster;
-#[cfg(feature = "plugin")]
-pub mod doctor;
 #[cfg(feature = "plugin")]
 pub mod hooks;
 #[cfg(feature = "plugin")]

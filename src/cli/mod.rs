@@ -3,7 +3,6 @@
 #[cfg(feature = "plugin")]
 mod cluster;
 mod control;
-#[cfg(feature = "plugin")]
 mod doctor;
 #[cfg(feature = "plugin")]
 mod hooks;
@@ -67,7 +66,6 @@ enum Command {
     /// Kill a step and its descendants, suspended or not
     Terminate(StepArgument),
     Wait(wait::Options),
-    #[cfg(feature = "plugin")]
     Doctor(doctor::Options),
     #[cfg(feature = "plugin")]
     Hooks(hooks::Options),
@@ -101,7 +99,6 @@ enum Command {
         /// Without any, the list is on standard input
         namespaces: Vec<String>,
     },
-    #[cfg(feature = "plugin")]
     /// A task of one of the doctor's steps
     #[command(hide = true)]
     Probe {
@@ -164,9 +161,7 @@ pub fn main() -> ExitCode {
         Command::Resume(step) => report(control::run(&step.target, Verb::Resume)),
         Command::Terminate(step) => report(control::run(&step.target, Verb::Terminate)),
         Command::Wait(options) => wait::run(&options),
-        #[cfg(feature = "plugin")]
         Command::Doctor(options) => doctor::run(options),
-        #[cfg(feature = "plugin")]
         Command::Probe { what } => report(crate::doctor::probe::run(what)),
         Command::Manual { share } => report(manual::run(&Cli::command(), &share)),
         #[cfg(feature = "plugin")]

@@ -1,12 +1,10 @@
 //! Runs Slurm's commands, each within a deadline.
 
-use super::Files;
-use super::survey::PLUGIN_VARIABLE;
-use crate::os;
 use crate::os::process::{self, Change};
+use crate::os::{self, fd};
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -32,26 +30,43 @@ impl Srun {
         if text.unwrap_or_default().lines().filter_map(count).sum::<u32>() > 1 { "2" } else { "1" }
     }
 
-    /// Runs `brood probe` with one task on each node.
-    pub(super) fn probe(&self, mpi: &str, files: &Files, what: &str) -> Result<String, String> {
-        let mut srun = Command::new("srun");
-        srun.args(["--quiet", "--job-name=brood-doctor", "--ntasks-per-node=1"]);
-        srun.arg(format!("--mpi={mpi}")).arg(format!("--immediate={}", self.patience.as_secs()));
+    /// `srun` or `salloc` for one task on each node, without the user's options.
+    pub(super) fn request(&self, program: &str) -> Command {
+        let mut request = Command::new(program);
+        request.args(["--quiet", "--job-name=brood-doctor", "--ntasks-per-node=1"]);
+        request.arg(format!("--immediate={}", self.patience.as_secs()));
         match std::env::var("SLURM_JOB_NUM_NODES") {
-            Ok(nodes) => srun.args(["--overlap", "--nodes", &nodes, "--ntasks", &nodes]),
-            Err(_) => srun.args(["--nodes", self.nodes_to_ask_for(), "--time=2"]),
+            Ok(nodes) => request.args(["--overlap", "--nodes", &nodes, "--ntasks", &nodes]),
+            Err(_) => request.args(["--nodes", self.nodes_to_ask_for(), "--time=2"]),
         };
+        request
+    }
+
+    pub(super) fn step(&self, mpi: &str) -> Command {
+        let mut srun = self.request("srun");
+        srun.arg(format!("--mpi={mpi}")).args(&self.options);
+        srun
+    }
+
+    /// Has a launcher run `brood probe`.
+    pub(super) fn probe(
+        &self,
+        launcher: &mut Command,
+        brood: &Path,
+        what: &str,
+    ) -> Result<String, String> {
         // The child must start even where the site's default would want a free slot for it.
-        srun.env("BROOD_OVERSUBSCRIBE", "1").env(PLUGIN_VARIABLE, &files.plugin);
-        srun.args(&self.options).arg(&files.brood).args(["probe", what]);
-        run(&mut srun, 2 * self.patience + GRACE)
+        launcher.env("BROOD_OVERSUBSCRIBE", "1").arg(brood).args(["probe", what]);
+        run(launcher, 2 * self.patience + GRACE)
     }
 }
 
 fn run(command: &mut Command, patience: Duration) -> Result<String, String> {
     let name = command.get_program().to_string_lossy().into_owned();
     let mut attempt = || {
-        let mut output: File = tempfile::tempfile()?;
+        let mut output = fd::private_file("brood doctor", b"")?;
+        // Several processes write to it.
+        rustix::fs::fcntl_setfl(&output, rustix::fs::OFlags::APPEND)?;
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
         let mut child = command.spawn()?;
         let (pid, (running, ended)) = (child.id() as i32, crossbeam_channel::bounded::<()>(0));

@@ -7,20 +7,22 @@
 mod command;
 mod host;
 mod nodes;
+#[cfg(feature = "plugin")]
+mod plugin;
+#[cfg(feature = "plugin")]
 mod plugstack;
+#[cfg(not(feature = "plugin"))]
+mod portable;
 pub mod probe;
 mod survey;
 
 pub use command::Srun;
 
+#[cfg(feature = "plugin")]
+use plugin::run_checks;
+#[cfg(not(feature = "plugin"))]
+use portable::run_checks;
 use std::io::Write;
-use std::path::PathBuf;
-
-/// What every node must have, at the same paths as this host.
-struct Files {
-    plugin: PathBuf,
-    brood: PathBuf,
-}
 
 /// What is wrong, and what to do about it.
 struct Problem {
@@ -72,29 +74,4 @@ pub fn examine(srun: &Srun) -> bool {
     let mut report = Report::default();
     run_checks(srun, &mut report);
     !report.failed
-}
-
-fn run_checks(srun: &Srun, report: &mut Report) -> Option<()> {
-    report.note("release", host::release(srun))?;
-    let config = report.need("controller", host::Config::read(srun))?;
-    let plugin = report.need("plugin", host::find_plugin(&config))?;
-    report.note("plugin", host::listed(srun, &config, &plugin));
-    let line = plugstack::Line::find(&config);
-    report.note("plugstack", plugstack::check(line.as_ref(), &config, &plugin));
-    if let Some(line) = &line {
-        report.note("lua", line.script(&config));
-    }
-    report.note("settings", host::settings());
-    report.note("ports", host::ports(&config));
-    if report.failed {
-        return None;
-    }
-    let files = Files { brood: report.need("nodes", host::executable(&plugin))?, plugin };
-    let survey = report.need("nodes", nodes::survey(srun, &files))?;
-    report.note("nodes", survey.installation(&files.brood, &files.plugin))?;
-    report.note("kernel", survey.kernels(line.is_some()));
-    let counts = report.need("binding", host::cpu_counts(srun))?;
-    report.note("binding", survey.binding(config.get("TaskPlugin").unwrap_or_default(), &counts));
-    report.note("spawn", nodes::spawn(srun, &files))?;
-    report.note("libpmix", nodes::libpmix(srun, &files))
 }

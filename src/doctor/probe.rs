@@ -3,7 +3,6 @@
 use super::survey::Node;
 use crate::os::procfs::{self, Mapped};
 use crate::os::{self, fd};
-use crate::slurm::RELEASE;
 use crate::wire::link::VERSION;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -30,7 +29,10 @@ pub fn run(probe: Probe) -> Result<(), String> {
 }
 
 pub(super) fn identity() -> String {
-    format!("brood {VERSION} for Slurm {RELEASE}")
+    #[cfg(feature = "plugin")]
+    return format!("brood {VERSION} for Slurm {}", crate::slurm::RELEASE);
+    #[cfg(not(feature = "plugin"))]
+    format!("brood {VERSION} without the plugin")
 }
 
 /// The first line keeps its form in every version, so that any doctor can name any node's brood.
@@ -103,7 +105,8 @@ fn knock_for_pmix() -> io::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::ConnectionReset => return Err(error),
         _ => {}
     }
-    // The server is another child of slurmstepd, which may have a libpmix for Slurm's own plugin.
+    // The server is another child of the keeper, or of slurmstepd, which may have a libpmix for Slurm's
+    // own plugin.
     let stepd = std::os::unix::process::parent_id() as i32;
     let step = procfs::tree(&[stepd], &[]).into_iter().filter(|stat| stat.pid != stepd);
     let mut loaded = step.filter_map(|stat| Mapped::find(stat.pid, "libpmix"));

@@ -2,7 +2,6 @@
 
 use super::{Finding, failure, warning};
 use crate::os;
-use crate::slurm::installation;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -28,13 +27,12 @@ impl Node {
     pub fn this() -> Self {
         let times = std::fs::read_to_string("/proc/stat").unwrap_or_default();
         let is_cpu = |line: &&str| line.starts_with("cpu") && !line.starts_with("cpu ");
-        let own = || installation::plugin_of(&std::env::current_exe().unwrap_or_default());
-        let plugin = std::env::var_os(PLUGIN_VARIABLE).map_or_else(own, Into::into);
+        let plugin = std::env::var_os(PLUGIN_VARIABLE);
         Self {
             name: std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| os::hostname()),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             cpus: times.lines().filter(is_cpu).count(),
-            has_plugin: plugin.is_file(),
+            has_plugin: plugin.is_some_and(|plugin| Path::new(&plugin).is_file()),
         }
     }
 
@@ -63,15 +61,15 @@ impl Survey {
         self.list(|node| chosen(node).then_some(&node.name))
     }
 
-    pub fn installation(&self, brood: &Path, plugin: &Path) -> Finding {
-        let (brood, plugin) = (brood.display(), plugin.display());
+    pub fn installation(&self, brood: &Path, plugin: Option<&Path>) -> Finding {
         let fix = "install all of this build of brood there, and restart slurmd";
-        if let Some(names) = self.names(|node| !node.has_plugin) {
-            return Err(failure(format!("{plugin} is missing on {names}"), fix));
+        if let Some((plugin, names)) = plugin.zip(self.names(|node| !node.has_plugin)) {
+            return Err(failure(format!("{} is missing on {names}", plugin.display()), fix));
         }
         let names = self.names(|_| true);
         let names = names.ok_or_else(|| failure("no node has described itself", fix))?;
-        Ok(format!("the plugin is there, and {brood} is the same on {names}"))
+        let lead = if plugin.is_some() { "the plugin is there, and " } else { "" };
+        Ok(format!("{lead}{} is the same on {names}", brood.display()))
     }
 
     /// `has_line` says whether plugstack.conf lets slurmstepd tell how a rank ended.
@@ -92,6 +90,7 @@ impl Survey {
     }
 
     /// `plugins` is slurm.conf's `TaskPlugin`, and `counts` has a node and its `CPUs` on each line.
+    #[cfg(any(feature = "plugin", test))]
     pub fn binding(&self, plugins: &str, counts: &str) -> Finding {
         let has = |name| plugins.split(',').any(|each| each.trim_start_matches("task/") == name);
         let overstated = |node: &Node| {

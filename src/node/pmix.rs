@@ -122,7 +122,8 @@ impl Server {
         seen().filter(|_| welcome.runs().all(|(_, appnum)| appnum == 0)).into_iter().collect()
     }
 
-    /// The one that is set; or else the ranks' own, which matches them best, and then the system's.
+    /// The one that is set; or else the ranks' own, which matches them best, then the system's,
+    /// and last the wheel's.
     fn pmix_libraries(&self, welcome: &Welcome) -> Vec<PathBuf> {
         if let Some(path) = &welcome.settings.pmix_library {
             return vec![path.into()];
@@ -133,7 +134,10 @@ impl Server {
             own.or_else(|| processes::all(&self.ranks).iter().find_map(|stat| find(stat.pid)));
         let own = own.filter(Mapped::is_reachable).map(|mapped| mapped.path);
         let built = concat!(env!("BROOD_PMIX_LIBDIR"), "/libpmix.so.2");
-        own.into_iter().chain(["libpmix.so.2".into(), built.into()]).collect()
+        own.into_iter()
+            .chain(["libpmix.so.2".into(), built.into()])
+            .chain(pmix::carried::library())
+            .collect()
     }
 
     /// Whether what libpmix passes on in a rank's name is not from its present program. It may be

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 // Each group uses only itself and those above it. First, the library and its data.
+pub mod carried;
 mod destruct;
 mod directives;
 mod ffi;

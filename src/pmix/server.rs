@@ -8,7 +8,7 @@ use super::library::{self, Api};
 use super::mailbox::{self, Upcall};
 use super::stand_in::{self, Neighbour};
 use super::world::{self, App, Local};
-use super::{gate, helper, proofs, remapped, upcalls};
+use super::{carried, gate, helper, proofs, remapped, upcalls};
 use crate::model::variables::PMIX_SERVER;
 use crate::model::{Failure, Notice, Proc, Reply, WorldId, WorldInfo};
 use crate::os::events::Mailbox;
@@ -82,6 +82,10 @@ impl Server {
         })?;
         let _ = mailbox::LOOP.set(setup.mailbox);
         gate::guard();
+        for (name, value) in carried::variables(&api.path) {
+            // SAFETY: the node server has no other thread until libpmix has started.
+            unsafe { std::env::set_var(name, value) };
+        }
         // libpmix passes what it has from other servers to a client in its own format, and version
         // 3 can read no later one.
         if setup.greeting.is_some_and(|greeting| greeting.format == b"v3") {

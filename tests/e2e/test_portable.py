@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import CACHE, mpis
+from harness import CACHE, FAILURE, mpis
 
 pytestmark = pytest.mark.cluster(plugin=False)
 
@@ -69,14 +69,50 @@ def check(sh, brood):
     sh(f"{brood} wait; {brood} ps 99999", 1).complained("unknown job")
 
 
-@mpis("mpich5", "ompi5")
-def test_pip_installs_the_wheel_without_a_compiler(sh, built):
+def pip_install(sh, built):
     (wheel,) = built.glob("*-py3-none-manylinux_2_28_*.whl")
     run("/usr/bin/python3", "-m", "venv", "--without-pip", sh.dir / "venv")
     pip = [CACHE / "python/bin/pip", "--python", sh.dir / "venv"]
     run(*pip, "install", "-q", "--no-index", wheel, PATH="/nonexistent")
+
+
+@mpis("mpich5", "ompi5")
+def test_pip_installs_the_wheel_without_a_compiler(sh, built):
+    pip_install(sh, built)
     check(sh, "venv/bin/brood")
     sh("PATH=$PWD/venv/libexec/brood:$PATH; mpirun -np 1 $BIN/spawn 1 2").printed("ok")
+
+
+@mpis("ompi41")
+def test_the_wheel_s_libpmix_serves_open_mpi_4_1_on_a_host_that_has_no_other(sh, built):
+    pip_install(sh, built)
+    sh.write(
+        "bare",
+        f"""
+        #!/usr/bin/env -S unshare --user --map-current-user --keep-caps --mount bash -e
+        for library in $(find /usr/lib -name 'libpmix.so*' -type f); do mount --bind /dev/null $library; done
+        mount -t tmpfs none {CACHE}/wheel-pmix
+        exec setpriv --ambient-caps=-all "$@"
+        """,
+    )
+    done = sh("PMIX_PREFIX=/usr ./bare venv/bin/brood run -n 2 $BIN/spawn 2 9")
+    assert (done.lines, done.err) == (["ok"], "")
+    sh("./bare brood run $BIN/hello", FAILURE).complained("no libpmix")
+
+    home = sh.dir / "venv/lib/brood/pmix"
+    assert sh("./bare env PATH=/nonexistent venv/bin/brood doctor").lines[-1].endswith(f"{home}/lib/libpmix.so.2")
+    packages = {line.split()[0] for line in (home / "licenses/README").read_text().splitlines()[2:]}
+    assert {"libpmix", "libhwloc", "libevent"} <= packages and all(any(home.glob(f"licenses/{p}/*")) for p in packages)
+    assert not any(bytes(CACHE) in path.read_bytes() for path in home.glob("lib/**/*.so*"))
+
+
+@pytest.mark.parametrize("launch", ["", "job"], ids=["outside", "in a job"])
+def test_the_doctor_makes_the_checks_that_apply(sh, built, launch):
+    done = sh(f"{launch} {built}/cargo/bin/brood doctor")
+    checks = ["release", "settings", "ports", "nodes", "kernel", "spawn", "libpmix"]
+    assert [line.split()[:2] for line in done.lines] == [["ok", check] for check in checks]
+    assert "the same on n1,n2" in done.out
+    assert "FAIL settings" in sh(f"BROOD_FANOUT=1 {launch} {built}/cargo/bin/brood doctor", 1).out
 
 
 @mpis("ompi5")
