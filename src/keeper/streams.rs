@@ -28,7 +28,8 @@ impl Driver {
         pipes: &mut Vec<Pipe>,
     ) -> io::Result<Ends> {
         let rules = &part.output;
-        let stdin = match !part.has_parent && rules.input.include(proc.rank) {
+        let reads_input = !part.has_parent && rules.input.include(proc.rank);
+        let stdin = match reads_input {
             true => self.input.open(self.poll.registry(), INPUT)?,
             false => File::open("/dev/null")?.into(),
         };
@@ -68,6 +69,7 @@ impl Driver {
                 ends_last_line: rules.label == Label::Srun,
                 buffering: rules.buffering,
                 is_terminal,
+                reads_input,
             });
             ends.output.push((to, Some(writer)));
         }

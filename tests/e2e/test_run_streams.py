@@ -93,6 +93,17 @@ def test_each_rank_has_its_files_and_nothing_of_an_earlier_run_stays_in_them(sh)
     assert sorted(sh(f"{run} -o logs/0.out sh -c 'echo a; echo b >&2'; cat logs/0.out").lines) == list("aabb")
 
 
+def test_errors_that_are_sent_to_dev_stderr_do_not_empty_the_log(sh):
+    sh("{ echo before >&2; brood run -o out -e /dev/stderr sh -c 'echo a; echo b >&2'; echo after >&2; } 2>log")
+    assert (sh.read("out"), sh.read("log")) == ("a\n", "before\nb\nafter\n")
+
+
+def test_a_line_of_python_s_is_not_cut_where_its_buffer_was_full(sh):
+    rows = "for row in range(1000): print(*'abcdefghi', sep=','); time.sleep(0.6 * (row == 600))"
+    done = sh(f'brood run -n 2 python3 -Ec "import time\n{rows}"')
+    assert done.lines == ["a,b,c,d,e,f,g,h,i"] * 2000
+
+
 def test_a_file_that_cannot_be_written_is_named(sh):
     sh("touch plain; brood run -o plain/out echo lost", 1).complained("cannot write to plain/out")
     assert "`%q`" in sh("brood run -o out.%q true", 2).err

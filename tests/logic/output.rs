@@ -93,6 +93,7 @@ impl Console {
             ends_last_line: false,
             buffering: Buffering::Briefly,
             is_terminal: false,
+            reads_input: rank == 0,
         };
         let forked = Forked { pipes: vec![pipe(0), pipe(1)], ..Forked::default() };
         keeper.handle(Event::Forked(WORLD, forked));
@@ -138,6 +139,19 @@ fn a_line_is_not_cut_where_the_rank_s_buffer_was_full() {
     let first = "x".repeat(4093) + "\n";
     assert_eq!(console.write(0, &format!("{first}ab")).wait(9000), first);
     assert_eq!(console.write(1, "news\n").write(0, "c\n").wait(0), first + "news\nabc\n");
+}
+
+#[test]
+fn the_end_of_a_large_piece_is_shown_only_if_it_is_a_bar_or_may_be_a_prompt() {
+    let lines = "x".repeat(8000) + "\n";
+    let is_shown = |console: &mut Console, rank, end: &str| {
+        console.write(rank, &format!("{lines}{end}")).wait(300).ends_with(end)
+    };
+    let mut console = Console::new(["", ""]);
+    assert!(is_shown(&mut console, 0, "go on? ") && is_shown(&mut console, 1, "\r40%"));
+    assert!(!is_shown(&mut console, 1, "1, 2, "));
+    console.keeper.handle(Event::Order(ToKeeper::Input(Bytes::new())));
+    assert!(!is_shown(&mut console, 0, "3, 4, "));
 }
 
 #[test]

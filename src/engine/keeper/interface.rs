@@ -29,6 +29,8 @@ pub struct Pipe {
     pub ends_last_line: bool,
     pub buffering: Buffering,
     pub is_terminal: bool,
+    /// Whether its rank gets the launcher's standard input.
+    pub reads_input: bool,
 }
 
 /// What has been started of a part.

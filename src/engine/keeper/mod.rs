@@ -192,7 +192,12 @@ impl Keeper {
             ToKeeper::Hasten(world) => self.parts.hasten(cx, world),
             ToKeeper::Kill(world) => self.parts.kill(cx, world),
             ToKeeper::Written { length, closed } => self.streams.written(cx, length, closed),
-            ToKeeper::Input(text) => cx.act(Action::Input(text)),
+            ToKeeper::Input(text) => {
+                if text.is_empty() {
+                    self.streams.end_input();
+                }
+                cx.act(Action::Input(text));
+            }
         }
     }
 

@@ -2,7 +2,9 @@
 //! keeps up, so a rank that writes faster than its reader reads has to wait.
 
 use super::{Action, Context, Pipe, PipeId, Timer};
-use crate::model::output::{Buffering, Date, Destination, Heading, Lines, Moment, Target, Writer};
+use crate::model::output::{
+    self, Buffering, Date, Destination, Heading, Lines, Moment, Target, Writer,
+};
 use crate::model::{Proc, Time, WorldId, limits};
 use crate::wire::keeper::FromKeeper;
 use bytes::Bytes;
@@ -12,7 +14,8 @@ use std::time::Duration;
 /// How long an unfinished line is held where it may be a prompt or a progress bar.
 const PROMPT_TIME: Duration = Duration::from_millis(200);
 
-/// The C library writes to a pipe in multiples of this, wherever in a line that ends.
+/// The C library writes to a pipe in multiples of this, wherever in a line that ends. Python and C++
+/// write larger pieces of any size.
 const STDIO_BLOCK: usize = 4096;
 
 /// A read of this size is worth passing on in two pieces, to save copying it.
@@ -31,6 +34,7 @@ pub struct Streams {
     window: Option<usize>,
     /// Without a launcher, ranks may still write, and must not die of SIGPIPE for it.
     discards_relayed: bool,
+    input_has_ended: bool,
     /// Absent until a label shows it.
     date: Option<Date>,
 }
@@ -65,6 +69,10 @@ impl Streams {
 
     pub fn set_window(&mut self, size: usize) {
         self.window = Some(size);
+    }
+
+    pub fn end_input(&mut self) {
+        self.input_has_ended = true;
     }
 
     pub fn set_date(&mut self, date: impl FnOnce() -> Date) {
@@ -107,9 +115,9 @@ impl Streams {
             return cx.act(Action::Cut(id));
         }
         let (buffering, first_end) = (stream.pipe.buffering, memchr::memchr(b'\n', &more));
-        // The rest of such a line is in the rank's buffer, though the rank has not paused in it.
-        let is_block = first_end.is_some() && more.len().is_multiple_of(STDIO_BLOCK);
-        let may_prompt = buffering == Buffering::Briefly && (stream.pipe.is_terminal || !is_block);
+        let may_ask = stream.pipe.reads_input && !self.input_has_ended;
+        let may_prompt =
+            buffering == Buffering::Briefly && !is_full_buffer(&stream.pipe, &more, may_ask);
 
         if let Some(end) = first_end.filter(|_| more.len() >= LARGE_READ) {
             let rest_of_line = more.split_to(end + 1);
@@ -120,7 +128,7 @@ impl Streams {
             self.pass_on(cx, id, Lines::flush);
         }
         let holds_text = self.streams.get(&id).is_some_and(|stream| stream.lines.holds_text());
-        if first_end.is_some() || !holds_text {
+        if first_end.is_some() || !holds_text || !may_prompt {
             cx.timers.cancel(Timer::Prompt(id));
         }
         if may_prompt && holds_text {
@@ -221,4 +229,14 @@ impl Streams {
     fn of(&self, world: WorldId) -> impl Iterator<Item = PipeId> {
         self.open.range((world, PipeId(0))..=(world, PipeId(usize::MAX))).map(|&(_, id)| id)
     }
+}
+
+/// Whether a piece seems to end only because the rank's buffer was full, so that the rest of its last
+/// line is still in there. Where the rank `may_ask`, a prompt that is held would leave both sides waiting.
+fn is_full_buffer(pipe: &Pipe, piece: &[u8], may_ask: bool) -> bool {
+    let is_buffered = pipe.stream == output::Stream::Stdout && !pipe.is_terminal;
+    let is_bar = || memchr::memrchr2(b'\r', b'\n', piece).is_some_and(|at| piece[at] == b'\r');
+    let is_block =
+        piece.len() >= STDIO_BLOCK && (!may_ask || piece.len().is_multiple_of(STDIO_BLOCK));
+    is_buffered && is_block && !is_bar()
 }

@@ -121,6 +121,17 @@ pub enum Target {
     NewFile(Bytes),
 }
 
+impl Target {
+    /// Opened by their names, the standard streams would be emptied, and they may be a job's log.
+    fn named(name: Bytes) -> Self {
+        match &name[..] {
+            b"/dev/stdout" | b"/dev/fd/1" | b"/proc/self/fd/1" => Self::Standard(Stream::Stdout),
+            b"/dev/stderr" | b"/dev/fd/2" | b"/proc/self/fd/2" => Self::Standard(Stream::Stderr),
+            _ => Self::NewFile(name),
+        }
+    }
+}
+
 /// One stream of one rank.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
@@ -153,7 +164,7 @@ impl OutputRules {
             None => vec![standard],
             Some(Files::Srun(text)) => vec![srun::destination(text, stream, source.proc, variable)],
             Some(Files::AtLauncher(pattern)) => {
-                vec![Destination::Launcher(Target::NewFile(name(pattern)))]
+                vec![Destination::Launcher(Target::named(name(pattern)))]
             }
             Some(Files::OnNode { name: pattern, copy }) => {
                 let file = Destination::NewFile(name(pattern));

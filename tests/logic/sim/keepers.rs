@@ -332,6 +332,7 @@ impl Sim {
                 ends_last_line: false,
                 buffering: Buffering::Held,
                 is_terminal: false,
+                reads_input: false,
             }
         };
         Forked { pipes: ranks.iter().map(open).collect(), ranks, has_server: true, refusal: None }
