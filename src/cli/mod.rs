@@ -42,7 +42,7 @@ const LONG_VERSION: &str =
 
 #[derive(Subcommand)]
 enum Command {
-    Run(run::Options),
+    Run(Box<run::Options>),
     /// The same with the options of mpiexec; see `brood mpiexec --help`
     #[command(disable_help_flag = true)]
     Mpiexec {
@@ -147,7 +147,7 @@ pub fn main() -> ExitCode {
         _ => Cli::parse().command,
     };
     match command {
-        Command::Run(options) => run::run(options),
+        Command::Run(options) => run::run(*options),
         Command::Mpiexec { words } => mpiexec::run("mpiexec", words.into_iter()),
         Command::Keeper => report(crate::keeper::run()),
         Command::Adopt { port, pid } => run::exit_code(crate::run::singleton::adopt(port, pid)),
