@@ -60,12 +60,14 @@ impl Driver {
     fn examine(&mut self, world: WorldId) -> Remains {
         let (remains, is_busy) = self.processes.remains(world);
         // Whatever a rank starts may inherit its standard input, and never read that.
-        let is_filter =
-            |&pid: &i32| procfs::ended_input(pid).is_some_and(|pipe| !self.input.has_inode(pipe));
+        let is_filter = |stat: &procfs::Stat| {
+            procfs::ended_input(stat.pid).is_some_and(|pipe| !self.input.has_inode(pipe))
+        };
         match remains.iter().any(is_filter) {
             true if is_busy => Remains::BusyFilter,
             true => Remains::Holder,
             false if self.pipes.have_writers(world) => Remains::Holder,
+            false if remains.iter().any(procfs::Stat::is_starting) => Remains::Starting,
             false => Remains::Nothing,
         }
     }

@@ -102,13 +102,13 @@ impl Processes {
     }
 
     /// What the ranks have left running, and whether that has been at work since the last look.
-    pub fn remains(&mut self, world: WorldId) -> (Vec<i32>, bool) {
+    pub fn remains(&mut self, world: WorldId) -> (Vec<procfs::Stat>, bool) {
         let Some(part) = self.parts.get_mut(&world) else { return (Vec::new(), false) };
         let remains = part.processes();
         let ticks = remains.iter().map(|stat| stat.ticks).sum();
         let has_computed = part.ticks.replace(ticks) != Some(ticks);
         let is_busy = has_computed || remains.iter().any(|stat| matches!(stat.state, 'R' | 'D'));
-        (remains.iter().map(|stat| stat.pid).collect(), is_busy)
+        (remains, is_busy)
     }
 
     /// Gives up a server that has ended, to be swept.

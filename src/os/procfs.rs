@@ -38,6 +38,12 @@ impl Stat {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
 
+    /// Whether it has been forked and has hardly run, so that it may have yet to set up its streams.
+    pub fn is_starting(&self) -> bool {
+        let has_own_program = self.flags & libc::PF_FORKNOEXEC as u32 == 0;
+        !has_own_program && matches!(self.state, 'R' | 'D') && self.ticks < 5
+    }
+
     pub fn is_exiting(&self) -> bool {
         self.flags & libc::PF_EXITING as u32 != 0
     }

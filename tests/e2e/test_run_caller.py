@@ -21,6 +21,27 @@ def test_output_behind_a_filter_is_waited_for(sh, rank, count):
     assert (done.lines, done.err) == ([LINES], "")
 
 
+def test_a_filter_is_waited_for_though_it_has_hardly_started_when_the_rank_ends(sh):
+    sh.write(
+        "rank",
+        """
+        #!/usr/bin/python3 -IS
+        import os, time
+        reader, writer = os.pipe()
+        os.write(writer, b"result")
+        os.closerange(1, 3)
+        if os.fork() == 0:
+            while time.process_time() < 0.02:
+                pass
+            os.dup2(reader, 0)
+            os.close(writer)
+            os.execvp("sh", ["sh", "-c", "cat >late"])
+        os._exit(0)
+        """,
+    )
+    assert sh("brood run ./rank; cat late").out == "result"
+
+
 def test_a_daemon_that_holds_the_output_is_killed_in_the_end_and_named(sh):
     done = sh("brood run sh -c 'sleep 300 & echo done'; exits 1 pgrep -x sleep")
     assert done.lines == ["done"]

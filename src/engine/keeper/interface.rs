@@ -47,6 +47,8 @@ pub struct Forked {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Remains {
     Nothing,
+    /// A process that has hardly run yet, and may turn out to be a filter.
+    Starting,
     /// It holds one of their streams, or has read from a pipe that has ended.
     Holder,
     /// It has come to the end of such a pipe and is at work, as `sort` or `gzip` is then.

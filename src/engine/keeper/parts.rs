@@ -23,6 +23,9 @@ const LAST_WORDS_TIME: Duration = Duration::from_secs(1);
 /// How often a filter is seen to be still at work. Its end is noticed at once.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How soon a process that has only just been forked is looked at again.
+const START_INTERVAL: Duration = Duration::from_millis(10);
+
 pub struct Parts {
     host: String,
     parts: BTreeMap<WorldId, Part>,
@@ -208,17 +211,19 @@ impl Parts {
         let Some(part) = self.parts.get_mut(&world) else { return };
         let limit = match remains {
             Remains::Nothing => None,
-            Remains::Holder => Some(Timer::Holders(world)),
+            Remains::Starting | Remains::Holder => Some(Timer::Holders(world)),
             Remains::BusyFilter => Some(Timer::Filters(world)),
         };
         if limit.is_some_and(|limit| part.has_time(cx, world, limit)) {
             part.stage = Stage::Draining;
-            return cx.timers.set(Timer::Look(world), LOOK_INTERVAL);
+            let pause =
+                if matches!(remains, Remains::Starting) { START_INTERVAL } else { LOOK_INTERVAL };
+            return cx.timers.set(Timer::Look(world), pause);
         }
         let place = format!("step {world} on {}", self.host);
         match remains {
             _ if part.is_doomed => {}
-            Remains::Nothing => {}
+            Remains::Nothing | Remains::Starting => {}
             Remains::Holder => cx.tell(FromKeeper::Remark(format!(
                 "a process that {place} had left behind held its output for {} s more, and was \
                  killed: wait for it before the rank ends, or redirect its output",
