@@ -19,6 +19,7 @@ pub mod net;
 pub mod node;
 pub mod os;
 pub mod pmix;
+pub mod pool;
 pub mod run;
 pub mod slurm;
 pub mod stacks;

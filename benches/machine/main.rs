@@ -12,6 +12,7 @@ use slurm_brood::engine::hub::{self as engine, Description};
 use slurm_brood::engine::placement::Slots;
 use slurm_brood::launch::by_commands::ByCommands;
 use slurm_brood::launch::fork::{ForkLauncher, Inherited, Keepers};
+use slurm_brood::launch::pool::{self, Membership};
 use slurm_brood::launch::{Backend, Family};
 use slurm_brood::model::*;
 use slurm_brood::net::rendezvous::KeyServer;
@@ -104,7 +105,10 @@ fn start_hub(layout: Layout) -> Outcome<(hub::Handle, HubContact)> {
             ByCommands { family: family.clone(), hosts: hosts.into(), report: report.clone() };
         let keepers = Keepers::Later(Err("the benchmark spawns nothing".into()));
         let launcher = ForkLauncher::new(None, (family, keepers), |_| Inherited::default(), report);
-        Backend { launcher: Box::new(launcher), allocation: Box::new(allocation) }
+        let executable = Err("the benchmark needs no pool".into());
+        let address = pool::Address { job: LOCAL_JOB, site: Site::local(), executable };
+        let pool = Membership::new(address, Default::default());
+        Backend { launcher: Box::new(launcher), allocation: Box::new(allocation), pool }
     })?;
     Ok((hub, HubContact { world: root, port, key, spawned: false, pmi, origin: Origin::Stepd }))
 }

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 use super::arguments::Deadline;
+use crate::engine::hub::Sharing;
 use crate::engine::hub::spawns::{self, Caller, Descriptors, Load, Rules, Spawns, Why};
 use crate::engine::hub::{Action, Context, Job, Post, Timer};
 use crate::engine::launch::{Command, LaunchEnd, Report, SpawnId, Stop};
@@ -11,6 +12,7 @@ use crate::engine::placement::{Demand, Slots};
 use crate::launch::Launcher;
 use crate::launch::step::StepLauncher;
 use crate::launch::step::plan::Template;
+use crate::model::Oversubscribe;
 use crate::model::{Exit, OnFailure, SpawnRequest, WorldId};
 use crossbeam_channel::Receiver;
 use std::ffi::c_int;
@@ -56,7 +58,8 @@ impl Child {
         let descriptors = Descriptors::UNLIMITED;
         let rules = Rules {
             timeout: Duration::MAX,
-            oversubscribe: true,
+            oversubscribe: Oversubscribe::Yes,
+            is_local: false,
             trace: false,
             on_failure: OnFailure::Family,
             descriptors,
@@ -121,7 +124,8 @@ impl Child {
             }
         }
         let parts = (&mut self.job, &mut self.slots);
-        self.spawns.advance(&mut self.cx, parts, Load::default(), |_| None);
+        self.spawns
+            .advance(&mut self.cx, parts, (&mut Sharing::alone(), Load::default()), |_| None);
         self.take_posts();
         while let Some(action) = self.cx.next_action() {
             // The controller is not asked about the job, as the process may not have Slurm's library.

@@ -34,7 +34,8 @@ pub fn run(target: &Target, verb: Verb) -> Result<(), String> {
 fn order(target: &Target, verb: Verb, (cluster, job): (&Cluster, &Job)) -> Result<(), String> {
     let world = target.world(job).ok_or("name a step")?;
     let step = StepId::of(world);
-    let mut families = client::families(&job.steps().map_err(|why| why.to_string())?);
+    let mut families =
+        client::families(&job.steps_and_runs(cluster).map_err(|why| why.to_string())?);
     // A step that has ended is not listed, but may have descendants in any family before it.
     let lists = |family: &client::FamilySteps| family.steps.iter().any(|listed| listed.id == step);
     let listed = families.iter().any(lists);
@@ -43,7 +44,10 @@ fn order(target: &Target, verb: Verb, (cluster, job): (&Cluster, &Job)) -> Resul
         let Some(mut visit) =
             client::Visit::open(&family, cluster).map_err(|why| why.to_string())?
         else {
-            if listed && job.steps().is_ok_and(|steps| steps.iter().any(|listed| listed.id == step))
+            if listed
+                && job
+                    .steps_and_runs(cluster)
+                    .is_ok_and(|steps| steps.iter().any(|listed| listed.id == step))
             {
                 return Err(format!("step {target} is not running under --mpi=brood: use scancel"));
             }

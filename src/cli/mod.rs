@@ -84,6 +84,9 @@ enum Command {
     /// Forks a family's ranks on one node
     #[command(hide = true)]
     Keeper,
+    /// Serves all the runs of a job
+    #[command(hide = true)]
+    Pool,
     /// Serves an MPICH program that was started without a launcher
     #[command(hide = true)]
     Adopt {
@@ -139,6 +142,7 @@ pub fn main() -> ExitCode {
         (Some(word), None) if word == "node" => Command::Node,
         (Some(word), None) if word == "exec" => Command::Exec,
         (Some(word), None) if word == "keeper" => Command::Keeper,
+        (Some(word), None) if word == "pool" => Command::Pool,
         (Some(word), None) if word == "read-stacks" => Command::ReadStacks,
         // The parser would drop a `--`.
         (Some(word), first) if mpiexec::NAMES.iter().any(|own| word == *own) => {
@@ -150,6 +154,7 @@ pub fn main() -> ExitCode {
         Command::Run(options) => run::run(*options),
         Command::Mpiexec { words } => mpiexec::run("mpiexec", words.into_iter()),
         Command::Keeper => report(crate::keeper::run()),
+        Command::Pool => report(serve_pool()),
         Command::Adopt { port, pid } => run::exit_code(crate::run::singleton::adopt(port, pid)),
         Command::Ps(options) => report(ps::run(&options)),
         Command::Stacks(options) => report(stacks::run(&options)),
@@ -197,6 +202,16 @@ fn serve_node() -> io::Result<()> {
     let [door, list_in, list_out] = SERVER_FDS.map(|number| unsafe { fd::inherited(number) });
     let refusal = |_| io::Error::other("`brood node` is started by the plugin, not by hand");
     node::run([door.map_err(refusal)?, list_in.map_err(refusal)?, list_out.map_err(refusal)?])
+}
+
+#[allow(unsafe_code)]
+fn serve_pool() -> io::Result<()> {
+    // SAFETY: the process has opened nothing yet, so these can only be what it was started with.
+    let [socket, charter] = [3, 4].map(|number| unsafe { fd::inherited(number) });
+    let refusal = |_| io::Error::other("`brood pool` starts by itself, with a job's first run");
+    let mut packed = Vec::new();
+    io::Read::read_to_end(&mut std::fs::File::from(charter.map_err(refusal)?), &mut packed)?;
+    crate::pool::run(socket.map_err(refusal)?.into(), crate::wire::unpack(&packed)?)
 }
 
 #[allow(unsafe_code)]

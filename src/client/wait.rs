@@ -33,7 +33,7 @@ impl Wait {
         let mut hubless = BTreeSet::new();
         let mut pause = FIRST_PAUSE;
         loop {
-            let mut steps = match self.job.steps() {
+            let mut steps = match self.job.steps_and_runs(&self.cluster) {
                 Err(Error::UnknownJob) => return Ok(()),
                 steps => steps.map_err(|why| {
                     format!("cannot list the steps of job {}: {why}", self.job.leader())

@@ -31,7 +31,7 @@ pub fn settings(site: Result<Site, String>) -> Finding {
     let fix = "correct that setting, or remove it";
     let site = site.map_err(|why| failure(why, fix))?;
     site.settings().map_err(|why| failure(why, fix))?;
-    let Some(path) = site.settings_file else {
+    let Some(path) = site.settings_file.map(std::path::PathBuf::from) else {
         return Ok("the BROOD_* variables are valid".into());
     };
     let state = if path.exists() { "is valid" } else { "is absent, so the defaults apply" };

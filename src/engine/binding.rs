@@ -85,6 +85,33 @@ impl Ledger {
         self.gpus.add(&binding.gpus, sign);
     }
 
+    /// The load on each CPU and on each GPU that has any.
+    pub fn loads(&self) -> (BTreeMap<u32, u64>, BTreeMap<u32, u64>) {
+        let nonzero = |loads: &Loads| loads.0.clone().into_iter().filter(|of| of.1 > 0).collect();
+        (nonzero(&self.cpus), nonzero(&self.gpus))
+    }
+
+    /// Adds such loads, or with a `sign` of -1 takes them away.
+    pub fn shift(&mut self, (cpus, gpus): (&BTreeMap<u32, u64>, &BTreeMap<u32, u64>), sign: i64) {
+        for (own, loads) in [(&mut self.cpus, cpus), (&mut self.gpus, gpus)] {
+            loads.iter().for_each(|(&index, &load)| own.add(&[index], sign * load as i64));
+        }
+    }
+
+    /// The same host with nothing taken.
+    pub fn idle(&self) -> Self {
+        Self { gpu_pool: self.gpu_pool.clone(), topology: self.topology.clone(), ..Self::default() }
+    }
+
+    /// The fewest GPUs that so many ranks need to themselves on such hosts. Absent if it has none.
+    pub fn gpus_for(&self, rule: &GpuRule, is_first: bool, processes: u32) -> Option<u32> {
+        // A list may give several ranks the same GPU.
+        let lease = Lease::of(rule, is_first).filter(|_| !matches!(rule, GpuRule::Listed(_)));
+        let Lease { count, ranks } = lease.unwrap_or(Lease { count: 0, ranks: 1 });
+        let each = count.min(self.gpu_pool.len()) as u32;
+        (!self.gpu_pool.is_empty()).then(|| processes.div_ceil(ranks as u32).saturating_mul(each))
+    }
+
     /// Takes the lowest node ranks that are free.
     pub fn take_node_ranks(&mut self, count: usize) -> Vec<u32> {
         (0..).filter(|&number| self.node_ranks.insert(number)).take(count).collect()

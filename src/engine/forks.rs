@@ -1,7 +1,8 @@
 //! What the fork launcher decides: when keepers must be started, and when a forked world is over.
 //!
-//! A **start** is one `srun` of keepers, or one keeper on this host. The first covers every node of
-//! the job, or of one of its components. Another is made only for nodes that have lost theirs.
+//! A **start** is one `srun` of keepers, one keeper on this host, or those that the pool forks at once.
+//! The first `srun` covers every node of the job, or of one of its components. Another is made only for
+//! nodes that have lost theirs.
 
 use super::launch::{LaunchEnd, Report, SpawnId, Stop};
 use super::timers::{self, Timers};
@@ -75,6 +76,8 @@ pub struct Unswept {
 
 #[derive(Default)]
 pub struct Forks {
+    /// Whether keepers are had only for the nodes that need them, as is cheap with a pool.
+    is_on_demand: bool,
     by_host: HashMap<String, LinkId>,
     by_link: HashMap<LinkId, Hello>,
     starts: BTreeMap<u32, Start>,
@@ -118,6 +121,10 @@ struct World {
 }
 
 impl Forks {
+    pub fn on_demand() -> Self {
+        Self { is_on_demand: true, ..Self::default() }
+    }
+
     pub fn next_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
@@ -212,7 +219,7 @@ impl Forks {
         let starts = || self.starts.values().filter(|start| start.component == wanted.component);
         missing.retain(|host| !starts().any(|start| start.expects(host)));
         if !missing.is_empty() {
-            let is_first = starts().next().is_none();
+            let is_first = !self.is_on_demand && starts().next().is_none();
             self.launch(wanted.component, (!is_first).then_some(missing));
         }
         // A spawn that lacks a keeper can still be placed again. The first world need not wait.

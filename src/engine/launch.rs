@@ -7,23 +7,42 @@ use super::placement::Demand;
 use crate::model::mpi::Opener;
 use crate::model::{Exit, Host, Key, Layout, Proc, Programs, SpawnRequest, WorldId};
 use crate::wire::link::Note;
+use crate::wire::pool::{Contact, Turn, Update};
 use bytes::Bytes;
 use std::net::{IpAddr, SocketAddr};
 
 /// The sequence number of a spawn.
 pub type SpawnId = u64;
 
-/// Each is a method of [`crate::launch::Launcher`] or [`crate::launch::Allocation`], which describes it.
+/// Most are methods of [`crate::launch::Launcher`] or [`crate::launch::Allocation`], which describe them.
 #[derive(Debug, PartialEq)]
 pub enum Command {
-    Prepare { spawn: SpawnId, parent: Option<Proc>, request: Box<SpawnRequest> },
-    Start { spawn: SpawnId, launch: Box<Launch> },
-    Stop { spawn: SpawnId, how: Stop },
-    Hasten { spawn: SpawnId },
+    Prepare {
+        spawn: SpawnId,
+        parent: Option<Proc>,
+        request: Box<SpawnRequest>,
+    },
+    Start {
+        spawn: SpawnId,
+        launch: Box<Launch>,
+    },
+    Stop {
+        spawn: SpawnId,
+        how: Stop,
+    },
+    Hasten {
+        spawn: SpawnId,
+    },
     Cancel(WorldId),
     CheckJob,
-    FindHubs { known: Vec<WorldId>, sought: Vec<Sought> },
+    FindHubs {
+        known: Vec<WorldId>,
+        sought: Vec<Sought>,
+    },
     Resolve(String),
+    /// Enter the pool that has invited the hub. Without one, find or start that of this host.
+    EnterPool(Option<Contact>),
+    TellPool(Box<Update>),
 }
 
 /// A world whose hub is wanted, even if that serves another of the user's jobs.
@@ -115,6 +134,20 @@ pub enum Report {
     Hubs(Option<Vec<(SocketAddr, Key)>>),
     /// A host's name, and the address by which the cluster reaches it, if that is known.
     Resolved(String, Option<IpAddr>),
+    Pool(PoolNews),
+}
+
+#[derive(Debug)]
+pub enum PoolNews {
+    /// The family is a member of a pool, which knows nothing yet of what it holds.
+    Entered,
+    Turn(Turn),
+    /// A turn has passed while this process was stopped.
+    MissedTurn,
+    /// The pool has died or left.
+    Lost,
+    /// No pool can be had, for this reason.
+    Unreachable(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -2,8 +2,8 @@
 //! has a socket, a thread or a clock, so a whole cluster can run in one test.
 //!
 //! [`hub::Hub`] decides for a family of worlds, [`node::Node`] for one node of one world,
-//! [`forks::Forks`] for the fork launcher and [`keeper::Keeper`] for a keeper. The other modules are
-//! what they are built from.
+//! [`forks::Forks`] for the fork launcher, [`keeper::Keeper`] for a keeper and [`pool::Pool`] for all
+//! the runs of a job. The other modules are what they are built from.
 #![forbid(unsafe_code)]
 
 pub mod binding;
@@ -20,6 +20,7 @@ pub mod names;
 pub mod node;
 pub mod pending;
 pub mod placement;
+pub mod pool;
 pub mod store;
 pub mod timers;
 mod topics;

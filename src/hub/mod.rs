@@ -6,10 +6,10 @@
 
 pub mod debugger;
 mod output;
+mod queue_time;
 mod time_limit;
 mod trace;
 pub mod unattended;
-mod visitors;
 
 use crate::engine::hub::spawns::Descriptors;
 use crate::engine::hub::{
@@ -20,6 +20,7 @@ use crate::launch::{Backend, Reporter};
 use crate::model::{LOCAL_JOB, LauncherKind, Time, limits};
 use crate::net::rendezvous::KeyServer;
 use crate::net::session::Role;
+use crate::net::visitors::Visitors;
 use crate::net::{LinkEvent, Links, strangers};
 use crate::os::events::{Clock, Mailbox, watch};
 use crate::os::{self, fd, output as written, own, procfs, signal};
@@ -28,14 +29,14 @@ use crate::wire::local::ChildReport;
 use crossbeam_channel::Receiver;
 use mio::{Events, Poll, Token};
 use output::Output;
+use queue_time::QueueTime;
 use std::io::{self, Read};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
-use visitors::Visitors;
 
 const POSTED: Token = Token(Links::FREE_TOKENS);
 const VISITORS: Token = Token(Links::FREE_TOKENS + 1);
@@ -62,16 +63,22 @@ pub struct Setup {
 pub struct Handle {
     mailbox: Mailbox<Event>,
     signals: UnixStream,
+    queue_time: QueueTime,
     thread: JoinHandle<(Summary, Output)>,
 }
 
 /// For other threads to tell the hub of events.
-pub struct Remote(Mailbox<Event>);
+pub struct Remote(Mailbox<Event>, QueueTime);
 
 impl Remote {
     /// False once the hub has ended.
     pub fn post(&self, event: Event) -> bool {
         self.0.deliver(event)
+    }
+
+    /// How long the family has waited for slots so far.
+    pub fn queue_time(&self) -> Duration {
+        self.1.read()
     }
 }
 
@@ -83,7 +90,11 @@ struct Driver {
     backend: Backend,
     mailbox: Mailbox<Event>,
     inbox: Receiver<Event>,
+    keys: Arc<KeyServer>,
+    /// For visitors on this host, and for those on others.
+    socket: Option<UnixListener>,
     visitors: Visitors,
+    queue_time: QueueTime,
     observe: Box<dyn FnMut(&Event) + Send>,
     signals: UnixStream,
     output: Output,
@@ -130,13 +141,21 @@ fn start_observed(
     let reports = mailbox.clone();
     let mut net = Links::new(poll.registry(), engine.key, Role::Visitor)?;
     net.listen(listener)?;
+    let (socket, keys) = (key_server.listen().ok(), Arc::new(key_server));
+    socket.as_ref().map(|socket| watch(poll.registry(), socket, VISITORS)).transpose()?;
+    let report: Reporter = Arc::new(move |report| reports.post(Event::Launcher(report)));
+    let (backend, queue_time) = (make_backend(report.clone()), QueueTime::default());
+    backend.pool.report_to(report);
     let mut driver = Driver {
         net,
         observe: Box::new(observe),
-        visitors: Visitors::new(key_server, (poll.registry(), VISITORS), &mailbox)?,
+        visitors: Visitors::new(keys.clone(), &mailbox)?,
+        keys,
+        socket,
+        queue_time: queue_time.clone(),
         output: Output::new(&engine.settings.trace)?,
         hub: Hub::new(engine),
-        backend: make_backend(Arc::new(move |report| reports.post(Event::Launcher(report)))),
+        backend,
         poll,
         clock: Clock::default(),
         mailbox: mailbox.clone(),
@@ -151,12 +170,14 @@ fn start_observed(
         let outcome = os::guard(Err(io::Error::other("it panicked")), || driver.serve());
         let Driver { mut output, backend, .. } = { driver };
         output.relayed = backend.launcher.finish();
+        backend.pool.finish();
         let failed = |error: &io::Error| output.say(format!("the hub has failed: {error}"));
         (outcome.inspect_err(failed).unwrap_or(FAILED), output)
     };
     Ok(Handle {
         mailbox,
         signals: signal_writer,
+        queue_time,
         thread: signal::spawn_thread("brood hub", serve)?,
     })
 }
@@ -179,7 +200,7 @@ impl Handle {
     }
 
     pub fn remote(&self) -> Remote {
-        Remote(self.mailbox.clone())
+        Remote(self.mailbox.clone(), self.queue_time.clone())
     }
 }
 
@@ -225,7 +246,7 @@ impl Driver {
             for event in &ready {
                 match event.token() {
                     POSTED => {}
-                    VISITORS => self.visitors.admit(self.poll.registry()),
+                    VISITORS => self.admit(),
                     SIGNALS => events.extend(self.take_signals()),
                     _ => self.net.ready(event),
                 }
@@ -236,6 +257,12 @@ impl Driver {
             events.extend(news.into_iter().filter_map(|news| self.interpret(news)));
             events.iter().for_each(&mut self.observe);
             self.hub.advance(now, events);
+        }
+    }
+
+    fn admit(&self) {
+        if let Some(socket) = &self.socket {
+            self.keys.answer_local(socket, (self.poll.registry(), VISITORS), |_| {});
         }
     }
 
@@ -277,6 +304,7 @@ impl Driver {
                     let _ = fd::send_value(caller, &ChildReport::Started(outcome));
                 }
             }
+            Action::Queued(is_queued) => self.queue_time.set_running(is_queued),
             Action::Publish(processes) => debugger::publish(processes),
             Action::Stop(signal) => {
                 self.net.flush();

@@ -10,11 +10,12 @@ use crate::wire::keeper::Part;
 use bytes::Bytes;
 
 /// What is true of the keeper's task, and of no rank.
-const OF_KEEPER: [&str; 7] = [
+const OF_KEEPER: [&str; 8] = [
     "SLURM_CPUS_PER_TASK",
     "SLURM_GPUS_PER_SOCKET",
     "SLURM_MEM_PER_NODE",
     "SLURM_MPI_TYPE",
+    "SLURM_OOM_KILL_STEP",
     TASKS_PER_NODE,
     CHOSEN_CPUS,
     CHOSEN_GPUS,
@@ -66,11 +67,16 @@ pub fn of_part(part: &Part, surroundings: &Surroundings) -> Variables {
         *count = layout.ranks_per_node().into_iter().max().unwrap_or(0).to_string().into();
     }
     let ranks: Vec<_> = layout.ranks_on(part.node).map(|rank| rank.to_string()).collect();
+    let world = part.contact.world;
+    let step = world.is_of_later_run().then(|| world.number.to_string());
+    let step = step.or_else(|| own("SLURM_STEP_ID")).unwrap_or_default();
     let of_world = [
         (&["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"][..], layout.size().to_string()),
         (&["SLURM_NNODES", "SLURM_STEP_NUM_NODES"], layout.nodes().to_string()),
         (&["SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"], runs(&layout.ranks_per_node())),
         (&["SLURM_STEP_NODELIST"], layout.node_list()),
+        // Programs name their files by it, so runs that share a step must differ in it.
+        (&["SLURM_STEP_ID", "SLURM_STEPID"], step),
         (&["SLURM_NODEID"], part.node.to_string()),
         (&["SLURM_GTIDS"], ranks.join(",")),
     ];

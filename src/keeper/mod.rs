@@ -1,11 +1,14 @@
-//! The keeper, `brood keeper`: one on each node of a family that forks, running as the job's user.
+//! The keeper, `brood keeper`: one on each node of a family that forks, running as the job's user. It
+//! is a task of the family's own step, or the child of a pool's fork server.
 //!
 //! Its loop carries events and actions between the launcher, the processes and the [`Keeper`], which
 //! decides what they mean. It waits for nothing but a fork: files are another thread's. It ends when
 //! its link to the launcher has, and all its worlds.
 
 mod actions;
+mod assignment;
 mod environment;
+mod fork_server;
 mod input;
 mod pipes;
 mod processes;
@@ -52,6 +55,8 @@ struct Driver {
     poll: Poll,
     net: Links,
     signals: SignalFd,
+    /// As for [`keep`].
+    stepd: Option<i32>,
     surroundings: Surroundings,
     servers: Servers,
     processes: Processes,
@@ -69,6 +74,15 @@ pub fn run() -> Result<(), String> {
     let invitation = std::env::var(INVITATION_VARIABLE).ok();
     let invitation = invitation.and_then(|text| Invitation::from_text(&text));
     let invitation = invitation.ok_or("`brood keeper` is started by a launcher, not by hand")?;
+    if !invitation.is_from_pool {
+        return keep(&invitation, None);
+    }
+    let (pool, hello) = introduce(&invitation);
+    fork_server::run(&invitation, pool, hello)
+}
+
+/// Where the launcher is, and what to tell it first.
+fn introduce(invitation: &Invitation) -> (SocketAddr, Hello) {
     let in_step = |name: &str| std::env::var(name).ok().filter(|_| invitation.in_step());
     let host = in_step("SLURMD_NODENAME").unwrap_or_else(os::hostname);
     environment::keep_to_callers_cpus(&host);
@@ -83,19 +97,36 @@ pub fn run() -> Result<(), String> {
         gpus: StepGpus::read(in_step).indices,
         topology: if invitation.in_step() { os::cpus::Topology::default().pool(0) } else { vec![] },
     };
+    (SocketAddr::new(hub, invitation.port), hello)
+}
 
-    let launcher = SocketAddr::new(hub, invitation.port);
-    let end = Driver::new(&invitation, launcher, hello).and_then(|mut driver| driver.serve());
+/// `stepd` is the pid of slurmstepd, unless that is this process's parent.
+fn keep(invitation: &Invitation, stepd: Option<i32>) -> Result<(), String> {
+    let (launcher, hello) = introduce(invitation);
+    let host = hello.host.clone();
+    let end = Driver::new(invitation, launcher, hello)
+        .and_then(|driver| Driver { stepd, ..driver }.serve());
     kill_descendants();
     match end {
         Ok(LinkEnd::Closed(_)) => Ok(()),
-        Ok(end) => Err(format!(
-            "{host} cannot reach the launcher at {hub} port {} ({end}): let the nodes connect to \
-             its host, within SrunPortRange",
-            invitation.port
-        )),
+        Ok(end) => Err(unreachable_launcher(&host, launcher, &end)),
         Err(error) => Err(explain(&error, &host)),
     }
+}
+
+fn unreachable_launcher(host: &str, launcher: SocketAddr, end: &LinkEnd) -> String {
+    format!(
+        "{host} cannot reach the launcher at {} port {} ({end}): let the nodes connect to its \
+         host, within SrunPortRange",
+        launcher.ip(),
+        launcher.port()
+    )
+}
+
+fn other_version(theirs: &str) -> io::Error {
+    io::Error::other(format!(
+        "it is version {VERSION} and its launcher {theirs}: install one version of brood on all hosts"
+    ))
 }
 
 /// Whatever has left its world's process group, as a daemon does, has come to the keeper.
@@ -136,6 +167,7 @@ impl Driver {
             input: Input::default(),
             files: Worker::new("brood files", usize::MAX),
             end: None,
+            stepd: None,
             mailbox,
             inbox,
             poll,
@@ -188,7 +220,8 @@ impl Driver {
     /// to the launcher too, which acts on them.
     fn take_signals(&mut self) {
         while let Some(signal) = self.signals.take() {
-            if self.surroundings.in_step && signal.is_from_parent() {
+            let is_from_stepd = self.stepd.is_some() && signal.sender == self.stepd;
+            if self.surroundings.in_step && (signal.is_from_parent() || is_from_stepd) {
                 self.handle(Event::Signalled(signal.number));
             }
         }
@@ -209,12 +242,7 @@ impl Driver {
                     self.end = Some(end);
                     self.handle(Event::LauncherLost);
                 }
-                LinkEvent::OtherVersion(_, theirs) => {
-                    return Err(io::Error::other(format!(
-                        "it is version {VERSION} and its launcher {theirs}: install one version of \
-                         brood on all hosts"
-                    )));
-                }
+                LinkEvent::OtherVersion(_, theirs) => return Err(other_version(&theirs)),
                 _ => {}
             }
         }

@@ -22,6 +22,11 @@ pub fn suits_srun(name: &[u8]) -> bool {
     starts_with_any(name, &kept) || !starts_with_any(name, &["SLURM", "SRUN", CHILD_VARIABLE])
 }
 
+/// The keepers must not be put into the parent's container either.
+pub fn suits_keepers(name: &[u8]) -> bool {
+    suits_srun(name) && !name.starts_with(b"_SLURM_SPANK_OPTION_")
+}
+
 /// The variables that are true of one step, one task or one node only. A name ends with its `=`,
 /// and any other entry is the start of several.
 #[rustfmt::skip]

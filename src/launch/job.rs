@@ -1,9 +1,11 @@
 //! Finding a job's steps through the controller, and their hubs through the rendezvous.
 
-use crate::model::{LOCAL_JOB, node_names};
+use super::pool::census;
+use crate::model::{LOCAL_JOB, WorldId, node_names};
 use crate::net::rendezvous::{Cluster, Found, Search};
 use crate::os;
 use crate::slurm::{self, Error, JobRecord, Site, StepId, StepRecord};
+use crate::wire::pool::{Census, Waiter};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, ToSocketAddrs};
 
@@ -57,20 +59,48 @@ impl Job {
         }
         Ok(steps.into_values().collect())
     }
+
+    /// [`Job::steps`], with the runs of its pool in place of the steps that they share.
+    pub fn steps_and_runs(&self, cluster: &Cluster) -> Result<Vec<StepRecord>, Error> {
+        self.census(cluster).map(|(steps, _)| steps)
+    }
+
+    /// The same, and the pool's queue.
+    pub fn census(&self, cluster: &Cluster) -> Result<(Vec<StepRecord>, Vec<Waiter>), Error> {
+        let (mut steps, job, owner) = (self.steps()?, self.leader(), self.record.owner);
+        let mut keepers = families(&steps);
+        keepers.retain(FamilySteps::may_be_keepers);
+        let Census { steps: shared, runs, queue } =
+            census::take(cluster, (job, owner), &keepers).unwrap_or_default();
+        steps.retain(|step| !shared.contains(&step.id.step));
+        steps.extend(runs.into_iter().map(|run| StepRecord {
+            name: run.program,
+            seconds: run.age.as_secs(),
+            srun_host: run.host,
+            ..unlisted(run.id, owner)
+        }));
+        steps.sort_by_key(|step| step.id);
+        Ok((steps, queue))
+    }
 }
 
-/// This user's families that run on this host, outside any job.
-fn local_families() -> Vec<StepRecord> {
-    let family = |step| StepRecord {
-        id: StepId { job: LOCAL_JOB, step },
+/// Stands for a family that the controller does not know. No real step is without tasks.
+fn unlisted(id: WorldId, owner: u32) -> StepRecord {
+    StepRecord {
+        id: StepId::of(id),
         name: String::new(),
-        owner: os::uid(),
+        owner,
         tasks: 0,
         nodes: String::new(),
         seconds: 0,
         srun_host: String::new(),
         command_line: String::new(),
-    };
+    }
+}
+
+/// This user's families that run on this host, outside any job.
+fn local_families() -> Vec<StepRecord> {
+    let family = |number| unlisted(WorldId::of_step(LOCAL_JOB, number), os::uid());
     Site::local().cluster.hubs_on_this_host(LOCAL_JOB).into_iter().map(family).collect()
 }
 
@@ -89,23 +119,49 @@ pub fn families(steps: &[StepRecord]) -> Vec<FamilySteps> {
 }
 
 impl FamilySteps {
-    pub fn find(&self, cluster: &Cluster) -> Found {
+    pub fn on_this_host(root: WorldId) -> Self {
+        Self { root: StepId::of(root), steps: vec![unlisted(root, os::uid())] }
+    }
+
+    pub fn owner(&self) -> u32 {
+        self.steps[0].owner
+    }
+
+    /// Slurm's commands do not show a step's command line.
+    fn may_be_keepers(&self) -> bool {
+        let line = &self.steps[0].command_line;
+        line.is_empty() || line.ends_with(" keeper")
+    }
+
+    /// The host of its `srun`, and its first node if its hub may be there.
+    pub fn places(&self) -> (String, Option<String>) {
         let first = &self.steps[0];
-        let search = Search { cluster, root: self.root.world(), owner: first.owner };
-        if self.root.job == LOCAL_JOB {
-            return search.find(|| Ok(Vec::new()));
-        }
-        let at_srun = || search.find(|| self.resolve(&first.srun_host));
+        // Slurm's commands do not show it.
+        let may_be_in_step =
+            first.command_line.is_empty() || may_be_asynchronous(&first.command_line);
         // A step has no nodes while it waits for resources.
-        let in_step = || match node_names(&first.nodes).into_iter().flatten().next() {
-            Some(node) => search.find(|| self.resolve_node(&node)),
-            None => Ok(None),
-        };
-        match first.command_line.as_str() {
-            // Slurm's commands do not show it.
-            "" => or_try(at_srun(), in_step),
-            line if may_be_asynchronous(line) => or_try(in_step(), at_srun),
-            _ => at_srun(),
+        let node = may_be_in_step.then(|| node_names(&first.nodes)?.into_iter().next());
+        (first.srun_host.clone(), node.flatten())
+    }
+
+    pub fn find(&self, cluster: &Cluster) -> Found {
+        let search = Search { cluster, root: self.root.world(), owner: self.owner() };
+        self.look(|addresses| search.find(addresses))
+    }
+
+    /// Searches each of its [places](Self::places), given a way to their addresses.
+    pub fn look(
+        &self,
+        search: impl Fn(&dyn Fn() -> Result<Vec<IpAddr>, String>) -> Found,
+    ) -> Found {
+        let (host, node) = self.places();
+        let at_srun =
+            || search(&|| if host.is_empty() { Ok(Vec::new()) } else { self.resolve(&host) });
+        let Some(node) = node else { return at_srun() };
+        let in_step = || search(&|| self.resolve_node(&node));
+        match self.steps[0].command_line.is_empty() {
+            true => or_try(at_srun(), in_step),
+            false => or_try(in_step(), at_srun),
         }
     }
 

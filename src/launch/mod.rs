@@ -5,10 +5,12 @@ pub mod allocation;
 pub mod by_commands;
 #[cfg(feature = "plugin")]
 pub mod by_library;
+pub mod caller;
 pub mod environment;
 pub mod fork;
 pub mod job;
 mod other_hubs;
+pub mod pool;
 pub mod prepare;
 pub mod script;
 #[cfg(feature = "plugin")]
@@ -19,6 +21,7 @@ use crate::model::{Grace, Key, Pmi, Proc, SpawnRequest, WorldId};
 use crate::net::rendezvous::Cluster;
 use crate::os::worker::Worker;
 use crate::os::{self, signal};
+use crate::wire::pool::ToPool;
 use std::ffi::OsString;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -97,15 +100,16 @@ pub trait Allocation {
     fn resolve(&mut self, host: String);
 }
 
-/// All that a hub has of Slurm.
+/// All that a hub has of Slurm, and of the job's other runs.
 pub struct Backend {
     pub launcher: Box<dyn Launcher + Send>,
     pub allocation: Box<dyn Allocation + Send>,
+    pub pool: pool::Membership,
 }
 
 impl Backend {
     pub fn obey(&mut self, command: Command) {
-        let Self { launcher, allocation } = self;
+        let Self { launcher, allocation, pool } = self;
         match command {
             Command::Start { spawn, launch } => launcher.start(spawn, *launch),
             Command::Stop { spawn, how } => launcher.stop(spawn, how),
@@ -117,6 +121,8 @@ impl Backend {
             Command::CheckJob => allocation.check_job(),
             Command::FindHubs { known, sought } => allocation.find_hubs(known, sought),
             Command::Resolve(host) => allocation.resolve(host),
+            Command::EnterPool(invitation) => pool.enter(invitation),
+            Command::TellPool(update) => pool.send(ToPool::Update(update)),
         }
     }
 }

@@ -34,7 +34,7 @@ pub fn find(own: &Family, (known, sought): (Vec<WorldId>, Vec<Sought>), report: 
 
 impl Search {
     fn run(&mut self, own: u32) -> Result<(), Error> {
-        self.visit(families(&Job::by_id(own)?.steps()?))?;
+        self.visit(families(&Job::by_id(own)?.steps_and_runs(&self.cluster)?))?;
         // Families outside Slurm are told apart only on their own host.
         if self.sought.is_empty() || own == LOCAL_JOB {
             return Ok(());
@@ -59,7 +59,7 @@ impl Search {
         if job.record.owner != os::uid() {
             return Ok(Vec::new());
         }
-        Ok(families(&job.steps()?))
+        Ok(families(&job.steps_and_runs(&self.cluster)?))
     }
 
     /// A hub that cannot be reached is an error only if it is sought.

@@ -19,7 +19,34 @@ pub const LOCAL_JOB: u32 = 0;
 /// Open MPI 5 keeps 15 bits of the number after the `@` of a namespace, and reserves 0.
 const WORLDS_PER_BASE: u32 = 32767;
 
+/// The runs that share a step of keepers have numbers from this up, which no job's steps reach.
+const FIRST_RUN: u32 = 1_000_000;
+
+/// Stands for a job's pool in the rendezvous. Slurm's special steps have higher numbers.
+const POOL: u32 = 0xffff_0000;
+
 impl WorldId {
+    /// The first world of the run that comes after `earlier` others in a step of keepers. That of
+    /// the first has the step's number, and the millions of the others' count the step from 1.
+    pub fn of_run(job: u32, step: u32, earlier: u32) -> Self {
+        let later = (step % (POOL / FIRST_RUN - 1) + 1) * FIRST_RUN + earlier % FIRST_RUN;
+        Self::of_step(job, if earlier == 0 { step } else { later })
+    }
+
+    /// The step that holds the run of this number.
+    pub fn step_of_run(number: u32) -> u32 {
+        (number / FIRST_RUN).checked_sub(1).unwrap_or(number)
+    }
+
+    pub const fn of_pool(job: u32) -> Self {
+        Self::of_step(job, POOL)
+    }
+
+    /// Whether its family is such a later run, and so has no step of its number.
+    pub fn is_of_later_run(self) -> bool {
+        self.job != LOCAL_JOB && self.number >= FIRST_RUN
+    }
+
     pub const fn of_step(job: u32, number: u32) -> Self {
         Self { job, number, fork: 0 }
     }

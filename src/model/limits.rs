@@ -66,7 +66,14 @@ pub const OUTPUT_HOLDERS_TIME: Duration = Duration::from_secs(10);
 pub const OUTPUT_FILTER_TIME: Duration = Duration::from_secs(600);
 
 /// When Slurm ends a job, a node may lose the launcher this long before it gets its own SIGTERM.
-pub const WARNING_TIME: Duration = Duration::from_secs(1);
+/// A run that was killed holds its slots for a second, so its ranks must be gone within that.
+pub const WARNING_TIME: Duration = Duration::from_millis(800);
+
+/// How long a pool that has had several runs waits for another.
+pub const POOL_LINGER: Duration = Duration::from_secs(3);
+
+/// How long a pool that starts waits for a hub to tell what it holds.
+pub const RECRUIT_TIME: Duration = Duration::from_secs(2);
 
 /// How long ranks that Slurm has sent SIGTERM run on without a launcher. If the job is ending,
 /// Slurm kills them before that.

@@ -29,7 +29,9 @@ pub use ids::{LOCAL_JOB, Proc, WorldId};
 pub use layout::{Layout, parse_ranges, ranges};
 pub use placement::Cpu;
 pub use request::{Failure, Group, Lifetime, Name, Notice, Protocol, Reply, Request, Value};
-pub use settings::{Grace, LauncherKind, OnFailure, Pmi, Proctrack, Settings, Trace};
+pub use settings::{
+    Grace, LauncherKind, OnFailure, Oversubscribe, Pmi, Proctrack, Settings, Trace,
+};
 pub use spawn::{Command, Program, SpawnRequest, soft_sizes};
 pub use text::{Variables, join_pair, lines, shown, split_pair, variable};
 pub use world::{Allocation, Exit, Host, Key, Programs, WorldInfo};

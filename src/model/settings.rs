@@ -7,7 +7,7 @@ use std::time::Duration;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    pub oversubscribe: bool,
+    pub oversubscribe: Oversubscribe,
     pub universe_size: Option<u32>,
     /// The most children of a node in the tree that carries fences.
     pub fanout: u32,
@@ -35,6 +35,22 @@ pub struct Settings {
     pub grace: Grace,
 }
 
+/// What a run or a spawn does when too few slots are free.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Oversubscribe {
+    /// It shares the least loaded.
+    Yes,
+    /// It fails.
+    No,
+    Wait,
+}
+
+impl From<bool> for Oversubscribe {
+    fn from(is_allowed: bool) -> Self {
+        if is_allowed { Self::Yes } else { Self::No }
+    }
+}
+
 /// How long ranks have to save their work, between SIGTERM and SIGKILL.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grace {
@@ -50,7 +66,7 @@ impl Grace {
 }
 
 /// How Slurm knows the processes of a step: the `ProctrackType` of slurm.conf.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Proctrack {
     Cgroup,
     /// By their process group.
@@ -132,7 +148,7 @@ pub enum Trace {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            oversubscribe: true,
+            oversubscribe: Oversubscribe::Yes,
             universe_size: None,
             fanout: 16,
             spawn_timeout: Duration::from_secs(120),
@@ -159,7 +175,14 @@ type Setter = fn(&mut Settings, &str) -> Result<(), &'static str>;
 
 /// Each setting's key, variable and parser.
 const TABLE: [(&str, &str, Setter); 16] = [
-    ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| switch(text).map(|on| s.oversubscribe = on)),
+    ("Oversubscribe", "BROOD_OVERSUBSCRIBE", |s, text| {
+        s.oversubscribe = match switch(text) {
+            Ok(is_allowed) => is_allowed.into(),
+            Err(_) if text.eq_ignore_ascii_case("wait") => Oversubscribe::Wait,
+            Err(_) => return Err("yes, no or wait"),
+        };
+        Ok(())
+    }),
     ("UniverseSize", "BROOD_UNIVERSE_SIZE", |s, text| {
         let size = text.parse().ok().filter(|size| (1..=i32::MAX as u32).contains(size));
         size.map(|_| s.universe_size = size).ok_or("a whole number from 1 to 2147483647")

@@ -75,7 +75,7 @@ impl fmt::Debug for Key {
 }
 
 /// The nodes of a job.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Allocation {
     pub hosts: Vec<Host>,
     /// Slurm's `MaxTasksPerNode`: the most tasks of one step on a node.

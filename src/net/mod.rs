@@ -4,12 +4,13 @@ mod blocking;
 mod links;
 pub mod locate;
 pub mod munge;
-mod names;
+pub mod names;
 pub mod ports;
 pub mod rendezvous;
 pub mod search;
 pub mod session;
 pub mod strangers;
+pub mod visitors;
 
 pub use blocking::BlockingLink;
 pub use links::{LinkEvent, Links};

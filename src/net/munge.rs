@@ -52,7 +52,7 @@ fn api() -> Result<&'static Api, String> {
 }
 
 /// The munge daemon at a socket, or at the default one.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Munge {
     pub socket: Option<CString>,
 }

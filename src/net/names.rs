@@ -1,4 +1,4 @@
-//! The abstract Unix socket at which a hub is found on its own host.
+//! The abstract Unix socket at which a hub or a pool is found on its own host.
 //!
 //! Any user may take any name. So a hub whose name is taken adds a random ending to it, a seeker
 //! finds those in the kernel's table, and only a socket of the right user counts.
@@ -29,14 +29,50 @@ fn address(name: &str) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0{name}"))
 }
 
-pub fn listen(cluster: &str, root: WorldId) -> io::Result<UnixListener> {
+fn bind(name: &str) -> io::Result<UnixListener> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-    let name = name_of(cluster, root);
-    if socket.bind(&address(&name)?).is_err() {
-        socket.bind(&address(&format!("{name}/{:.12}", os::random_key()?.to_text()))?)?;
-    }
+    socket.bind(&address(name)?)?;
     socket.listen(i32::MAX)?;
     Ok(std::os::fd::OwnedFd::from(socket).into())
+}
+
+pub fn listen(cluster: &str, root: WorldId) -> io::Result<UnixListener> {
+    let name = name_of(cluster, root);
+    bind(&name).or_else(|_| bind(&format!("{name}/{:.12}", os::random_key()?.to_text())))
+}
+
+/// How it has gone for one of several processes of this user that want the same name.
+pub enum Claim {
+    Won(UnixListener),
+    /// With a connection to the winner.
+    Lost(Socket),
+}
+
+/// Listens unless this user does already. The kernel decides, as it gives a name only once.
+pub fn claim(cluster: &str, root: WorldId) -> io::Result<Claim> {
+    let (name, deadline) = (name_of(cluster, root), Instant::now() + ANSWER_TIME);
+    loop {
+        match bind(&name) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+            outcome => return outcome.map(Claim::Won),
+        }
+        // Whoever has the name and refuses connections may be a winner that is about to listen.
+        let is_refused =
+            dial(&name).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+        match connect(cluster, root, os::uid()) {
+            Local::Hub(socket) => return Ok(Claim::Lost(socket)),
+            _ if is_refused && Instant::now() < deadline => std::thread::sleep(BUSY_PAUSE),
+            _ => return listen(cluster, root).map(Claim::Won),
+        }
+    }
+}
+
+/// Connects to this user's socket, if that has the name without an ending.
+pub fn connect_plainly(cluster: &str, root: WorldId) -> Option<Socket> {
+    match try_name(&name_of(cluster, root), os::uid()) {
+        Local::Hub(socket) => Some(socket),
+        Local::Crowded | Local::Nothing => None,
+    }
 }
 
 /// Connects to the hub of `root`, if `owner` has one here.
@@ -73,14 +109,16 @@ pub fn own_hubs(cluster: &str, job: u32) -> Vec<u32> {
     listed(&start).into_iter().filter_map(own_number).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
+/// With the uid of the other end.
+fn dial(name: &str) -> io::Result<(u32, Socket)> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    socket.connect(&address(name)?)?;
+    socket.set_nonblocking(false)?;
+    Ok((peer::unix_uid(&socket)?, socket))
+}
+
 fn try_name(name: &str, owner: u32) -> Local {
-    let connect = || {
-        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        socket.connect(&address(name)?)?;
-        socket.set_nonblocking(false)?;
-        io::Result::Ok((peer::unix_uid(&socket)?, socket))
-    };
-    match connect() {
+    match dial(name) {
         Ok((uid, socket)) if uid == owner => Local::Hub(socket),
         Err(error) if error.kind() == ErrorKind::WouldBlock => Local::Crowded,
         _ => Local::Nothing,

@@ -8,18 +8,19 @@ use super::names::{self, Local};
 use super::search::{self, ANSWER_TIME, Ask, Failure};
 use crate::model::{Key, WorldId, limits};
 use crate::net::munge::Munge;
+use crate::os::events::rewatch;
 use crate::os::{self, fd, peer};
 use crate::wire;
 use crate::wire::control::{KeyReply, KeyRequest};
+use mio::{Registry, Token};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::ops::RangeInclusive;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 
 /// What both sides know of the cluster.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Cluster {
     pub cluster: String,
     pub slurm_user: u32,
@@ -44,7 +45,9 @@ impl Cluster {
 
     /// The numbers of a job's steps for which this user has a hub on this host.
     pub fn hubs_on_this_host(&self, job: u32) -> Vec<u32> {
-        names::own_hubs(&self.cluster, job)
+        let mut numbers = names::own_hubs(&self.cluster, job);
+        numbers.retain(|&number| number != WorldId::of_pool(job).number);
+        numbers
     }
 }
 
@@ -66,11 +69,23 @@ impl KeyServer {
         KeyReply { nonce, entry: entitled.then_some((self.key, self.port)) }
     }
 
-    /// Answers a connection to the Unix socket. Nothing is read from it.
-    pub fn answer_local(&self, visitor: impl AsFd) {
-        if let Ok(uid) = peer::unix_uid(&visitor) {
-            let _ = fd::send_value(visitor, &self.admit(uid, Key([0; 32])));
+    /// Answers some of those at the Unix socket, and has the loop woken for the rest. Nothing is
+    /// read from them. `add` may tell those of this user more.
+    pub fn answer_local(
+        &self,
+        socket: &UnixListener,
+        (registry, token): (&Registry, Token),
+        add: impl Fn(&UnixStream),
+    ) {
+        for _ in 0..limits::ACCEPTS_PER_TURN {
+            let Ok((visitor, _)) = socket.accept() else { return };
+            let Ok(uid) = peer::unix_uid(&visitor) else { continue };
+            let _ = fd::send_value(&visitor, &self.admit(uid, Key([0; 32])));
+            if uid == os::uid() {
+                add(&visitor);
+            }
         }
+        let _ = rewatch(registry, socket, token);
     }
 
     /// The answer to a knock, if it is a true one and meant for this hub.
@@ -109,6 +124,19 @@ impl Search<'_> {
             Local::Crowded => true,
             Local::Nothing => false,
         };
+        self.knock_at(addresses, crowded)
+    }
+
+    /// Looks at the `addresses` alone, unless they are this host's.
+    pub fn find_elsewhere(&self, addresses: impl FnOnce() -> Result<Vec<IpAddr>, String>) -> Found {
+        self.knock_at(addresses, false)
+    }
+
+    fn knock_at(
+        &self,
+        addresses: impl FnOnce() -> Result<Vec<IpAddr>, String>,
+        crowded: bool,
+    ) -> Found {
         let mut outcome = if crowded { Err(self.silent("this host")) } else { Ok(None) };
         for address in addresses().map_err(Refusal::Unreachable)? {
             // A hub on this host would have been found at its socket.

@@ -13,6 +13,7 @@ pub mod peer;
 pub mod process;
 pub mod procfs;
 pub mod ptrace;
+pub mod rlimits;
 pub mod signal;
 pub mod start;
 pub mod tcp;

@@ -128,6 +128,19 @@ pub unsafe fn set_variable(name: &str, value: &std::ffi::OsStr) {
     unsafe { std::env::set_var(name, value) };
 }
 
+/// Makes these variables the whole environment. None may hold a NUL byte.
+///
+/// # Safety
+/// No other thread may be using the environment.
+pub unsafe fn replace_environment(variables: &crate::model::Variables) {
+    // SAFETY: the caller's promise, above.
+    unsafe { libc::clearenv() };
+    for (name, value) in variables.iter().filter(|(name, _)| !name.is_empty()) {
+        // SAFETY: likewise.
+        unsafe { std::env::set_var(super::path(name), super::path(value)) };
+    }
+}
+
 /// The file of the shared library, or the executable, that this code was loaded from.
 pub fn file() -> Option<PathBuf> {
     let here = (file as fn() -> _ as *const ()).cast();

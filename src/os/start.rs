@@ -122,17 +122,35 @@ unsafe fn close_all_but(kept: &[RawFd]) {
 /// Starts a program with a session of its own, blocked signals, /dev/null as its standard
 /// descriptors, and `fds` as descriptors 3 and up. Gives its pid.
 pub fn child(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) -> io::Result<i32> {
-    start_detached(0, argv, environment, fds)
+    start_detached(Kin::Child, argv, environment, fds)
 }
 
 /// As [`child`], but of this process's parent, so that this process can go on to exec a task that
 /// has no child it does not know of.
 pub fn sibling(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) -> io::Result<()> {
-    start_detached(libc::CLONE_PARENT, argv, environment, fds).map(drop)
+    start_detached(Kin::Sibling, argv, environment, fds).map(drop)
+}
+
+/// As [`child`], but no descendant of this process, so that killing those spares it.
+pub fn orphan(argv: &[&CStr], environment: &[&CStr], fds: &[BorrowedFd]) -> io::Result<()> {
+    let parent =
+        rustix::process::Pid::from_raw(start_detached(Kin::Orphan, argv, environment, fds)?);
+    let options = rustix::process::WaitOptions::empty();
+    let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(parent, options));
+    Ok(())
+}
+
+/// What a new process is to this one.
+#[derive(PartialEq)]
+enum Kin {
+    Child,
+    Sibling,
+    /// The child of a child that exits at once.
+    Orphan,
 }
 
 fn start_detached(
-    flags: i32,
+    kin: Kin,
     argv: &[&CStr],
     environment: &[&CStr],
     fds: &[BorrowedFd],
@@ -151,6 +169,7 @@ fn start_detached(
     let reporter = above(writer.as_fd())?;
     drop(writer);
 
+    let flags = if kin == Kin::Sibling { libc::CLONE_PARENT } else { 0 };
     // SAFETY: without CLONE_VM this is a fork, whose child takes no lock.
     let pid = unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) };
     match pid {
@@ -163,7 +182,12 @@ fn start_detached(
                 libc::dup2(source.as_raw_fd(), target);
             }
             disinherit(end);
-            libc::execve(argv[0], argv.as_ptr(), environment.as_ptr());
+            let fork = || libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0);
+            match if kin == Kin::Orphan { fork() } else { 0 } {
+                0 => _ = libc::execve(argv[0], argv.as_ptr(), environment.as_ptr()),
+                1.. => libc::_exit(0),
+                _ => {}
+            }
             let errno = io::Error::last_os_error().raw_os_error().unwrap_or(0);
             let _ = rustix::io::write(&reporter, &errno.to_ne_bytes());
             libc::_exit(127)

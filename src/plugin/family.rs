@@ -9,6 +9,7 @@ use crate::hub::{self, unattended::Attendance};
 use crate::launch::by_library::{ByLibrary, nodes_of};
 use crate::launch::fork::{self, ForkLauncher, Keepers, Srun};
 use crate::launch::job::FAMILY_MARK;
+use crate::launch::pool::{self, Membership};
 use crate::launch::step::StepLauncher;
 use crate::launch::step::inheritance::Inheritance;
 use crate::launch::step::plan::Template;
@@ -22,6 +23,7 @@ use crate::slurm::options::{self, Options};
 use crate::slurm::step::NewStep;
 use crate::slurm::{self, installation};
 use crate::wire::local::{HubContact, Origin};
+use crate::wire::pool::Entry;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -78,7 +80,7 @@ pub fn lead(
 ) -> Result<(hub::Handle, HubContact), String> {
     let failed = |error: std::io::Error| format!("cannot start: {}", os::describe(&error));
     let (site, options) = (slurm::site()?, &invocation.options);
-    let (mut settings, cluster, root) = (site.settings()?, site.cluster, step.id.world());
+    let (mut settings, cluster, root) = (site.settings()?, site.cluster.clone(), step.id.world());
     let is_chosen = std::env::var_os(OnFailure::VARIABLE).is_some_and(|value| !value.is_empty());
     if !is_chosen && options.get("kill-on-bad-exit").is_some_and(|value| value == "0") {
         settings.on_failure = OnFailure::Continue;
@@ -128,6 +130,16 @@ pub fn lead(
             .map(|template| for_keepers((template, site.proctrack), &family, &inheritance, &slots))
     });
 
+    let entry = Entry {
+        id: Some(root),
+        program: program.clone(),
+        host: os::hostname(),
+        ..Entry::default()
+    };
+    let executable = template.as_ref().map(|template| template.trampoline.clone());
+    let executable = executable.map_err(String::clone);
+    let pool = Membership::new(pool::Address { job: root.job, site, executable }, entry);
+
     let spawned = spawned.map(Arc::new);
     let description = Description { program, apps: apps.into(), spawned, ..Description::default() };
     let engine = engine::Setup {
@@ -147,11 +159,11 @@ pub fn lead(
             steps.instead_of_cancelling_root(move || attendance.doom());
         }
         let steps = Box::new(steps);
-        let Some(keepers) = keepers else { return Backend { launcher: steps, allocation } };
+        let Some(keepers) = keepers else { return Backend { launcher: steps, allocation, pool } };
         let inherit = move |launch: &Launch| inheritance.for_fork(launch);
         let forks =
             ForkLauncher::new(Some(steps), (family, Keepers::Later(keepers)), inherit, report);
-        Backend { launcher: Box::new(forks), allocation }
+        Backend { launcher: Box::new(forks), allocation, pool }
     };
     let setup = hub::Setup { engine, listener, key_server, caller };
     let hub = match attendance {
@@ -177,14 +189,14 @@ fn for_keepers(
         let mut options = parent.for_keepers(&own.collect::<Vec<_>>());
         let names = [format!("{FAMILY_MARK}{step}").into(), "--job-name=brood-keeper".into()];
         options.arguments.splice(..0, names);
-        options
+        Ok(options)
     });
     fork::Setup {
-        srun: Some(Srun { path, job, proctrack, environment, options }),
+        srun: Some(Srun { path, job, proctrack, name: None, environment, options }),
         executable,
-
         ports: family.cluster.ports.clone(),
         descriptor_limit: inheritance.descriptor_limit(),
+        pool: None,
     }
 }
 

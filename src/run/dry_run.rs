@@ -4,7 +4,7 @@ use super::{Options, Place, first_world, job};
 use crate::engine::binding::CoreRequest;
 use crate::engine::placement::{Demand, Slots};
 use crate::model::placement::{Level, describe, parts, read_lscpu};
-use crate::model::{Allocation, Host, SpawnRequest, TaskNeeds, limits, shown};
+use crate::model::{Allocation, Host, Oversubscribe, SpawnRequest, TaskNeeds, limits, shown};
 use crate::os::{self, fd};
 use std::collections::BTreeMap;
 
@@ -30,11 +30,13 @@ pub fn show(
             rehearse(options, demands, (slots, Some(0)), None, oversubscribe.unwrap_or(true))
         }
         None => {
-            let Place { slots, keepers, host, tasks, settings, .. } =
+            let Place { slots, keepers, pool, host, tasks, settings, .. } =
                 Place::enter(options, &request.name())?;
             keepers.finish();
-            let home = slots.find(&host);
-            rehearse(options, demands, (slots, home), tasks, settings.oversubscribe)
+            pool.finish();
+            let (home, may_share) =
+                (slots.find(&host), settings.oversubscribe == Oversubscribe::Yes);
+            rehearse(options, demands, (slots, home), tasks, may_share)
         }
     };
     let written = fd::write_all(std::io::stdout(), text?.as_bytes());

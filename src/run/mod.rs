@@ -63,6 +63,8 @@ pub struct Options {
 
 /// Gives the exit status.
 pub fn run(options: &Options) -> Result<u8, String> {
+    let gpus_per_task = options.gpus_per_task.map_or_else(job::gpus_per_task, |n| Ok(Some(n)))?;
+    let options = &Options { gpus_per_task, ..options.clone() };
     let watch = Watch::start(options.timeout.map(|seconds| Duration::from_secs(seconds.into())))?;
     let (request, demands) = first_world::request(options)?;
     if options.dry_run {
@@ -94,7 +96,7 @@ fn status(summary: Summary) -> u8 {
 
 fn start_hub(
     options: &Options,
-    Place { root, cluster, settings, slots, keepers, variables, .. }: Place,
+    Place { root, cluster, settings, slots, keepers, pool, variables, .. }: Place,
     first: First,
     watch: &Watch,
 ) -> Result<(hub::Handle, HubContact), String> {
@@ -120,7 +122,7 @@ fn start_hub(
             Box::new(ByCommands { family: family.clone(), hosts, report: report.clone() });
         let (keepers, inherit) = (Keepers::Running(keepers), move |_: &Launch| inherited.clone());
         let launcher = Box::new(ForkLauncher::new(None, (family, keepers), inherit, report));
-        Backend { launcher, allocation }
+        Backend { launcher, allocation, pool }
     });
     let hub = hub.map_err(failed)?;
     stage.hand_to(hub.remote());

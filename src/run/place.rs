@@ -5,29 +5,30 @@ use super::job::{self, first_component, job_count, job_variable, variable};
 use crate::engine::forks::Event;
 use crate::engine::placement::Slots;
 use crate::launch::fork::{self, Srun};
-use crate::launch::{SrunOptions, allocation};
-use crate::model::Proctrack;
+use crate::launch::pool::{self, Membership};
+use crate::launch::{allocation, caller};
+use crate::model::gpu_variables::{CHOSEN_GPUS, StepGpus};
 use crate::model::limits;
 use crate::model::{Allocation, GpuRule, Host, LOCAL_JOB, Settings, TaskNeeds, WorldId};
 use crate::net::rendezvous::Cluster;
 use crate::os::{self, cpus, own};
 use crate::slurm::{Site, commands};
 use crate::wire::keeper::Hello;
+use crate::wire::pool::{Entry, Gathering, ServerHello};
 use bytes::Bytes;
-use std::collections::HashMap;
-use std::sync::Arc;
 
 /// A local family's number is below this. It is random, as a pid may recur in each of several
 /// containers that share /dev/shm.
 const LOCAL_NUMBERS: u32 = 100_000_000;
 
 pub struct Place {
-    /// The first world, which has the number of the keepers' step.
+    /// The first world.
     pub root: WorldId,
     pub cluster: Cluster,
     pub settings: Settings,
     pub slots: Slots,
     pub keepers: fork::Handle,
+    pub pool: Membership,
     /// This host as the job names it.
     pub host: String,
     /// How many tasks the job has asked for.
@@ -36,53 +37,83 @@ pub struct Place {
     pub variables: Vec<Bytes>,
 }
 
+/// What a run has found of its keepers.
+struct Found {
+    root: WorldId,
+    keepers: fork::Handle,
+    /// Those of the nodes that it has waited for.
+    hellos: Vec<Hello>,
+}
+
 impl Place {
-    /// Starts the keepers, in a step of this name, and waits to hear its number.
+    /// Enters the job's pool, or else starts keepers in a step of this name.
     pub fn enter(options: &Options, name: &str) -> Result<Self, String> {
         let read = |id: String| id.parse().or(Err(format!("SLURM_JOB_ID={id} is not a job's id")));
         let job: Option<u32> = variable("SLURM_JOB_ID").map(read).transpose()?;
-        let site = match job {
-            Some(_) => Site::from_file().map_or_else(commands::site, Ok)?,
-            None => Site::local(),
-        };
+        let site = job.map_or(Ok(Site::local()), site_of)?;
         let mut settings = site.settings()?;
         settings.on_failure = options.on_failure.unwrap_or(settings.on_failure);
-        settings.oversubscribe = options
-            .oversubscribe
-            .or(options.placement.oversubscribe)
-            .unwrap_or(settings.oversubscribe);
+        let oversubscribe = options.oversubscribe.or(options.placement.oversubscribe);
+        settings.oversubscribe = oversubscribe.map_or(settings.oversubscribe, Into::into);
         settings.universe_size = options.universe_size.or(settings.universe_size);
         settings.is_debugged = crate::hub::debugger::is_present();
         settings.dialect = options.dialect;
         settings.pmi = options.pmi.or(settings.pmi);
 
-        let failed = |error| format!("cannot start the keepers: {}", os::describe_shortage(&error));
-        let setup = fork::Setup {
-            ports: site.cluster.ports.clone(),
-            srun: job.map(|job| srun(job, site.proctrack, name)).transpose()?,
-            executable: std::env::current_exe().map_err(failed)?,
-            descriptor_limit: own::descriptor_limit(),
-        };
-        own::allow_all_descriptors();
-        let keepers = fork::Handle::start(setup).map_err(failed)?;
-        let component = job.and(first_component());
         // Only the keepers can tell what their nodes have, if the job's variables do not.
         let lacks_variables = job.is_some()
             && ["SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"].map(job_variable).contains(&None);
         let gpus = options.gpus_per_task.map(|count| GpuRule::Each { count, tasks: 1 });
         let gpus = gpus.or_else(|| job.and_then(|_| job::gpu_rule()));
+        let choices = job.map(|_| caller::choices()).unwrap_or_default();
+        let names_gpus = choices.iter().any(|(name, _)| *name == CHOSEN_GPUS);
         let needs_shapes = options.dry_run || options.placement.needs_shapes();
-        let all = lacks_variables || gpus.is_some() || needs_shapes;
-        keepers.post(Event::Gather { component, all });
+        let all = lacks_variables || gpus.is_some() || names_gpus || needs_shapes;
+        let wanted = Gathering { components: vec![job.and(first_component())], all };
 
-        let hellos = keepers.gathered(settings.start_timeout);
-        let (root, slots) = match hellos.and_then(|hellos| survey(options, job, gpus, &hellos)) {
-            Ok(found) => found,
+        let local_root = job.is_none().then(local_id).transpose()?;
+        let entry = Entry {
+            id: local_root,
+            program: name.into(),
+            host: os::hostname(),
+            step: caller::step_in(variable),
+            caller: caller::enclosing_world(job.unwrap_or(LOCAL_JOB)),
+            wants_keepers: job.map(|_| wanted.clone()),
+            ..Entry::default()
+        };
+        let executable = std::env::current_exe().map_err(|error| cannot_start(&error))?;
+        let address = pool::Address {
+            job: job.unwrap_or(LOCAL_JOB),
+            site: site.clone(),
+            executable: Ok(executable.clone()),
+        };
+        let pool = Membership::new(address, entry);
+        let srun = |job| caller::srun(job, site.proctrack, choices.clone());
+        let setup = fork::Setup {
+            ports: site.cluster.ports.clone(),
+            srun: job.map(|job| Srun { name: Some(name.into()), ..srun(job) }),
+            executable,
+            descriptor_limit: own::descriptor_limit(),
+            pool: None,
+        };
+        let shared = match job {
+            Some(_) => share_keepers(&pool, &setup, &choices, &settings),
+            None => Ok(None),
+        };
+        let own = || start_keepers(&pool, setup, (local_root, &wanted), &settings);
+        let found = shared.transpose().unwrap_or_else(own);
+        let Found { root, keepers, hellos } = found.inspect_err(|_| pool.finish())?;
+        let mut slots = match survey(options, job, gpus, &hellos) {
+            Ok(slots) => slots,
             Err(reason) => {
                 keepers.finish();
+                pool.finish();
                 return Err(reason);
             }
         };
+        if names_gpus {
+            slots.note_named_gpus();
+        }
 
         let cpus = job.and(options.cpus_per_task.or(job_count("SLURM_CPUS_PER_TASK")));
         Ok(Self {
@@ -98,65 +129,106 @@ impl Place {
             settings,
             slots,
             keepers,
+            pool,
         })
     }
 }
 
-fn srun(job: u32, proctrack: Proctrack, name: &str) -> Result<Srun, String> {
-    let mut of_component = HashMap::new();
-    for component in allocation::components() {
-        let mut options = job::for_keepers(component)?;
-        options.arguments.push(format!("--job-name={name}").into());
-        of_component.insert(component, options);
-    }
-    let options = Arc::new(move |component| {
-        let Some(SrunOptions { arguments, environment }) = of_component.get(&component) else {
-            return SrunOptions::default();
-        };
-        SrunOptions { arguments: arguments.clone(), environment: environment.clone() }
-    });
-    Ok(Srun {
-        path: "srun".into(),
-        job,
-        proctrack,
-        environment: std::env::vars_os().collect(),
-        options,
-    })
+fn cannot_start(error: &std::io::Error) -> String {
+    format!("cannot start the keepers: {}", os::describe_shortage(error))
 }
 
-/// The first world's id, and the slots.
+/// The controller is asked last, as it would be by every run of an ensemble.
+fn site_of(job: u32) -> Result<Site, String> {
+    let of_pool = || pool::site_of_pool(&variable("SLURM_CLUSTER_NAME")?, job);
+    Site::from_file().or_else(of_pool).map_or_else(commands::site, Ok)
+}
+
+fn local_id() -> Result<WorldId, String> {
+    let [a, b, c, d, ..] = os::random_key().map_err(|error| cannot_start(&error))?.0;
+    Ok(WorldId::of_step(LOCAL_JOB, u32::from_ne_bytes([a, b, c, d]) % LOCAL_NUMBERS))
+}
+
+/// Absent if the run cannot have the pool's keepers, as those might be killed before it is.
+fn share_keepers(
+    pool: &Membership,
+    setup: &fork::Setup,
+    choices: &[(&str, String)],
+    settings: &Settings,
+) -> Result<Option<Found>, String> {
+    let (answer, circumstances) = (pool.enter_for_keepers(), caller::circumstances(choices));
+    let Some(shared) = pool::await_keepers(&answer, settings.start_timeout)? else {
+        return Ok(None);
+    };
+    own::allow_all_descriptors();
+    let setup = fork::Setup { pool: Some((pool.clone(), circumstances)), ..setup.clone() };
+    let keepers = fork::Handle::start(setup).map_err(|error| cannot_start(&error))?;
+    // What the run's own keeper would say.
+    let hello = |ServerHello { keeper, mut gpu_variables }| {
+        gpu_variables.extend(choices.iter().map(|(name, value)| (name.to_string(), value.clone())));
+        Hello { gpus: StepGpus::read(|name| gpu_variables.get(name).cloned()).indices, ..keeper }
+    };
+    Ok(Some(Found {
+        root: shared.id,
+        keepers,
+        hellos: shared.nodes.into_iter().map(hello).collect(),
+    }))
+}
+
+/// In a job, the run has the number of their step.
+fn start_keepers(
+    pool: &Membership,
+    setup: fork::Setup,
+    (local_root, wanted): (Option<WorldId>, &Gathering),
+    settings: &Settings,
+) -> Result<Found, String> {
+    let job = setup.srun.as_ref().map(|srun| srun.job);
+    own::allow_all_descriptors();
+    let keepers = fork::Handle::start(setup).map_err(|error| cannot_start(&error))?;
+    keepers.post(Event::Gather { component: wanted.components[0], all: wanted.all });
+    let identify = |hellos: Vec<Hello>| {
+        let step = hellos.iter().find_map(|keeper| Some(keeper.step.as_ref()?.0));
+        let root = local_root.or(job.zip(step).map(|(job, step)| WorldId::of_step(job, step)));
+        Ok((root.ok_or("Slurm did not set SLURM_STEP_ID")?, hellos))
+    };
+    match keepers.gathered(settings.start_timeout).and_then(identify) {
+        Ok((root, hellos)) => {
+            pool.rename(root);
+            Ok(Found { root, keepers, hellos })
+        }
+        Err(reason) => {
+            keepers.finish();
+            Err(reason)
+        }
+    }
+}
+
 fn survey(
     options: &Options,
     job: Option<u32>,
     gpus: Option<GpuRule>,
     keepers: &[Hello],
-) -> Result<(WorldId, Slots), String> {
+) -> Result<Slots, String> {
     let of_job = |name| job.and(job_count(name));
     let mut needs = TaskNeeds::default();
     needs.cpus = options.cpus_per_task.or(of_job("SLURM_CPUS_PER_TASK")).unwrap_or(1);
     needs.gpus = gpus.unwrap_or(needs.gpus);
     if options.gpus_per_task.is_some() && keepers.iter().all(|keeper| keeper.gpus.is_empty()) {
-        return Err("--gpus-per-task needs a job that has GPUs".into());
+        return Err("--gpus-per-task or BROOD_GPUS_PER_TASK needs a job that has GPUs".into());
     }
 
-    let (root, hosts) = match job {
+    let hosts = match job {
         Some(job) => {
-            let step = keepers.iter().find_map(|keeper| Some(keeper.step.as_ref()?.0));
-            let step = step.ok_or("Slurm did not set SLURM_STEP_ID")?;
             // For a shell that has been given only the job's id.
             let mut nodes: Vec<_> = keepers.iter().map(|k| (k.host.clone(), k.cpus)).collect();
             nodes.sort();
             let hosts = allocation::first_hosts(job, |_| Ok(nodes.clone()), |_| needs.clone());
-            (WorldId::of_step(job, step), hosts.map_err(|why| why.to_string())?)
+            hosts.map_err(|why| why.to_string())?
         }
         None => {
-            let [a, b, c, d, ..] =
-                os::random_key().map_err(|error| os::describe_shortage(&error))?.0;
-            let number = u32::from_ne_bytes([a, b, c, d]) % LOCAL_NUMBERS;
             let cpus = cpus::allowed(0).len() as u32;
             let (name, slots) = (os::hostname(), (cpus / needs.cpus).max(1));
-            let host = Host { name, slots, component: None, cpus, needs };
-            (WorldId::of_step(LOCAL_JOB, number), vec![host])
+            vec![Host { name, slots, component: None, cpus, needs }]
         }
     };
     let mut slots = Slots::new(Allocation { hosts, most_per_host: limits::FORKED_PER_NODE });
@@ -172,5 +244,5 @@ fn survey(
             slots.ledger(0).topology = cpus::Topology::default().pool(0);
         }
     }
-    Ok((root, slots))
+    Ok(slots)
 }

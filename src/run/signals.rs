@@ -15,6 +15,9 @@ use std::time::{Duration, Instant};
 /// How long after `--timeout` the run ends, whatever has become of its nodes and its output.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(30);
 
+/// The least by which waiting for slots puts `--timeout` off at a time.
+const LEAST_DELAY: Duration = Duration::from_millis(100);
+
 /// How long a run whose ranks have ended may go on after a signal, to write their last output.
 const LAST_OUTPUT_TIME: Duration = Duration::from_secs(2);
 
@@ -32,8 +35,12 @@ pub struct Stage {
 }
 
 enum Alarm {
-    Timeout,
-    Exit { status: u8, line: String },
+    /// With when it is due if the run never waits for slots.
+    Timeout(Instant),
+    Exit {
+        status: u8,
+        line: String,
+    },
 }
 
 impl Watch {
@@ -47,7 +54,8 @@ impl Watch {
         let watch = Self::default();
         let start = || {
             let (own, signals) = (watch.clone(), SignalFd::new(&signals)?);
-            let alarm = timeout.map(|time| (Instant::now() + time, Alarm::Timeout));
+            let alarm =
+                timeout.map(|time| Instant::now() + time).map(|due| (due, Alarm::Timeout(due)));
             signal::spawn_thread("brood signals", move || own.serve(&signals, alarm))
         };
         start().map_err(|error: io::Error| super::cannot_start(&error))?;
@@ -70,7 +78,7 @@ impl Watch {
                 alarm = alarm.into_iter().chain(next).min_by_key(|&(time, _)| time);
             }
             match alarm.take_if(|(time, _)| *time <= Instant::now()) {
-                Some((_, Alarm::Timeout)) => alarm = Some(stage.time_out()),
+                Some((_, Alarm::Timeout(due))) => alarm = Some(stage.time_out(due)),
                 Some((_, Alarm::Exit { status, line })) => exit(status, &line),
                 None => {}
             }
@@ -120,7 +128,11 @@ impl Stage {
         Some((Instant::now() + time, Alarm::Exit { status: 128 + number as u8, line }))
     }
 
-    fn time_out(&self) -> (Instant, Alarm) {
+    fn time_out(&self, due: Instant) -> (Instant, Alarm) {
+        let put_off = due + self.hub.as_ref().map_or(Duration::ZERO, Remote::queue_time);
+        if put_off > Instant::now() {
+            return (put_off.max(Instant::now() + LEAST_DELAY), Alarm::Timeout(due));
+        }
         let time = match self.hub {
             Some(_) if self.post(Event::TimedOut) => TIMEOUT_MARGIN,
             Some(_) => LAST_OUTPUT_TIME,

@@ -6,8 +6,9 @@ use crate::net::munge::Munge;
 use crate::net::ports;
 use crate::net::rendezvous::Cluster;
 use crate::os;
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
-use std::ffi::CString;
+use std::ffi::{CString, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,12 +18,13 @@ pub const SETTINGS_FILE: &str = "brood.conf";
 const READ_KEYS: [&str; 5] =
     ["slurmuser", "srunportrange", "authinfo", "proctracktype", "killwait"];
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Site {
     pub cluster: Cluster,
     pub proctrack: Proctrack,
     pub kill_wait: Duration,
     /// Where `brood.conf` would be.
-    pub settings_file: Option<PathBuf>,
+    pub settings_file: Option<OsString>,
 }
 
 impl Site {
@@ -72,7 +74,7 @@ impl Site {
     pub fn settings(&self) -> Result<Settings, String> {
         let mut settings = Settings::default();
         settings.grace.of_slurm = self.kill_wait;
-        if let Some(path) = &self.settings_file {
+        if let Some(path) = self.settings_file.as_deref().map(Path::new) {
             let name = path.display();
             match os::read_text_file(path) {
                 Ok(text) => settings.read_file(&text).map_err(|why| format!("{name}:{why}"))?,
@@ -115,8 +117,8 @@ pub(super) fn munge(auth_info: &str) -> Munge {
     Munge { socket: socket.and_then(|socket| CString::new(socket).ok()) }
 }
 
-pub(super) fn settings_beside(main: &Path) -> PathBuf {
-    own_file(SETTINGS_FILE, Some(main.with_file_name(SETTINGS_FILE)), None)
+pub(super) fn settings_beside(main: &Path) -> OsString {
+    own_file(SETTINGS_FILE, Some(main.with_file_name(SETTINGS_FILE)), None).into()
 }
 
 /// Where one of brood's files is, given where it would be `beside` the `main` file, slurm.conf.

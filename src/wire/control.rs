@@ -22,6 +22,11 @@ pub enum Query {
         step: Option<WorldId>,
         all: bool,
     },
+    /// From a pool that has started on the sender's host. [`Answer::Done`] if the hub will enter.
+    EnterPool {
+        port: u16,
+        key: Key,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,11 +51,19 @@ pub enum Answer {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub steps: Vec<StepStatus>,
-    /// Each node's name, its slots, and how many of the family's ranks use it.
-    pub hosts: Vec<(String, u32, u32)>,
+    pub hosts: Vec<HostStatus>,
     pub spawns: Vec<SpawnStatus>,
     /// Each published name, with its step.
     pub names: Vec<(String, WorldId)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostStatus {
+    pub name: String,
+    pub slots: u32,
+    pub cpus_per_slot: u32,
+    /// How many of the family's ranks are there.
+    pub load: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +94,8 @@ pub struct RankStatus {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum State {
+    /// A run that is in its pool's queue.
+    Waiting,
     Starting,
     Running,
     /// By `brood suspend`.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub const INVITATION_VARIABLE: &str = "SLURM_BROOD_KEEPER";
 
 /// What a keeper needs to reach its launcher.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Invitation {
     /// Where the launcher listens.
     pub port: u16,
@@ -20,6 +20,8 @@ pub struct Invitation {
     pub start: u32,
     /// Absent if the keeper is no task of Slurm's, but the launcher's own child.
     pub proctrack: Option<Proctrack>,
+    /// If so, the process is to be the pool's fork server.
+    pub is_from_pool: bool,
 }
 
 impl Invitation {
@@ -28,8 +30,9 @@ impl Invitation {
     }
 
     pub fn to_text(self) -> String {
-        let Self { port, key, start, proctrack } = self;
-        format!("{port}:{start}:{}:{}", proctrack.map_or("", Proctrack::name), key.to_text())
+        let Self { port, key, start, proctrack, is_from_pool } = self;
+        let proctrack = proctrack.map_or("", Proctrack::name);
+        format!("{port}:{start}:{proctrack}:{}:{is_from_pool}", key.to_text())
     }
 
     pub fn from_text(text: &str) -> Option<Self> {
@@ -39,6 +42,7 @@ impl Invitation {
             start: fields.next()?.parse().ok()?,
             proctrack: Some(fields.next()?).filter(|name| !name.is_empty()).map(Proctrack::parse),
             key: Key::from_text(fields.next()?)?,
+            is_from_pool: fields.next() == Some("true"),
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use super::control::{Answer, Query};
 use super::keeper::{FromKeeper, ToKeeper};
+use super::pool::{FromPool, ToPool};
 use crate::model::stacks::Merged;
 use crate::model::{
     Binding, Collective, Cpu, Exit, Failure, Kind, Lifetime, Name, Notice, Proc, Programs,
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/9");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/12");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -97,6 +98,8 @@ pub enum Message {
     /// The sender's kernel says that both ends are this user's, on loopback. The rest of what is sent
     /// to it need not be encrypted.
     TakesClear,
+    ToPool(ToPool),
+    FromPool(FromPool),
 }
 
 impl Message {

@@ -9,6 +9,7 @@ pub mod link;
 pub mod local;
 pub mod modex;
 pub mod pmi;
+pub mod pool;
 pub mod spawn;
 pub mod stream;
 

@@ -198,7 +198,7 @@ VICTIMS = {
     "launcher": "kill -KILL $run",
     "keeper": "pkill -KILL -f 'brood [k]eeper$'",
     "servers": "pkill -KILL -f 'brood [n]ode'",
-    "srun": "pkill -KILL -xP $run srun",
+    "srun": "pkill -KILL -x srun",
     "step": "scancel $JOB.0",
 }
 

@@ -11,7 +11,7 @@ const LAYERS: [&[&str]; 9] = [
     &["slurm"],
     &["launch", "hooks"],
     &["hub", "node", "client"],
-    &["plugin", "capi", "doctor", "cluster", "keeper", "run"],
+    &["plugin", "capi", "doctor", "cluster", "keeper", "pool", "run"],
     &["cli"],
 ];
 

@@ -4,6 +4,8 @@ mod binding;
 mod chaos;
 mod codecs;
 mod collectives;
+mod election;
+mod ensembles;
 mod failures;
 mod keepers;
 mod layering;

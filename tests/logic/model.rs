@@ -87,7 +87,7 @@ fn variables_override_the_file_and_a_bad_value_is_named() {
         settings,
         Settings {
             fanout: 8,
-            oversubscribe: false,
+            oversubscribe: Oversubscribe::No,
             spawn_timeout,
             pmix_library,
             ..Settings::default()

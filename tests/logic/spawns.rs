@@ -47,7 +47,7 @@ proptest! {
 #[test]
 fn slots_and_records_come_back_after_each_of_many_spawns() {
     let mut sim = Sim::default();
-    sim.settings.oversubscribe = false;
+    sim.settings.oversubscribe = Oversubscribe::No;
     let mut sim = parent(sim);
     let before = status(&mut sim);
     for _ in 0..200 {
@@ -64,7 +64,8 @@ fn slots_and_records_come_back_after_each_of_many_spawns() {
 /// A family that fills its slots and outlives its dead. The second node of its parent is stopped.
 fn full_family(oversubscribe: bool) -> (Sim, Actor) {
     let mut sim = Sim::default();
-    (sim.settings.oversubscribe, sim.settings.on_failure) = (oversubscribe, OnFailure::Continue);
+    (sim.settings.oversubscribe, sim.settings.on_failure) =
+        (oversubscribe.into(), OnFailure::Continue);
     let mut sim = parent(sim);
     sim.spawn(proc(0, 0), 4);
     let server = sim.server(proc(0, 3));

@@ -3,6 +3,7 @@
 use super::{Listing, Row, state_name};
 use crate::model::WorldId;
 use crate::wire::control::{RankStatus, SpawnStatus, WaitStatus};
+use crate::wire::pool::Waiter;
 use serde_json::{Value, json};
 
 pub fn render(listing: &Listing, job: u32, rows: &[Row]) -> Value {
@@ -13,6 +14,7 @@ pub fn render(listing: &Listing, job: u32, rows: &[Row]) -> Value {
         "steps": rows.iter().map(step).collect::<Value>(),
         "slots": (total > 0).then(|| json!({"free": free, "total": total})),
         "spawns": listing.status.spawns.iter().map(spawn).collect::<Value>(),
+        "queue": listing.queue.iter().map(waiter).collect::<Value>(),
         "names": listing.status.names.iter().map(name).collect::<Value>(),
     })
 }
@@ -43,6 +45,16 @@ fn wait(wait: &WaitStatus) -> Value {
         "in": wait.what,
         "seconds": wait.age.as_secs_f64(),
         "missing": wait.missing.iter().map(missing).collect::<Value>(),
+    })
+}
+
+fn waiter(waiter: &Waiter) -> Value {
+    json!({
+        "step": waiter.id.to_string(),
+        "spawn": waiter.is_running,
+        "processes": waiter.processes,
+        "reason": waiter.reason,
+        "seconds": waiter.age.as_secs_f64(),
     })
 }
 

@@ -7,7 +7,8 @@ use crate::client::{self, Job, Target};
 use crate::model::{LOCAL_JOB, WorldId, node_names};
 use crate::os::{self, fd};
 use crate::slurm::{self, StepRecord};
-use crate::wire::control::{Answer, Query, State, Status, StepStatus};
+use crate::wire::control::{Answer, HostStatus, Query, State, Status, StepStatus};
+use crate::wire::pool::Waiter;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -31,8 +32,10 @@ pub struct Options {
 #[derive(Default)]
 struct Listing {
     status: Status,
-    /// Each node's slots, and the ranks that brood has on it.
-    hosts: BTreeMap<String, (u32, u32)>,
+    /// Each node as the family with the most slots there sees it, and the CPUs that all families
+    /// hold on it.
+    hosts: BTreeMap<String, (HostStatus, u32)>,
+    queue: Vec<Waiter>,
 }
 
 /// A step with its depth in the tree.
@@ -87,8 +90,14 @@ fn has_slurm() -> bool {
 
 fn list(target: &Target) -> Result<(Listing, Job), String> {
     let (site, job) = target.open(1)?;
+    let (mut steps, queue) = job.census(&site.cluster).map_err(|why| why.to_string())?;
     let mut listing = Listing::default();
-    for family in client::families(&job.steps().map_err(|why| why.to_string())?) {
+    // There may be a thousand, and their hubs know no more than the pool.
+    let waiting: BTreeMap<_, _> =
+        queue.iter().filter(|run| !run.is_running).map(|run| (run.id, queued(run))).collect();
+    steps.retain(|step| !waiting.contains_key(&step.id.world()));
+    listing.queue = queue;
+    for family in client::families(&steps) {
         let visit = client::Visit::open(&family, &site.cluster).map_err(|why| why.to_string());
         let ask = |mut visit: client::Visit| visit.ask(Query::Status, Some(ANSWER_TIME));
         // Slurm's commands do not say which family a step is of, so a child may come again.
@@ -109,9 +118,11 @@ fn list(target: &Target) -> Result<(Listing, Job), String> {
                 os::say(&why);
                 listing.status.steps.extend(listed);
             }
-            Ok(_) => listing.status.steps.extend(listed),
+            // A run that the controller does not know has just started or ended.
+            Ok(_) => listing.status.steps.extend(listed.into_iter().filter(|step| step.ranks > 0)),
         }
     }
+    listing.status.steps.extend(waiting.into_values());
     // A step may not have been told, as when its nodes were stopped before they could say.
     if job.record.suspended {
         let live = listing.status.steps.iter_mut();
@@ -122,15 +133,29 @@ fn list(target: &Target) -> Result<(Listing, Job), String> {
 }
 
 fn foreign(step: &StepRecord) -> StepStatus {
+    let nodes = node_names(&step.nodes).unwrap_or_default();
+    let age = Duration::from_secs(step.seconds);
+    StepStatus { nodes, ..without_ranks(step.id.world(), &step.name, step.tasks, age) }
+}
+
+fn queued(run: &Waiter) -> StepStatus {
     StepStatus {
-        id: step.id.world(),
+        state: State::Waiting,
+        ..without_ranks(run.id, &run.program, run.processes, run.age)
+    }
+}
+
+/// For a step whose ranks no hub has told of.
+fn without_ranks(id: WorldId, program: &str, ranks: u32, age: Duration) -> StepStatus {
+    StepStatus {
+        id,
         parent: None,
-        program: step.name.clone(),
-        ranks: step.tasks,
-        nodes: node_names(&step.nodes).unwrap_or_default(),
+        program: program.into(),
+        ranks,
+        nodes: Vec::new(),
         protocol: None,
         state: State::Unmanaged,
-        age: Duration::from_secs(step.seconds),
+        age,
         waits: Vec::new(),
         problems: Vec::new(),
         processes: Vec::new(),
@@ -139,6 +164,7 @@ fn foreign(step: &StepRecord) -> StepStatus {
 
 fn state_name(state: State) -> &'static str {
     match state {
+        State::Waiting => "waiting",
         State::Starting => "starting",
         State::Running => "running",
         State::Suspended => "suspended",
@@ -162,15 +188,20 @@ impl Listing {
         self.status.steps.extend(status.steps);
         self.status.spawns.extend(status.spawns);
         self.status.names.extend(status.names);
-        for (name, slots, load) in status.hosts {
-            self.hosts.entry(name).or_insert((slots, 0)).1 += load;
+        for host in status.hosts {
+            let (finest, held) = self.hosts.entry(host.name.clone()).or_insert((host.clone(), 0));
+            *held += host.load * host.cpus_per_slot;
+            if host.slots > finest.slots {
+                *finest = host;
+            }
         }
     }
 
     /// The free slots and all slots.
     fn slots(&self) -> (u32, u32) {
-        let add = |(free, all), &(slots, load): &(u32, u32)| {
-            (free + slots.saturating_sub(load), all + slots)
+        let add = |(free, all), (host, held): &(HostStatus, u32)| {
+            let taken = held.div_ceil(host.cpus_per_slot.max(1));
+            (free + host.slots.saturating_sub(taken), all + host.slots)
         };
         self.hosts.values().fold((0, 0), add)
     }

@@ -3,6 +3,7 @@
 use super::{Listing, Row, state_name};
 use crate::model::{WorldId, ranges};
 use crate::wire::control::{RankStatus, SpawnStatus, WaitStatus};
+use crate::wire::pool::Waiter;
 use std::time::Duration;
 
 const HEADER: [&str; 7] = ["STEP", "PROGRAM", "RANKS", "NODES", "PROTOCOL", "STATE", "AGE"];
@@ -52,6 +53,7 @@ fn cells(&(depth, step): &Row) -> [String; 7] {
         step.ranks.to_string(),
         match &step.nodes[..] {
             [first, _, _, _, ..] => format!("{first},+{}", step.nodes.len() - 1),
+            [] => "-".into(),
             few => few.join(","),
         },
         step.protocol.map_or("-".into(), |protocol| protocol.to_string()),
@@ -77,6 +79,12 @@ fn notes(listing: &Listing, rows: &[Row]) -> Vec<String> {
         let seconds = age.as_secs();
         notes
             .push(format!("{parent} is spawning {processes} of {program}, for {seconds} s so far"));
+    }
+    for Waiter { id, is_running, reason, .. } in &listing.queue {
+        notes.push(format!(
+            "{id} waits to {}: {reason}",
+            if *is_running { "spawn" } else { "start" }
+        ));
     }
     for (name, step) in &listing.status.names {
         notes.push(format!("{step} has published {name}"));

@@ -50,7 +50,8 @@ pub fn run(options: &Options) -> Result<(), String> {
         ));
     }
     let top = target.world(&job);
-    let families = client::families(&job.steps().map_err(|why| why.to_string())?);
+    let families =
+        client::families(&job.steps_and_runs(&site.cluster).map_err(|why| why.to_string())?);
     let (mut groups, mut problems) = gather(families, &site.cluster, top, options.all);
     stacks::sort(&mut groups);
 

@@ -19,6 +19,8 @@ pub enum Timer {
     Spawn(SpawnId),
     /// It stops waiting for free slots.
     Slots(SpawnId),
+    /// The user is told that it waits.
+    LongWait(SpawnId),
     /// Its launch takes so long that the job may be suspended.
     SlowLaunch(SpawnId),
     /// The controller must have said whether the job has changed under it.

@@ -93,6 +93,15 @@ impl Incident {
     fn is_loss_of_keeper(&self) -> bool {
         self.cause().symptom.loss() == Some(Loss::Keeper)
     }
+
+    /// Lost keepers have one line, and a server on one of their nodes needs no other.
+    fn takes_in(&self, later: &Self) -> bool {
+        let Sign { symptom, host, .. } = later.cause();
+        let is_on_lost_node = self.signs.iter().any(|sign| sign.host == *host);
+        self.is_loss_of_keeper()
+            && (later.is_loss_of_keeper()
+                || symptom.loss() == Some(Loss::Server) && is_on_lost_node)
+    }
 }
 
 struct Open {
@@ -125,12 +134,12 @@ impl Log {
         victims: BTreeSet<WorldId>,
     ) {
         let (mut time, mut unheard) = (None, BTreeSet::new());
+        if let Some(earlier) = self.incidents().find(|open| open.takes_in(&incident)) {
+            earlier.has_killed |= incident.has_killed;
+            earlier.has_killed_first_world |= incident.has_killed_first_world;
+            return earlier.signs.extend(incident.signs);
+        }
         if incident.is_loss_of_keeper() {
-            if let Some(earlier) = self.incidents().find(|open| open.is_loss_of_keeper()) {
-                earlier.has_killed |= incident.has_killed;
-                earlier.has_killed_first_world |= incident.has_killed_first_world;
-                return earlier.signs.extend(incident.signs);
-            }
             time = Some(KEEPERS_TIME);
         } else if incident.may_have_earlier_cause() && !victims.is_empty() {
             (time, unheard) = (Some(REPORTS_TIME), victims);

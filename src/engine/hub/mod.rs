@@ -8,6 +8,7 @@
 //! | `context` | The timers, the queue of posts and the queue of actions |
 //! | `job` | Whether the job runs, is suspended or is ending |
 //! | `spawns`, `death_checks` | From a request to a world; whether a slot is about to come free for it |
+//! | `sharing`, `admission` | The family's part in its job's pool; whether a request gets its slots now |
 //! | `world`, with `roster`, `bindings`, `departures` | One world's life; its nodes, its cores and GPUs, its ranks that have ended |
 //! | `worlds`, `early` | All worlds, and how they are related; the nodes that have come before theirs |
 //! | `exchange`, with `mesh`, `directory`, `collectives`, `addresses` | What passes between worlds: the job's other hubs, names, collectives, addresses |
@@ -19,6 +20,7 @@
 //! The routing itself is in `routing`, with a file for each source of events.
 
 mod addresses;
+mod admission;
 mod bindings;
 mod collectives;
 mod context;
@@ -36,6 +38,7 @@ mod policy;
 mod report;
 mod roster;
 mod routing;
+mod sharing;
 mod signals;
 pub mod spawns;
 mod stacks;
@@ -48,6 +51,7 @@ pub use context::{Context, Post, Timer};
 pub use job::Job;
 pub use report::{FinalStatus, KILLED};
 pub use routing::Hub;
+pub use sharing::Sharing;
 pub use signals::{Signal, Source};
 pub use status::Process;
 pub use world::Description;
@@ -134,6 +138,8 @@ pub enum Action {
     Trace(Note),
     /// Tell the C program that launched the first world whether it runs.
     Started(Result<(), String>),
+    /// The family has begun to wait for free slots, or has ceased to.
+    Queued(bool),
     /// Show a parallel debugger the first world of `brood run`, before any action that follows.
     Publish(Vec<Process>),
     /// Stop this process with this signal, and tell of [`Event::Resume`] when it goes on.

@@ -195,6 +195,7 @@ impl Orders {
         let over = |Waiter { top, except, .. }: &mut Waiter| {
             worlds.subtree(*top).into_iter().all(|id| Some(id) == *except)
                 && !spawns.parents().any(|id| worlds.is_within(id, *top))
+                && (*top != worlds.root() || spawns.is_empty())
         };
         for waiter in self.waiters.extract_if(.., over) {
             cx.send(waiter.client, Message::Answer(Answer::Done));

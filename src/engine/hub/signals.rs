@@ -89,7 +89,8 @@ impl Signals {
         let Signal { number, source } = signal;
         let may_be_slurms =
             source == Source::Slurm || is_ending(number) && worlds.root().job != LOCAL_JOB;
-        if !may_be_slurms {
+        // Slurm cannot signal ranks that have yet to be started.
+        if !may_be_slurms || is_ending(number) && worlds.iter().len() == 0 {
             return self.obey(cx, worlds, signal);
         }
         if is_ending(number) {

@@ -10,16 +10,21 @@
 //! this queue.
 
 use super::Action;
+use super::admission::{Applicant, Verdict};
 use super::context::{Context, Post, Requester, Timer};
 use super::job::Job;
+use super::sharing::Sharing;
 use super::world::Description;
 use crate::engine::launch::{Command, LaunchEnd, SpawnId, Stop};
 use crate::engine::mapping;
 use crate::engine::placement::{Demand, Held, Placement, Slots};
 use crate::model::placement::Policy;
-use crate::model::{Layout, OnFailure, Proc, Programs, SpawnRequest, Time, WorldId, limits};
+use crate::model::{
+    Layout, OnFailure, Oversubscribe, Proc, Programs, SpawnRequest, Time, WorldId, limits,
+};
 use crate::wire::control::SpawnStatus;
 use crate::wire::link::{Edge, Note};
+use crate::wire::pool::Need;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,6 +35,9 @@ const SLOW_LAUNCH: Duration = Duration::from_secs(1);
 /// How long a rank's spawn that may not oversubscribe waits for slots. A parent can learn of a
 /// rank's end from its sockets, before that rank's node has reported it.
 const SLOT_TIME: Duration = Duration::from_secs(2);
+
+/// How long a request waits for slots before the user is told.
+const LONG_WAIT: Duration = Duration::from_secs(30);
 
 /// How long a launch that has failed waits to hear whether the job has changed.
 const CHECK_TIME: Duration = Duration::from_secs(5);
@@ -48,7 +56,9 @@ pub struct Spawns {
 pub struct Rules {
     /// For the spawns of ranks.
     pub timeout: Duration,
-    pub oversubscribe: bool,
+    pub oversubscribe: Oversubscribe,
+    /// Whether the family runs outside any job.
+    pub is_local: bool,
     pub trace: bool,
     pub on_failure: OnFailure,
     pub descriptors: Descriptors,
@@ -133,6 +143,8 @@ struct Spawn {
     held: Held,
     /// Whether a signal has stopped its launch.
     is_stopped: bool,
+    /// Whether it could be launched if it had slots.
+    is_due: bool,
 }
 
 enum Stage {
@@ -141,7 +153,7 @@ enum Stage {
     Preparing,
     /// It waits for its turn, or for its parent to be resumed.
     Ready(Prepared),
-    LacksSlots(Prepared),
+    LacksSlots(Prepared, Need),
     Launching {
         spawn: Prepared,
         programs: Programs,
@@ -188,6 +200,7 @@ impl Spawns {
             placement,
             held: Held::default(),
             is_stopped: false,
+            is_due: false,
         };
         if spawn.parent().is_some() {
             cx.timers.set(Timer::Spawn(self.last), self.rules.timeout);
@@ -202,7 +215,7 @@ impl Spawns {
         &mut self,
         cx: &mut Context,
         (job, slots): (&mut Job, &mut Slots),
-        load: Load,
+        (sharing, load): (&mut Sharing, Load),
         home: impl Fn(Proc) -> Option<usize>,
     ) {
         let count = |wanted: fn(&Stage) -> bool| {
@@ -222,6 +235,7 @@ impl Spawns {
                 Caller::User(host) => Some(host),
                 Caller::Program => Some(0),
             };
+            spawn.is_due = home.is_some();
             spawn.stage = match (spawn.take_stage(), home) {
                 (Stage::Queued(request), _) if preparing < limits::SPAWNS_AT_ONCE => {
                     preparing += 1;
@@ -232,24 +246,16 @@ impl Spawns {
                     job.ask(cx);
                     Stage::Checking(prepared, None)
                 }
-                (Stage::Ready(prepared), Some(home))
-                    if spawn.parent().is_some()
-                        && self.rules.lacks_slots(slots, &prepared, home) =>
-                {
-                    cx.timers.set(Timer::Slots(id), SLOT_TIME);
-                    Stage::LacksSlots(prepared)
+                (Stage::Ready(prepared), Some(home)) => {
+                    let parts = (&mut *slots, &mut *sharing);
+                    launching +=
+                        usize::from(self.place(cx, parts, (id, prepared, None), home, load));
+                    continue;
                 }
-                (Stage::LacksSlots(prepared), Some(home))
-                    if cx.timers.is_set(Timer::Slots(id))
-                        && self.rules.lacks_slots(slots, &prepared, home) =>
-                {
-                    Stage::LacksSlots(prepared)
-                }
-                (Stage::Ready(prepared) | Stage::LacksSlots(prepared), Some(home)) => {
-                    match self.launch(cx, slots, (id, prepared), home, load) {
-                        Ok(()) => launching += 1,
-                        Err(reason) => self.fail(cx, slots, id, Why::Refused(reason)),
-                    }
+                (Stage::LacksSlots(prepared, need), Some(home)) => {
+                    let (parts, request) =
+                        ((&mut *slots, &mut *sharing), (id, prepared, Some(need)));
+                    launching += usize::from(self.place(cx, parts, request, home, load));
                     continue;
                 }
                 // In a suspended job `srun` sleeps for a minute or more before it tries again.
@@ -264,20 +270,74 @@ impl Spawns {
         }
     }
 
+    /// Launches a spawn if it gets its slots, and says whether it has. It has a [`Need`] if it has
+    /// been waiting.
+    fn place(
+        &mut self,
+        cx: &mut Context,
+        (slots, sharing): (&mut Slots, &mut Sharing),
+        (id, prepared, need): (SpawnId, Prepared, Option<Need>),
+        home: usize,
+        load: Load,
+    ) -> bool {
+        let (rule, parent) = (self.rules.oversubscribe, self.spawns[&id].parent());
+        let is_wait = rule == Oversubscribe::Wait;
+        let has_time = parent.is_some() && (need.is_none() || cx.timers.is_set(Timer::Slots(id)));
+        let applicant = Applicant {
+            demands: &prepared.demands,
+            home,
+            rule,
+            is_patient: is_wait || has_time,
+            is_waiting: need.is_some(),
+            is_oldest: self.need().is_none_or(|other| other.request > id),
+            has_no_choice: self.rules.is_local,
+        };
+        let stage = match (applicant.apply(slots, sharing), need) {
+            (Verdict::NotYet | Verdict::LacksSlots, Some(need)) => {
+                Stage::LacksSlots(prepared, need)
+            }
+            (Verdict::NotYet, None) => Stage::Ready(prepared),
+            (Verdict::LacksSlots, None) => {
+                match is_wait {
+                    true => cx.timers.set(Timer::LongWait(id), LONG_WAIT),
+                    false => cx.timers.set(Timer::Slots(id), SLOT_TIME),
+                }
+                let need = slots.need(id, &prepared.demands, home, is_wait);
+                Stage::LacksSlots(prepared, need)
+            }
+            (Verdict::Refused(reason), _) => {
+                self.fail(cx, slots, id, Why::Refused(reason));
+                return false;
+            }
+            (Verdict::Placed { placement, held, is_forced }, _) => {
+                let checked = parent.map_or(Ok(()), |_| self.check_descriptors(&placement, load));
+                self.spawns.entry(id).and_modify(|spawn| spawn.held = held);
+                match &checked {
+                    Ok(()) => self.launch(cx, slots, (id, prepared), &placement, is_forced),
+                    Err(reason) => self.fail(cx, slots, id, Why::Refused(reason.clone())),
+                }
+                return checked.is_ok();
+            }
+        };
+        self.spawns.entry(id).and_modify(|spawn| spawn.stage = stage);
+        false
+    }
+
     fn launch(
         &mut self,
         cx: &mut Context,
-        slots: &mut Slots,
+        slots: &Slots,
         (id, prepared): (SpawnId, Prepared),
-        home: usize,
-        load: Load,
-    ) -> Result<(), String> {
-        let (request, parent) = (&prepared.request, self.spawns[&id].parent());
-        let placed = slots.place(&prepared.demands, home, self.rules.oversubscribe)?;
-        parent.map(|_| self.check_descriptors(&placed, load)).transpose()?;
-        let Some(spawn) = self.spawns.get_mut(&id) else { return Ok(()) };
-        let mut launch = slots.launch(request, &placed, parent);
-        spawn.held = slots.hold(&placed);
+        placed: &Placement,
+        is_forced: bool,
+    ) {
+        let Some(spawn) = self.spawns.get_mut(&id) else { return };
+        let (request, parent) = (&prepared.request, spawn.parent());
+        if is_forced {
+            let label = &spawn.label;
+            cx.say(format!("{label} oversubscribes, as all that hold slots are waiting for more"));
+        }
+        let mut launch = slots.launch(request, placed, parent);
         launch.gpus.clone_from(&spawn.held.gpus);
         launch.continues = self.rules.on_failure_of(request) == OnFailure::Continue;
         if let (true, Some(proc)) = (self.rules.trace, parent) {
@@ -291,9 +351,9 @@ impl Spawns {
         let programs = launch.programs.clone();
         spawn.stage = Stage::Launching { spawn: prepared, programs, interrupted: false };
         cx.timers.cancel(Timer::Slots(id));
+        cx.timers.cancel(Timer::LongWait(id));
         cx.timers.set(Timer::SlowLaunch(id), SLOW_LAUNCH);
         cx.command(Command::Start { spawn: id, launch: Box::new(launch) });
-        Ok(())
     }
 
     /// Whether enough descriptors are left for one more world, on these hosts.
@@ -421,7 +481,7 @@ impl Spawns {
 
     fn remove(&mut self, cx: &mut Context, slots: &mut Slots, id: SpawnId) {
         self.spawns.remove(&id).into_iter().for_each(|mut spawn| spawn.release(slots));
-        for timer in [Timer::Slots, Timer::SlowLaunch, Timer::Recheck] {
+        for timer in [Timer::Slots, Timer::LongWait, Timer::SlowLaunch, Timer::Recheck] {
             cx.timers.cancel(timer(id));
         }
     }
@@ -469,7 +529,7 @@ impl Spawns {
         let Some(spawn) = self.spawns.get(&id) else { return };
         let why = match spawn.stage {
             _ if spawn.is_stopped => Why::STOPPED,
-            Stage::Queued(_) | Stage::Preparing | Stage::Ready(_) | Stage::LacksSlots(_) => {
+            Stage::Queued(_) | Stage::Preparing | Stage::Ready(_) | Stage::LacksSlots(..) => {
                 Why::Late("it was not ready to launch")
             }
             _ => Why::Late("Slurm's controller did not create its step"),
@@ -484,6 +544,38 @@ impl Spawns {
         {
             *how = stop(cx, id, how.harder());
         }
+    }
+
+    /// Takes [`Timer::LongWait`].
+    pub fn tell_of_wait(&self, cx: &mut Context, id: SpawnId) {
+        let Some(Spawn { label, processes, .. }) = self.spawns.get(&id) else { return };
+        let seconds = LONG_WAIT.as_secs();
+        let line = format!(
+            "{processes} of {label} have waited {seconds} s for free slots: see `brood ps`"
+        );
+        cx.say_about("a long wait".into(), line);
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = (&Spawn, &Need)> {
+        self.spawns.values().filter_map(|spawn| match &spawn.stage {
+            Stage::LacksSlots(_, need) => Some((spawn, need)),
+            _ => None,
+        })
+    }
+
+    /// That of the oldest request which waits only for free slots.
+    pub fn need(&self) -> Option<&Need> {
+        self.waiting().find(|(spawn, _)| spawn.is_due).map(|(_, need)| need)
+    }
+
+    /// Whether any waits for as long as that takes.
+    pub fn are_queued(&self) -> bool {
+        self.waiting().any(|(_, need)| need.may_be_forced)
+    }
+
+    /// The worlds that cannot go on until slots are free.
+    pub fn waiting_parents(&self) -> impl Iterator<Item = WorldId> {
+        self.waiting().filter_map(|(spawn, _)| Some(spawn.parent()?.world))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -524,12 +616,6 @@ impl Spawns {
 impl Rules {
     fn on_failure_of(&self, request: &SpawnRequest) -> OnFailure {
         request.on_failure().ok().flatten().unwrap_or(self.on_failure)
-    }
-
-    /// Whether only the ban on oversubscription keeps a spawn from being placed.
-    fn lacks_slots(&self, slots: &Slots, Prepared { demands, .. }: &Prepared, home: usize) -> bool {
-        let fits = |oversubscribe| slots.place(demands, home, oversubscribe).is_ok();
-        !self.oversubscribe && !fits(false) && fits(true)
     }
 }
 

@@ -6,8 +6,8 @@ use super::spawns::Spawns;
 use super::world::World;
 use super::worlds::Worlds;
 use crate::engine::placement::Slots;
-use crate::model::{Collective, Lifetime, Proc, Protocol, Time, WorldId, shown};
-use crate::wire::control::{RankStatus, Status, StepStatus, WaitStatus};
+use crate::model::{Collective, Host, Lifetime, Proc, Protocol, Time, WorldId, shown};
+use crate::wire::control::{HostStatus, RankStatus, Status, StepStatus, WaitStatus};
 use crate::wire::link::{Findings, NodeId, Task};
 use bytes::Bytes;
 use std::collections::{BTreeMap, BTreeSet};
@@ -75,11 +75,17 @@ impl Inspection {
             problems: self.problems_of(spawns, world),
             processes: self.processes_of(world),
         };
+        let host = |(host, load): (&Host, u32)| HostStatus {
+            name: host.name.clone(),
+            slots: host.slots,
+            cpus_per_slot: host.needs.cpus,
+            load,
+        };
         let lasting = directory.names().filter(|(_, lifetime)| *lifetime == Lifetime::Step);
         let names = lasting.map(|(name, _)| (shown(&name.key), name.publisher.world));
         Status {
             steps: worlds.iter().map(step).collect(),
-            hosts: slots.iter().map(|(host, load)| (host.name.clone(), host.slots, load)).collect(),
+            hosts: slots.iter().map(host).collect(),
             spawns: spawns.status(now),
             names: names.filter(|&(_, world)| worlds.get(world).is_some()).collect(),
         }

@@ -1,7 +1,7 @@
-//! Where spawned processes go: free slots first, then the least loaded nodes. They are not queued
-//! for room, since the parent that holds the room may be waiting for its children.
+//! Where processes go: free slots first, then the least loaded nodes.
 
 mod attempt;
+mod neighbours;
 
 use super::binding::Ledger;
 use super::launch::Launch;
@@ -55,6 +55,11 @@ pub struct Slots {
     doubted: HashSet<usize>,
     /// False while the hosts are only those of the first world.
     known: bool,
+    /// The hosts whose load or ledger the pool has yet to be told of.
+    changed: HashSet<usize>,
+    /// How many slots the job's other families had on each host, when that was last seen.
+    neighbours: HashMap<usize, u32>,
+    has_named_gpus: bool,
 }
 
 /// Where a spawn goes.
@@ -86,6 +91,9 @@ impl Slots {
             left: HashSet::new(),
             doubted: HashSet::new(),
             known: true,
+            changed: HashSet::new(),
+            neighbours: HashMap::new(),
+            has_named_gpus: false,
         }
     }
 
@@ -140,9 +148,10 @@ impl Slots {
         _ = if doubted { self.doubted.insert(host) } else { self.doubted.remove(&host) };
     }
 
-    /// Whether a host has more of the family's ranks than the job has CPUs there.
+    /// Whether a host has more ranks than the job has CPUs there.
     pub fn is_oversubscribed(&self, host: usize) -> bool {
-        self.known && self.load[host] > self.host(host).slots.max(self.host(host).cpus)
+        let load = self.load[host] + self.neighbours.get(&host).copied().unwrap_or(0);
+        self.known && load > self.host(host).slots.max(self.host(host).cpus)
     }
 
     pub fn total(&self) -> u32 {
@@ -182,13 +191,16 @@ impl Slots {
 
     pub fn take(&mut self, host: usize, count: u32) {
         self.load[host] += count;
+        self.changed.insert(host);
     }
 
     pub fn give_back(&mut self, host: usize, count: u32) {
         self.load[host] -= count;
+        self.changed.insert(host);
     }
 
     pub fn ledger(&mut self, host: usize) -> &mut Ledger {
+        self.changed.insert(host);
         self.ledgers.entry(host).or_default()
     }
 

@@ -3,23 +3,25 @@
 //! run` there is no hub until the keepers have told the number of their step.
 
 use super::relay::Relay;
-use super::start::{Everywhere, Running, Srun};
+use super::start::Srun;
+use super::starts::{ENDINGS, Nodes, Starts};
 use crate::engine::forks::{Action, Event, Forks, Unswept};
-use crate::engine::launch::{LaunchEnd, Report};
+use crate::engine::launch::Report;
+use crate::launch::pool::{self, Membership};
 use crate::launch::{Reporter, no_thread};
-use crate::model::{Exit, WorldId};
+use crate::model::WorldId;
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links, ports};
 use crate::os::events::{Clock, Mailbox};
 use crate::os::worker::Worker;
 use crate::os::{self, own, signal};
-use crate::wire::keeper::{Hello, Invitation, ToKeeper};
+use crate::wire::keeper::{FromKeeper, Hello, Invitation, ToKeeper};
 use crate::wire::link::{LinkId, Message};
+use crate::wire::pool::{Assignment, Circumstances};
 use crossbeam_channel::{Receiver, Sender};
 use mio::{Events, Poll, Token};
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::io;
-
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,29 +30,21 @@ use std::time::{Duration, Instant};
 
 const POSTED: Token = Token(Links::FREE_TOKENS);
 
-/// The ways to end the keepers' `srun` once their links are closed, and how long each is given. One
-/// that is killed between getting its step and starting it leaves a step that never ends.
-const ENDINGS: [(i32, Duration); 3] = [
-    (libc::SIGCONT, Duration::from_secs(7)),
-    (libc::SIGTERM, Duration::from_secs(8)),
-    (libc::SIGKILL, Duration::from_secs(2)),
-];
-
 #[derive(Clone)]
 pub struct Setup {
     /// Absent outside a job.
     pub srun: Option<Srun>,
     /// The `brood` executable, as the nodes see it.
     pub executable: PathBuf,
-
     pub ports: RangeInclusive<u16>,
     /// The soft limit on open files that the user has set.
     pub descriptor_limit: Option<u64>,
+    /// The pool that forks the keepers, if they are shared, and what they have of the run.
+    pub pool: Option<(Membership, Circumstances)>,
 }
 
 enum Post {
     Event(Event),
-
     ReportTo(Reporter),
     Send(LinkId, ToKeeper),
     Finish,
@@ -68,11 +62,12 @@ struct Driver {
     poll: Poll,
     net: Links,
     invitation: Invitation,
-    mailbox: Mailbox<Post>,
     inbox: Receiver<Post>,
     report: Option<Reporter>,
     gathered: Sender<Result<Vec<Hello>, String>>,
-    starts: HashMap<u32, Arc<Running>>,
+    starts: Starts,
+    /// The starts whose keepers the pool has forked, and has yet to report as ended.
+    forked: HashSet<u32>,
     relay: Relay,
 }
 
@@ -85,16 +80,21 @@ impl Handle {
         let anywhere = WorldId::of_step(std::process::id(), u32::MAX);
         net.listen(ports::listen_for(anywhere, setup.ports.clone())?)?;
         let proctrack = setup.srun.as_ref().map(|srun| srun.proctrack);
-        let invitation = Invitation { port: net.port(), key, start: 0, proctrack };
+        let invitation =
+            Invitation { port: net.port(), key, start: 0, proctrack, is_from_pool: false };
         let (sender, gathered) = crossbeam_channel::unbounded();
-        let orders = mailbox.clone();
+        let (orders, exits) = (mailbox.clone(), mailbox.clone());
+        let tell =
+            move |start, hosts, end| exits.post(Post::Event(Event::Exited { start, hosts, end }));
+        let tell = Arc::new(tell);
+        setup.pool.as_ref().inspect(|(pool, _)| pool.tell_exits_to(tell.clone()));
         let mut driver = Driver {
             invitation,
-            forks: Forks::default(),
-            mailbox: mailbox.clone(),
+            forks: if setup.pool.is_some() { Forks::on_demand() } else { Forks::default() },
             report: None,
             gathered: sender,
-            starts: HashMap::new(),
+            starts: Starts::new(setup.clone(), tell),
+            forked: HashSet::new(),
             relay: Relay::new(move |link, order| orders.post(Post::Send(link, order))),
             setup,
             poll,
@@ -127,15 +127,7 @@ impl Handle {
 
     /// After [`Event::Gather`], waits for the keepers that it has asked for.
     pub fn gathered(&self, time: Duration) -> Result<Vec<Hello>, String> {
-        // In short waits, so that a suspension uses up only one of them.
-        let wait = |_| self.gathered.recv_timeout(time.min(Duration::from_secs(1))).ok();
-        (0..time.as_secs().max(1)).find_map(wait).unwrap_or_else(|| {
-            Err(format!(
-                "the keepers did not start within {} s: see `squeue -s`, or raise \
-                 BROOD_START_TIMEOUT",
-                time.as_secs_f64()
-            ))
-        })
+        pool::await_keepers(&self.gathered, time)
     }
 
     /// Ends the keepers and waits for their step. Gives what has yet to write their output.
@@ -159,7 +151,6 @@ impl Driver {
             while let Ok(post) = self.inbox.try_recv() {
                 match post {
                     Post::Event(event) => events.extend([self.note_exit(event)]),
-
                     Post::ReportTo(report) => self.report = Some(report),
                     Post::Send(link, order) => self.net.send(link, &Message::ToKeeper(order)),
                     Post::Finish => {
@@ -179,7 +170,8 @@ impl Driver {
 
     fn note_exit(&mut self, event: Event) -> Event {
         if let Event::Exited { start, hosts: None, .. } = &event {
-            self.starts.remove(start);
+            self.starts.forget(*start);
+            self.forked.remove(start);
         }
         event
     }
@@ -187,6 +179,9 @@ impl Driver {
     fn interpret(&mut self, news: LinkEvent) -> Option<Event> {
         match news {
             LinkEvent::Message(link, _, Message::FromKeeper(news)) => {
+                if let (FromKeeper::Hello(hello), Some((pool, _))) = (&news, &self.setup.pool) {
+                    self.forked.extend(pool.is_open(hello.start).then_some(hello.start));
+                }
                 return Some(Event::Message(link, self.relay.take(link, news)?));
             }
             LinkEvent::Closed(link, end) => {
@@ -205,12 +200,8 @@ impl Driver {
                 self.relay.note(link, &order);
                 self.net.send(link, &Message::ToKeeper(order));
             }
-            Action::Launch { start, component, hosts } => {
-                self.launch(start, (component, hosts), vec!["keeper".into()]);
-            }
-            Action::Withdraw(start) => {
-                self.starts.get(&start).inspect(|running| running.signal(libc::SIGTERM));
-            }
+            Action::Launch { start, component, hosts } => self.launch(start, (component, hosts)),
+            Action::Withdraw(start) => self.starts.withdraw(start),
             Action::Report(report) => _ = self.report.as_ref().map(|tell| tell(report)),
             Action::Gathered(keepers) => _ = self.gathered.send(keepers),
             Action::FeedInput(readers, world) => {
@@ -221,36 +212,13 @@ impl Driver {
         }
     }
 
-    /// Runs `brood` with these arguments on some nodes.
-    fn launch(
-        &mut self,
-        start: u32,
-        place: (Option<u32>, Option<Vec<String>>),
-        words: Vec<String>,
-    ) {
-        let (setup, invitation) = (self.setup.clone(), Invitation { start, ..self.invitation });
-        let (running, mailbox) = (Arc::new(Running::default()), self.mailbox.clone());
-        self.starts.insert(start, running.clone());
-        let failed = |error: io::Error| LaunchEnd {
-            exit: Exit::Unknown,
-            complaints: os::describe_shortage(&error),
+    fn launch(&mut self, start: u32, (component, hosts): Nodes) {
+        let invitation = Invitation { start, ..self.invitation };
+        let Some((pool, circumstances)) = self.setup.pool.clone() else {
+            return self.starts.launch_keepers(invitation, None, (component, hosts));
         };
-        let follow = move || {
-            let post = |event| mailbox.post(Post::Event(event));
-            let how = (setup.srun.as_ref(), setup.executable.as_path());
-            let end = Everywhere::new(how, place, setup.descriptor_limit).map(|mut everywhere| {
-                everywhere.command.args(words);
-                running.follow(everywhere, invitation, post)
-            });
-            post(Event::Exited { start, hosts: None, end: end.unwrap_or_else(failed) });
-        };
-        if let Err(error) = signal::spawn_thread("brood worker", follow) {
-            self.mailbox.post(Post::Event(Event::Exited {
-                start,
-                hosts: None,
-                end: LaunchEnd { exit: Exit::Unknown, complaints: no_thread(&error) },
-            }));
-        }
+        let assignment = Assignment { invitation, launcher: None, circumstances };
+        pool.fork(component, hosts.unwrap_or_default(), Box::new(assignment));
     }
 
     fn finish(mut self) -> Worker {
@@ -260,7 +228,8 @@ impl Driver {
         let Unswept { hosts, worlds } = self.forks.unswept().clone();
         for (start, (component, hosts)) in (0..).zip(hosts) {
             let words = ["sweep".into()].into_iter().chain(worlds.iter().map(|id| id.namespace()));
-            self.launch(start, (component, Some(hosts.into_iter().collect())), words.collect());
+            let nodes = (component, Some(hosts.into_iter().collect()));
+            self.starts.launch(Invitation { start, ..self.invitation }, nodes, words.collect());
         }
         self.await_starts();
         self.relay.finish()
@@ -268,15 +237,17 @@ impl Driver {
 
     fn await_starts(&mut self) {
         for (signal, time) in ENDINGS {
-            self.starts.values().for_each(|running| running.signal(signal));
+            self.starts.signal(signal);
             let deadline = Instant::now() + time;
-            while !self.starts.is_empty() {
+            while !self.starts.have_ended() || !self.forked.is_empty() {
                 match self.inbox.recv_deadline(deadline) {
                     Ok(Post::Event(event)) => _ = self.note_exit(event),
                     Ok(_) => {}
                     Err(_) => break,
                 }
             }
+            // Nothing here can end those.
+            self.forked.clear();
         }
     }
 }

@@ -5,9 +5,11 @@ mod driver;
 mod input;
 mod relay;
 mod start;
+mod starts;
 
 pub use driver::{Handle, Setup};
 pub use start::Srun;
+pub use starts::Starts;
 
 use super::environment::is_heritable;
 use super::{Family, Launcher, Reporter};

@@ -1,9 +1,8 @@
 //! The process that starts keepers: an `srun`, or outside a job the keeper itself.
 
-use crate::engine::forks::Event;
 use crate::engine::launch::LaunchEnd;
 use crate::launch::SrunOptions;
-use crate::launch::environment::suits_srun;
+use crate::launch::environment::suits_keepers;
 use crate::model::{Exit, Proctrack, node_names};
 use crate::os::process::{self, Change};
 use crate::os::{self, fd, start};
@@ -44,9 +43,11 @@ pub struct Srun {
     pub path: PathBuf,
     pub job: u32,
     pub proctrack: Proctrack,
+    /// Of the step, unless the options give one.
+    pub name: Option<String>,
     pub environment: Vec<(OsString, OsString)>,
     /// For a component of the job. They are asked for only when keepers are started.
-    pub options: Arc<dyn Fn(Option<u32>) -> SrunOptions + Send + Sync>,
+    pub options: Arc<dyn Fn(Option<u32>) -> Result<SrunOptions, String> + Send + Sync>,
 }
 
 /// `brood`, to be run once on each of some nodes.
@@ -65,13 +66,17 @@ impl Everywhere {
         let mut command = Command::new(srun.map_or(executable, |srun| &srun.path));
         let mut list = None;
         if let Some(srun) = srun {
-            let SrunOptions { arguments, environment } = (srun.options)(component);
-            // The keepers must not be put into the parent's container.
-            let own = srun.environment.iter().filter(|(name, _)| {
-                let name = name.as_encoded_bytes();
-                suits_srun(name) && !name.starts_with(b"_SLURM_SPANK_OPTION_")
-            });
-            command.env_clear().envs(own.cloned()).envs(environment);
+            let SrunOptions { arguments, environment } =
+                (srun.options)(component).map_err(io::Error::other)?;
+            let own =
+                srun.environment.iter().filter(|(name, _)| suits_keepers(name.as_encoded_bytes()));
+            // One run's lack of memory must not end the others'.
+            command
+                .env_clear()
+                .envs(own.cloned())
+                .envs(environment)
+                .env("SLURM_OOM_KILL_STEP", "0");
+            command.args(srun.name.iter().map(|name| format!("--job-name={name}")));
             command.args(arguments).args(OPTIONS).arg(format!("--jobid={}", srun.job));
             command.args(component.map(|index| format!("--het-group={index}")));
             if let Some(hosts) = hosts {
@@ -117,12 +122,13 @@ impl Running {
         state.early
     }
 
-    /// Runs the process to its end. Keepers get the invitation, and their exits are posted.
+    /// Runs the process to its end. Keepers get the invitation, and `tell` the hosts of those that
+    /// have failed.
     pub fn follow(
         &self,
         mut everywhere: Everywhere,
         invitation: Invitation,
-        post: impl Fn(Event),
+        tell: impl Fn(Vec<String>, LaunchEnd),
     ) -> LaunchEnd {
         let command = everywhere.command.stdin(Stdio::null()).stderr(Stdio::piped());
         command.env(INVITATION_VARIABLE, invitation.to_text());
@@ -141,8 +147,7 @@ impl Running {
         let mut end = LaunchEnd::quiet(Exit::Unknown);
         if let Some(pipe) = child.stderr.take() {
             end.complaints = read_complaints(pipe, |hosts, complaints| {
-                let end = LaunchEnd { exit: Exit::Unknown, complaints: complaints.into() };
-                post(Event::Exited { start: invitation.start, hosts: Some(hosts), end });
+                tell(hosts, LaunchEnd { exit: Exit::Unknown, complaints: complaints.into() });
             });
         }
         while process::next_change(pid) != Change::Ended {}

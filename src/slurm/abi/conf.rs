@@ -58,7 +58,7 @@ pub fn loaded_site() -> Option<Site> {
         },
         proctrack: Proctrack::parse(&tracker),
         kill_wait: Duration::from_secs(conf.kill_wait.into()),
-        settings_file: Some(conf_path(site::SETTINGS_FILE)),
+        settings_file: Some(conf_path(site::SETTINGS_FILE).into()),
     })
 }
 

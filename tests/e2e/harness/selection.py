@@ -10,6 +10,7 @@ from .cluster import Config
 # What these files test happens between brood and the ranks, or in a build. Slurm only starts it, as it does for
 # the other files. Any of their tests that changes Slurm's settings is run all the same.
 INDEPENDENT = {
+    "test_ensembles.py",
     "test_harness.py",
     "test_install.py",
     "test_launchers.py",

@@ -18,6 +18,8 @@ pub enum Fault {
     /// That of a child.
     KillSrun,
     KillHub,
+    KillPool,
+    KillForkServer,
     Cancel,
     CutOff,
     CutFromPeer,
@@ -25,6 +27,7 @@ pub enum Fault {
     StopKeeper,
     StopSrun,
     StopHub,
+    StopPool,
     CtrlZ,
     SuspendJob,
     SuspendFamily,
@@ -45,7 +48,7 @@ pub struct Cause {
 
 impl Job {
     /// Absent if the fault cannot happen to this rank now.
-    pub fn inject(&mut self, fault: Fault, victim: Proc) -> Option<Cause> {
+    pub fn inject(&mut self, mut fault: Fault, victim: Proc) -> Option<Cause> {
         let (sim, world, start) = (&mut self.sim, victim.world, self.setting.start);
         if !sim.exists(victim) || sim.status().is_some() && !sim.hub_is_dead {
             return None;
@@ -59,6 +62,17 @@ impl Job {
             Fault::Sigkill if runs => sim.end_rank(victim, Exit::Signal(9)),
             Fault::KillParent if sim.kill_parent(victim) => {}
             Fault::KillHub if !sim.hub_is_dead => sim.kill_hub(),
+            Fault::KillPool if sim.kill_pool() => {}
+            Fault::KillForkServer => {
+                let Actor::Keeper(keeper) = parent else { return None };
+                sim.kill_fork_server(sim.pooling.server_of(keeper)?);
+                // To the run it is the same.
+                fault = Fault::KillParent;
+            }
+            Fault::StopPool if sim.pooling.engine.is_some() => {
+                let pool = sim.pooling.actor();
+                pause(sim, pool, 20);
+            }
             _ if !is_served => return None,
             Fault::Abort if runs && self.progress.contains_key(&victim) => self.abort(victim, 42),
             Fault::KillServer => sim.kill_server(victim),
@@ -156,6 +170,7 @@ fn expected(fault: Fault, victim: Proc, is_forked: bool) -> (Vec<String>, &'stat
             vec![format!("step {step} was cancelled"), "its srun exited with status 137".into()],
             &[137],
         ),
+        Fault::KillPool => (vec!["pool has died".into()], &[]),
         Fault::CutOff => (vec![format!("node {host} "), "did not start".into()], &[1]),
         Fault::CutFromPeer => (vec![format!("node n2 of step {step}")], &[1]),
         _ => (Vec::new(), &[]),

@@ -191,7 +191,7 @@ fn everywhere(fault: Fault) {
     assert!(happened > 5, "it has happened only {happened} times");
 }
 
-const LOSSES: [Fault; 9] = [
+const LOSSES: [Fault; 11] = [
     Fault::Crash,
     Fault::Sigkill,
     Fault::Abort,
@@ -199,6 +199,8 @@ const LOSSES: [Fault; 9] = [
     Fault::KillParent,
     Fault::KillSrun,
     Fault::KillHub,
+    Fault::KillPool,
+    Fault::KillForkServer,
     Fault::Cancel,
     Fault::CutOff,
 ];
@@ -212,9 +214,18 @@ fn then_any_other(first: Fault) {
     };
     for second in LOSSES {
         let mut pairs = 0;
-        let rounds = if [first, second].contains(&Fault::KillSrun) { 25 } else { 5 } * effort();
-        let can_happen =
-            |setting: &Setting| rounds == 5 * effort() || setting.start == Start::Steps;
+        let pair = [first, second];
+        let is_of_steps = pair.contains(&Fault::KillSrun);
+        if is_of_steps && pair.contains(&Fault::KillForkServer) {
+            continue;
+        }
+        let is_of_pool = pair.contains(&Fault::KillPool) || pair.contains(&Fault::KillForkServer);
+        let rounds = if is_of_steps { 25 } else { 5 } * effort();
+        let can_happen = |setting: &Setting| match (is_of_steps, is_of_pool) {
+            (true, _) => setting.start == Start::Steps,
+            (_, true) => setting.start == Start::Run,
+            _ => true,
+        };
         for setting in
             settings().filter(can_happen).flat_map(|setting| (0..rounds).map(move |_| setting))
         {
@@ -225,11 +236,12 @@ fn then_any_other(first: Fault) {
                 [(draw(130), first, victims[draw(4)]), (draw(gap), second, victims[draw(4)])];
             pairs += usize::from(run(setting, &plan) == Some(2));
         }
-        assert!(
-            pairs > 0
-                || first == Fault::KillHub && matches!(second, Fault::KillHub | Fault::KillSrun),
-            "{first:?} and {second:?} never met"
+        let takes_all = matches!(
+            pair,
+            [Fault::KillHub, Fault::KillHub | Fault::KillSrun]
+                | [Fault::Cancel, Fault::KillForkServer]
         );
+        assert!(pairs > 0 || takes_all, "{first:?} and {second:?} never met");
     }
 }
 
@@ -248,6 +260,8 @@ tests! {
     a_slurmstepd_or_keeper_is_killed: KillParent,
     a_child_srun_is_killed: KillSrun,
     the_hub_is_killed: KillHub,
+    the_pool_is_killed: KillPool,
+    a_fork_server_is_killed: KillForkServer,
     a_step_is_cancelled: Cancel,
     a_node_is_cut_off: CutOff,
     two_nodes_are_cut_apart: CutFromPeer,
@@ -255,6 +269,7 @@ tests! {
     a_keeper_is_stopped_for_a_while: StopKeeper,
     a_child_srun_is_stopped_for_good: StopSrun,
     the_hub_is_stopped_for_long: StopHub,
+    the_pool_is_stopped_for_a_while: StopPool,
     the_user_types_ctrl_z: CtrlZ,
     slurm_suspends_the_job_for_long: SuspendJob,
     the_user_suspends_a_step_for_long: SuspendFamily,
@@ -270,6 +285,8 @@ tests! {
     a_loss_follows_that_of_a_slurmstepd_or_keeper: KillParent,
     a_loss_follows_that_of_a_child_srun: KillSrun,
     a_loss_follows_that_of_the_hub: KillHub,
+    a_loss_follows_that_of_the_pool: KillPool,
+    a_loss_follows_that_of_a_fork_server: KillForkServer,
     a_loss_follows_a_cancel: Cancel,
     a_loss_follows_a_cut: CutOff,
 }
@@ -280,4 +297,13 @@ fn a_dead_programs_collective_is_not_held_against_the_next() {
     let (start, rule) = (Start::Singleton, OnFailure::Continue);
     let setting = Setting { start, wrapped: true, rule, seed: 483707703 };
     assert_eq!(run(setting, &[(48, Fault::Crash, setting.victims()[2])]), Some(1));
+}
+
+#[test]
+fn a_server_that_dies_just_before_its_keeper_has_no_line_of_its_own() {
+    let (start, rule) = (Start::Run, OnFailure::Continue);
+    let setting = Setting { start, wrapped: false, rule, seed: 373728878 };
+    let victim = setting.victims()[3];
+    let plan = [(84, Fault::KillServer, victim), (18, Fault::KillForkServer, victim)];
+    assert_eq!(run(setting, &plan), Some(2));
 }

@@ -74,7 +74,7 @@ impl Sim {
         layout: &Layout,
         origin: Origin,
     ) {
-        let (port, spawned) = (FIRST_HUB_PORT + hub as u16, self.hubs[hub].0 != world);
+        let (port, spawned) = (FIRST_HUB_PORT + hub as u16, self.is_spawned(world));
         let contact = HubContact { world, port, key: KEY, spawned, pmi: Pmi::Descriptor, origin };
         let parent = if origin == Origin::Stepd { Parent::Stepd } else { Parent::User };
         (0..layout.nodes())
@@ -162,7 +162,10 @@ impl Sim {
         let servers = (0..self.servers.len()).filter(|&index| is_busy(&self.servers[index]));
         let keepers = (0..self.forking.keepers.len())
             .filter(|&index| self.forking.keepers[index].engine.is_some());
-        let all = servers.map(Actor::Node).chain(keepers.map(Actor::Keeper));
+        let all = servers
+            .map(Actor::Node)
+            .chain(keepers.map(Actor::Keeper))
+            .chain(self.pooling.leftovers());
         all.filter(|&actor| !self.net.is_cut(actor, Actor::Hub(0))).collect()
     }
 

@@ -67,11 +67,12 @@ impl Sim {
             self.tell_server(server, node::Event::StepdDied);
             self.kill_only_tasks(server);
         }
-        self.keeper_exited(index);
+        self.keeper_exited(index, true);
     }
 
     /// As `scancel` does to the keepers' step.
     pub fn cancel_keepers(&mut self) {
+        self.cancel_fork_servers();
         for index in 0..self.forking.keepers.len() {
             if self.forking.keepers[index].engine.is_some()
                 && !self.net.is_cut(Actor::Keeper(index), Actor::Forks)
@@ -90,11 +91,12 @@ impl Sim {
         }
     }
 
-    /// The keeper and all its servers.
+    /// The keeper, all its servers, and its fork server.
     pub(super) fn actors_of_keeper(&self, index: usize) -> Vec<Actor> {
         let servers =
             self.forking.keepers[index].servers.values().map(|&server| Actor::Node(server));
-        servers.chain([Actor::Keeper(index)]).collect()
+        let parent = self.pooling.server_of(index).map(Actor::ForkServer);
+        servers.chain([Actor::Keeper(index)]).chain(parent).collect()
     }
 
     pub(super) fn fork(&mut self, spawn: SpawnId, launch: Launch) {
@@ -141,6 +143,9 @@ impl Sim {
                 forks::Action::Send(link, order) => {
                     self.send((Actor::Forks, link), Message::ToKeeper(order))
                 }
+                forks::Action::Launch { start, hosts, .. } if self.pooling.shares_keepers() => {
+                    self.order_keepers(start, hosts.unwrap());
+                }
                 forks::Action::Launch { start, hosts, .. } => {
                     self.at_controller(move |sim| sim.start_keepers(start, hosts));
                 }
@@ -177,35 +182,44 @@ impl Sim {
         if self.is_suspended() {
             return self.after(1, move |sim| sim.start_keepers(start, hosts));
         }
-        let hosts = hosts
-            .unwrap_or_else(|| self.slurm.hosts.iter().map(|host| host.name.clone()).collect());
-        for host in
-            hosts.iter().filter(|_| self.forking.engine.is_some()).cloned().collect::<Vec<_>>()
-        {
-            let index = self.forking.keepers.len();
-            let (actor, slurm_signals_ranks) =
-                (Actor::Keeper(index), self.forking.slurm_signals_ranks);
-            let engine =
-                Keeper::new(Setup { host: host.clone(), in_step: true, slurm_signals_ranks });
-            let (pipes, last_pipe, servers) = Default::default();
-            let process = Process {
-                host: host.clone(),
-                start,
-                engine: Some(engine),
-                pipes,
-                last_pipe,
-                servers,
-            };
-            self.forking.keepers.push(process);
-            self.time_stopped.insert(actor, self.now);
-            self.connect((actor, LAUNCHER), Actor::Forks);
-            let hello = Hello { start, host, step: Some((0, hosts.join(","))), ..Hello::default() };
-            self.send((actor, LAUNCHER), Message::FromKeeper(FromKeeper::Hello(hello)));
+        let hosts = hosts.unwrap_or_else(|| self.host_names());
+        if self.forking.engine.is_some() {
+            hosts.iter().for_each(|host| self.start_keeper(start, host.clone(), &hosts));
         }
     }
 
-    /// Its `srun` tells of that.
-    fn keeper_exited(&mut self, index: usize) {
+    /// In a step on these `hosts`.
+    pub(super) fn start_keeper(&mut self, start: u32, host: String, hosts: &[String]) {
+        let actor = Actor::Keeper(self.forking.keepers.len());
+        let slurm_signals_ranks = self.forking.slurm_signals_ranks;
+        let engine =
+            Some(Keeper::new(Setup { host: host.clone(), in_step: true, slurm_signals_ranks }));
+        let (pipes, last_pipe, servers) = Default::default();
+        self.forking.keepers.push(Process {
+            host: host.clone(),
+            start,
+            engine,
+            pipes,
+            last_pipe,
+            servers,
+        });
+        self.time_stopped.insert(actor, self.now);
+        if self.forking.engine.is_none() {
+            return self.tell_keeper(self.forking.keepers.len() - 1, Event::LauncherLost);
+        }
+        self.connect((actor, LAUNCHER), Actor::Forks);
+        let hello = Hello { start, host, step: Some((0, hosts.join(","))), ..Hello::default() };
+        self.send((actor, LAUNCHER), Message::FromKeeper(FromKeeper::Hello(hello)));
+    }
+
+    /// Its fork server or its `srun` tells of that.
+    fn keeper_exited(&mut self, index: usize, was_killed: bool) {
+        if self.pooling.shares_keepers() {
+            let server = self.pooling.server_of(index);
+            return server
+                .into_iter()
+                .for_each(|server| self.reap_keeper(server, index, was_killed));
+        }
         let Process { start, ref host, .. } = self.forking.keepers[index];
         let is_last =
             self.forking.keepers.iter().all(|other| other.start != start || other.engine.is_none());
@@ -251,7 +265,7 @@ impl Sim {
                 self.read(index, pipe, false)
             } else if engine.has_finished() {
                 self.forking.keepers[index].engine = None;
-                return self.keeper_exited(index);
+                return self.keeper_exited(index, false);
             } else {
                 return;
             };

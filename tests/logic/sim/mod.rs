@@ -1,10 +1,11 @@
-//! The real engines of hubs, nodes, the fork launcher and its keepers in virtual time, with stand-ins
-//! for the network (`net`), for the processes (`hosts`, `keepers`) and for Slurm (`slurm`).
+//! The real engines of hubs, nodes, the fork launcher, its keepers and the pool in virtual time, with
+//! stand-ins for the network (`net`), for the processes (`hosts`, `keepers`, `pool`) and for Slurm (`slurm`).
 #![allow(dead_code, reason = "the tests and the scale benchmark each use a part")]
 
 mod hosts;
 mod keepers;
 mod net;
+mod pool;
 mod slurm;
 
 pub use net::Traffic;
@@ -12,9 +13,11 @@ pub use net::Traffic;
 use hosts::Server;
 use keepers::Forking;
 use net::{Delivery, Net};
+use pool::Pooling;
 use slurm::Slurm;
 use slurm_brood::engine::hub::spawns::Descriptors;
 use slurm_brood::engine::hub::{self, Action, Description, FinalStatus, First, Hub};
+use slurm_brood::engine::launch::{PoolNews, Report};
 use slurm_brood::engine::placement::Slots;
 use slurm_brood::engine::{forks, keeper, node};
 use slurm_brood::launch::prepare;
@@ -22,6 +25,7 @@ use slurm_brood::model::*;
 use slurm_brood::wire::control::{Answer, Query};
 use slurm_brood::wire::link::{LinkId, Message, NodeId};
 use slurm_brood::wire::local::Origin;
+use slurm_brood::wire::pool::{Entry, Gathering};
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -38,6 +42,13 @@ pub enum Actor {
     Keeper(usize),
     /// The wrappers on the node of this index.
     Shell(usize),
+    /// The pools are numbered from 1.
+    Pool(usize),
+    /// The thread that links the hub of this index to the pool.
+    Member(usize),
+    ForkServer(usize),
+    /// The thread of a new pool that asks hubs to enter.
+    Surveyor,
     Client,
 }
 
@@ -76,6 +87,7 @@ pub struct Sim {
     pub wrapped: bool,
     pub slurm: Slurm,
     pub forking: Forking,
+    pub pooling: Pooling,
     pub now: Time,
     pub replies: Vec<(Proc, Reply)>,
     pub answers: Vec<Answer>,
@@ -137,13 +149,13 @@ fn first_world(start: Start, layout: &Layout) -> First {
     }
     let hosts =
         layout.names().zip(layout.ranks_per_node()).map(|(name, count)| format!("{name}:{count}"));
-    let info = vec![("hosts".into(), Vec::from_iter(hosts).join(",").into())];
-    let command = Command {
-        program: "parent".into(),
-        processes: layout.size().into(),
-        info,
-        ..Command::default()
-    };
+    first_spawn(layout.size(), Some(Vec::from_iter(hosts).join(",")))
+}
+
+fn first_spawn(processes: u32, hosts: Option<String>) -> First {
+    let info = Vec::from_iter(hosts.map(|list| ("hosts".into(), list.into())));
+    let (program, processes) = ("parent".into(), processes.into());
+    let command = Command { program, processes, info, ..Command::default() };
     let request = Box::new(SpawnRequest { commands: vec![command], ..SpawnRequest::default() });
     First::Spawn {
         demands: prepare::demands(&request, &|_| None).unwrap(),
@@ -171,32 +183,71 @@ impl Sim {
 
     /// The same, without letting anything happen yet.
     pub fn begin(&mut self, start: Start, layout: Layout) -> WorldId {
-        let host = |name| Host { name, slots: 4, ..Host::default() };
-        self.slurm.hosts = hosts(layout.nodes().max(2)).into_iter().map(host).collect();
+        self.allocate(layout.nodes().max(2));
         let index = self.hubs.len();
         let id = match start {
             Start::Steps | Start::Forks => self.create_step(index, None, layout.clone()),
             Start::Run | Start::Singleton => step(0),
         };
-        if start != Start::Steps {
-            self.forking.engine = Some(Default::default());
+        self.forking.engine = match start {
+            Start::Steps => self.forking.engine.take(),
+            Start::Forks => Some(Default::default()),
+            Start::Run | Start::Singleton => Some(forks::Forks::on_demand()),
+        };
+        if matches!(start, Start::Run | Start::Singleton) {
+            // It has a hub only once the pool has given it an id.
+            let wants_keepers = Some(Gathering { components: vec![None], all: true });
+            self.introduce(index, Entry { wants_keepers, ..Entry::default() });
+            self.enter_pool(index, true);
+            self.settle();
+            self.report(index, Report::Pool(PoolNews::Entered));
+        } else {
+            self.introduce(index, Entry { id: Some(id), ..Entry::default() });
+            if self.pooling.engine.is_some() {
+                self.enter_pool(index, false);
+            }
         }
-        let limited = |spare| Descriptors { limit: spare, spare, per_world: 2 };
-        let hub = Hub::new(hub::Setup {
-            id,
-            first: first_world(start, &layout),
-            slots: Slots::new(Allocation { hosts: self.slurm.hosts.clone(), most_per_host: 512 }),
-            descriptors: self.descriptors.map_or(Descriptors::UNLIMITED, limited),
-            settings: self.settings.clone(),
-            key: KEY,
-        });
-        self.hubs.push((id, hub));
+        self.add_hub(id, first_world(start, &layout));
         match start {
             Start::Steps | Start::Forks => self.start_servers(index, id, &layout, Origin::Stepd),
             Start::Singleton => self.start_servers(index, id, &layout, Origin::Singleton),
             Start::Run => self.run_hub(index, None),
         }
         id
+    }
+
+    /// Gives the job these many nodes of four slots.
+    pub fn allocate(&mut self, nodes: u32) {
+        let host = |name| Host { name, slots: 4, ..Host::default() };
+        self.slurm.hosts = hosts(nodes).into_iter().map(host).collect();
+    }
+
+    /// Begins one more `brood run` in the job, perhaps from a rank of the world `caller`. Its worlds are
+    /// steps, as only the first hub can fork.
+    pub fn begin_run(&mut self, processes: u32, caller: Option<WorldId>) -> WorldId {
+        let index = self.hubs.len();
+        let (id, caller) = (step(1000 + index as u32), caller.map(|world| world.number));
+        self.introduce(index, Entry { id: Some(id), caller, ..Entry::default() });
+        self.add_hub(id, first_spawn(processes, None));
+        self.run_hub(index, None);
+        id
+    }
+
+    pub fn hub_of(&self, root: WorldId) -> usize {
+        self.hubs.iter().position(|(id, _)| *id == root).expect("the first world of a family")
+    }
+
+    fn add_hub(&mut self, id: WorldId, first: First) {
+        let limited = |spare| Descriptors { limit: spare, spare, per_world: 2 };
+        let hub = Hub::new(hub::Setup {
+            id,
+            first,
+            slots: Slots::new(Allocation { hosts: self.slurm.hosts.clone(), most_per_host: 512 }),
+            descriptors: self.descriptors.map_or(Descriptors::UNLIMITED, limited),
+            settings: self.settings.clone(),
+            key: KEY,
+        });
+        self.hubs.push((id, hub));
     }
 
     /// Makes a request without letting anything else happen yet.
@@ -276,17 +327,30 @@ impl Sim {
         self.end_hub(0, FinalStatus::Override(137));
     }
 
+    /// The same to one that [`Sim::begin_run`] has begun.
+    pub fn kill_run(&mut self, root: WorldId) {
+        if !self.verdicts.contains_key(&self.hub_of(root)) {
+            self.end_hub(self.hub_of(root), FinalStatus::Override(137));
+        }
+    }
+
     /// As SIGSTOP does: it takes no event, and its clock stands still.
     pub fn stop(&mut self, actor: Actor) {
         self.stopped.entry(actor).or_insert((self.now, Vec::new()));
         if actor == Actor::Hub(0) {
             self.stop(Actor::Forks);
         }
+        if let Actor::Hub(hub) = actor {
+            self.stop(Actor::Member(hub));
+        }
     }
 
     pub fn resume(&mut self, actor: Actor) {
         if actor == Actor::Hub(0) {
             self.resume(Actor::Forks);
+        }
+        if let Actor::Hub(hub) = actor {
+            self.resume(Actor::Member(hub));
         }
         let Some((since, held)) = self.stopped.remove(&actor) else { return };
         *self.time_stopped.entry(actor).or_default() += self.now - since;
@@ -329,7 +393,8 @@ impl Sim {
                 Actor::Node(index) => self.run_server(index, None),
                 Actor::Forks => self.run_forks(None),
                 Actor::Keeper(index) => self.run_keeper(index, None),
-                Actor::Shell(_) | Actor::Client => {}
+                Actor::Pool(number) => self.run_pool(number, None),
+                _ => {}
             }
         }
         true
@@ -371,6 +436,7 @@ impl Sim {
             .chain(servers)
             .chain(forks)
             .chain(keepers)
+            .chain([(self.pooling.next_deadline(), self.pooling.actor())])
             .filter(|(_, actor)| !self.stopped.contains_key(actor));
         running.filter_map(|(time, actor)| Some((time? + self.now - self.clock(actor), actor)))
     }
@@ -414,6 +480,16 @@ impl Sim {
             (Actor::Keeper(index), Delivery::Closed(_)) => {
                 self.run_keeper(index, Some(keeper::Event::LauncherLost))
             }
+            (Actor::Pool(_), Delivery::Message(news)) => self.pool_hears((actor, link), Some(news)),
+            (Actor::Pool(_), Delivery::Closed(_)) => self.pool_hears((actor, link), None),
+            (Actor::Member(hub), Delivery::Message(Message::FromPool(news))) => {
+                self.member_hears(hub, Some(news));
+            }
+            (Actor::Member(hub), Delivery::Closed(_)) => self.member_hears(hub, None),
+            (Actor::ForkServer(index), Delivery::Message(Message::FromPool(news))) => {
+                self.fork_server_hears(index, Some(news));
+            }
+            (Actor::ForkServer(index), Delivery::Closed(_)) => self.fork_server_hears(index, None),
             (_, Delivery::Later(happening)) => happening(self),
             _ => {}
         }
@@ -435,7 +511,11 @@ impl Sim {
                 Action::Publish(_) => {}
                 Action::Stop(_) => self.stop(actor),
                 Action::Abandon(status) => return self.end_hub(hub, FinalStatus::Override(status)),
-                Action::Print { .. } | Action::Log(_) | Action::Trace(_) | Action::Started(_) => {}
+                Action::Print { .. }
+                | Action::Log(_)
+                | Action::Trace(_)
+                | Action::Started(_)
+                | Action::Queued(_) => {}
             }
         }
         if let Some(summary) = self.hubs[hub].1.summary() {
@@ -448,12 +528,15 @@ impl Sim {
     fn end_hub(&mut self, hub: usize, status: FinalStatus) {
         self.verdicts.insert(hub, status);
         self.close_all(Actor::Hub(hub));
+        self.close_all(Actor::Member(hub));
         self.orphan_sruns(hub);
         // What an `srun` leaves of its step, its shepherd process has the controller kill.
         let id = self.hubs[hub].0;
         if self.is_step(id) && self.slurm.ending.is_none() {
             self.at_controller(move |sim| sim.cancel(id));
         }
-        self.end_forks(!self.hub_is_dead);
+        if hub == 0 {
+            self.end_forks(!self.hub_is_dead);
+        }
     }
 }

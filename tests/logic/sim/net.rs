@@ -112,8 +112,12 @@ impl Sim {
 
     /// Gives the hub's end of the link.
     pub(super) fn call_hub(&mut self, hub: usize, message: Message) -> End {
+        self.call_hub_as(Actor::Client, hub, message)
+    }
+
+    pub(super) fn call_hub_as(&mut self, caller: Actor, hub: usize, message: Message) -> End {
         self.net.last_link += 2;
-        let end = (Actor::Client, LinkId(self.net.last_link));
+        let end = (caller, LinkId(self.net.last_link));
         self.connect(end, Actor::Hub(hub));
         self.send(end, message);
         self.net.links[&end]

@@ -9,6 +9,7 @@ use slurm_brood::launch::prepare;
 use slurm_brood::model::*;
 use slurm_brood::wire::link::NodeId;
 use slurm_brood::wire::local::Origin;
+use slurm_brood::wire::pool::ToPool;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
@@ -58,6 +59,25 @@ enum SrunState {
 impl Sim {
     pub fn is_step(&self, world: WorldId) -> bool {
         self.slurm.steps.contains_key(&world)
+    }
+
+    pub(super) fn is_spawned(&self, world: WorldId) -> bool {
+        self.slurm.steps.get(&world).is_some_and(|step| step.spawn.is_some())
+    }
+
+    pub(super) fn host_names(&self) -> Vec<String> {
+        self.slurm.hosts.iter().map(|host| host.name.clone()).collect()
+    }
+
+    /// How many ranks of steps each node has that have not ended.
+    pub fn load(&self) -> BTreeMap<String, u32> {
+        let mut load = BTreeMap::new();
+        for (&world, Step { layout, .. }) in &self.slurm.steps {
+            for rank in (0..layout.size()).filter(|&rank| self.has_process(Proc { world, rank })) {
+                *load.entry(layout.name(layout.node_of(rank).unwrap())).or_default() += 1;
+            }
+        }
+        load
     }
 
     pub fn is_running(&self, world: WorldId) -> bool {
@@ -114,7 +134,9 @@ impl Sim {
         spawn: Option<SpawnId>,
         layout: Layout,
     ) -> WorldId {
-        let (id, done) = (step(self.slurm.steps.len() as u32), BTreeSet::new());
+        // A run's first world has the id of its hub.
+        let root = self.hubs.get(hub).map(|&(id, _)| id).filter(|&id| !self.is_step(id));
+        let (id, done) = (root.unwrap_or(step(self.slurm.steps.len() as u32)), BTreeSet::new());
         let srun = SrunState::Running;
         let step = Step { hub, spawn, layout, done, status: 0, srun };
         self.slurm.steps.insert(id, step);
@@ -150,7 +172,7 @@ impl Sim {
     }
 
     pub(super) fn obey(&mut self, hub: usize, command: Command) {
-        let forks = self.forking.engine.is_some();
+        let forks = hub == 0 && self.forking.engine.is_some();
         match command {
             Command::Start { spawn, launch } if forks => self.fork(spawn, *launch),
             Command::Stop { spawn, how } if forks => {
@@ -186,6 +208,8 @@ impl Sim {
                 };
                 self.report(hub, Report::Job(Ok(state)));
             }
+            Command::EnterPool(invitation) => self.enter_pool(hub, invitation.is_none()),
+            Command::TellPool(update) => self.tell_pool(hub, ToPool::Update(update)),
             Command::Resolve(host) => self.report(hub, Report::Resolved(host, None)),
             Command::FindHubs { known, .. } => {
                 let others = (0..self.hubs.len()).filter(|index| {
@@ -266,7 +290,7 @@ impl Sim {
         }
     }
 
-    fn report(&mut self, hub: usize, report: Report) {
+    pub(super) fn report(&mut self, hub: usize, report: Report) {
         self.net.push((Actor::Hub(hub), LOCAL), Delivery::ToHub(Event::Launcher(report)));
     }
 

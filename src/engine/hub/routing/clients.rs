@@ -4,17 +4,41 @@ use super::Hub;
 use crate::engine::hub::failures::Killing;
 use crate::engine::hub::orders::Outcome;
 use crate::engine::hub::report::KILLED;
+use crate::engine::hub::signals::Verdict;
 use crate::engine::hub::stacks::Occasion;
 use crate::engine::hub::world::World;
 use crate::model::WorldId;
 use crate::wire::control::{Answer, Query, Verb};
 use crate::wire::link::{LinkId, Message, Order};
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 impl Hub {
-    pub(super) fn query(&mut self, client: LinkId, query: Query) {
-        let cx = &mut self.cx;
+    pub(super) fn query(&mut self, (client, address): (LinkId, IpAddr), query: Query) {
+        let (cx, root) = (&mut self.cx, self.worlds.root());
+        let is_unstarted = self.worlds.iter().len() == 0 && !self.spawns.is_empty();
         match query {
+            Query::EnterPool { port, key } => {
+                let enters = self.sharing.accept(cx, ((address, port).into(), key));
+                cx.send(
+                    client,
+                    Message::Answer(if enters { Answer::Done } else { Answer::Unknown }),
+                );
+            }
+            Query::Wait { step: Some(id), except } if id == root && is_unstarted => {
+                self.orders.wait(client, root, except);
+            }
+            Query::Control(id, verb) if id == root && is_unstarted => match verb {
+                Verb::Terminate | Verb::Signal(libc::SIGKILL | libc::SIGTERM | libc::SIGINT) => {
+                    let reason = format!("step {id} was terminated on request before it started");
+                    self.kill_family(Verdict(reason, KILLED));
+                    self.orders.wait(client, root, None);
+                }
+                _ => {
+                    let reason = format!("step {id} waits for slots, and has no ranks yet");
+                    cx.send(client, Message::Answer(Answer::Refused(reason)));
+                }
+            },
             Query::Status => {
                 self.job.ask(cx);
                 self.orders.inspect(cx, &self.worlds, client);

@@ -45,7 +45,8 @@ impl Hub {
             let node = world.info().layout.node_of(rank)?;
             (!orders.concern(worlds, id)).then(|| world.roster().host(node).unwrap_or(0))
         };
-        self.spawns.advance(&mut self.cx, (&mut self.job, &mut self.slots), worlds.load(), home);
+        let others = (&mut self.sharing, worlds.load());
+        self.spawns.advance(&mut self.cx, (&mut self.job, &mut self.slots), others, home);
     }
 
     pub(super) fn launcher_reports(&mut self, report: Report) {
@@ -82,6 +83,7 @@ impl Hub {
             },
             Report::Note(note) => cx.act(Action::Trace(note)),
             Report::Job(answer) => self.job.answered(cx, slots, answer),
+            Report::Pool(news) => self.sharing.hear(cx, slots, news),
             Report::Hubs(hubs) => self.exchange.mesh.found(cx, hubs),
         }
     }

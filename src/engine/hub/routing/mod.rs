@@ -5,6 +5,7 @@ mod debugging;
 mod endings;
 mod launcher;
 mod nodes;
+mod pool;
 
 use super::context::{Context, Post, Requester, Timer};
 use super::death_checks::DeathChecks;
@@ -15,6 +16,7 @@ use super::job::Job;
 use super::log::{Entry, Log};
 use super::orders::Orders;
 use super::report::KILLED;
+use super::sharing::Sharing;
 use super::signals::{Signals, Verdict};
 use super::spawns::{Caller, Rules, Spawns};
 use super::stacks::Occasion;
@@ -24,7 +26,7 @@ use super::worlds::Worlds;
 use super::{Action, Event, First, Setup, Summary};
 use crate::engine::launch::LaunchEnd;
 use crate::engine::placement::Slots;
-use crate::model::{Exit, Key, Proc, Request, Settings, Time, Trace};
+use crate::model::{Exit, Key, LOCAL_JOB, Proc, Request, Settings, Time, Trace};
 use crate::wire::link::{Down, LinkEnd, LinkId, Message};
 use std::net::IpAddr;
 
@@ -36,6 +38,7 @@ pub struct Hub {
     slots: Slots,
     worlds: Worlds,
     spawns: Spawns,
+    sharing: Sharing,
     death_checks: DeathChecks,
     early: Early,
     exchange: Exchange,
@@ -45,6 +48,8 @@ pub struct Hub {
     orders: Orders,
     /// Whether the user has been shown the stacks unasked.
     has_read_stacks: bool,
+    /// Whether a request waits in the queue for slots.
+    is_queued: bool,
 }
 
 impl Hub {
@@ -52,6 +57,7 @@ impl Hub {
         let rules = Rules {
             timeout: settings.spawn_timeout,
             oversubscribe: settings.oversubscribe,
+            is_local: id.job == LOCAL_JOB,
             trace: settings.trace != Trace::Off,
             on_failure: settings.on_failure,
             descriptors,
@@ -63,6 +69,7 @@ impl Hub {
             slots,
             worlds: Worlds::new(id),
             spawns: Spawns::new(rules),
+            sharing: Sharing::default(),
             death_checks: DeathChecks::default(),
             early: Early::default(),
             exchange: Exchange::new(id),
@@ -71,6 +78,7 @@ impl Hub {
             signals: Signals::new(settings.grace.own),
             orders: Orders::new(settings.suspend_grace),
             has_read_stacks: false,
+            is_queued: false,
             settings,
         };
         match first {
@@ -130,15 +138,17 @@ impl Hub {
     /// Asks each part in turn what the state now calls for, up to the first that posts something.
     /// False if none does.
     fn review(&mut self) -> bool {
-        let parts: [fn(&mut Self); 7] = [
-            |hub| hub.early.advance(&mut hub.cx, &hub.worlds, &hub.spawns),
+        let parts: [fn(&mut Self); 8] = [
+            |hub| hub.early.advance(&mut hub.cx, (&hub.worlds, &hub.spawns), &mut hub.sharing),
             |hub| hub.exchange.advance(&mut hub.cx, &mut hub.worlds),
             |hub| hub.signals.advance(&mut hub.cx, &mut hub.worlds),
             Self::review_failures,
             Self::review_worlds,
             Self::review_orders,
             Self::review_spawns,
+            Self::review_sharing,
         ];
+        self.sharing.begin_review();
         for review in parts {
             review(self);
             if self.cx.has_posts() {
@@ -153,7 +163,8 @@ impl Hub {
         let (cx, worlds) = (&mut self.cx, &mut self.worlds);
         match post {
             Post::Event(event) => {
-                if let Some(event) = self.early.admit(event, worlds, &self.spawns) {
+                if let Some(event) = self.early.admit(event, (worlds, &self.spawns), &self.sharing)
+                {
                     self.handle(event);
                 }
             }
@@ -224,7 +235,7 @@ impl Hub {
             Message::Locate(node) => self.exchange.locate(cx, worlds, link, node),
             Message::Located(node, place) => self.exchange.mesh.located(cx, address, node, place),
             Message::Mesh(message) => self.exchange.hub_reports(cx, worlds, link, message),
-            Message::Query(query) => self.query(link, query),
+            Message::Query(query) => self.query((link, address), query),
             _ => cx.act(Action::Log("ignored a message that is not for a hub".into())),
         }
     }
@@ -240,6 +251,7 @@ impl Hub {
         let (cx, worlds, slots) = (&mut self.cx, &mut self.worlds, &mut self.slots);
         match timer {
             Timer::Spawn(id) => self.spawns.expire(cx, slots, id),
+            Timer::LongWait(id) => self.spawns.tell_of_wait(cx, id),
             Timer::SlowLaunch(_) | Timer::JobCheck => self.job.ask(cx),
             Timer::Recheck(id) => self.spawns.finish_check(cx, (&self.job, slots), id),
             Timer::Stop(id) => self.spawns.stop_harder(cx, id),
@@ -288,9 +300,15 @@ impl Hub {
         }
     }
 
-    /// Users' deadlines stand still, on every node, while any part of the family is suspended.
+    /// Users' deadlines stand still, on every node, while any part of the family is suspended
+    /// or queued.
     fn update_pause(&mut self) {
-        let paused = self.job.is_suspended() || self.worlds.iter().any(World::is_paused);
+        if self.spawns.are_queued() != self.is_queued {
+            self.is_queued = !self.is_queued;
+            self.cx.act(Action::Queued(self.is_queued));
+        }
+        let paused =
+            self.is_queued || self.job.is_suspended() || self.worlds.iter().any(World::is_paused);
         if paused != self.cx.timers.is_paused() {
             self.cx.timers.set_paused(paused);
             for link in self.worlds.links() {

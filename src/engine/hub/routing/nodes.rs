@@ -48,7 +48,10 @@ impl Hub {
         let world = self.worlds.get_mut(proc.world)?;
         let arrival = arrival(world.info().layout.node_of(proc.rank)?);
         let (link, id) = (arrival.link, NodeId { world: proc.world, node: arrival.node });
-        world.join(&mut self.cx, (&self.settings, &mut self.slots), arrival).then_some(())?;
+        let name = world.roster().host(id.node).map(|host| self.slots.host(host).name.clone());
+        let others = self.sharing.turn().and_then(|turn| turn.others.get_key_value(&name?));
+        let join = |slots: &mut _| world.join(&mut self.cx, (&self.settings, slots), arrival);
+        self.slots.beside(others, join).then_some(())?;
         if let Some(host) = world.roster().host(id.node) {
             self.slots.alias(host, hostname);
             self.slots.set_doubted(host, false);

@@ -223,6 +223,11 @@ impl World {
         }
     }
 
+    /// Whether the hub binds the ranks of each node that joins.
+    pub fn chooses_cores(&self) -> bool {
+        self.launch.is_some() && self.description.placement.binds() && !self.is_doomed()
+    }
+
     pub fn locate(&mut self, cx: &mut Context, seeker: LinkId, node: NodeId) -> Option<SocketAddr> {
         self.roster.locate(cx, seeker, node)
     }

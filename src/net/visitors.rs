@@ -1,18 +1,17 @@
-//! Gives the family's key to those who may have it, without making the loop wait for them.
+//! Gives a hub's or a pool's key to those on other hosts who may have it, without making its loop
+//! wait for them.
 
 use crate::model::limits;
 use crate::net::ports::Reclaimer;
 use crate::net::rendezvous::KeyServer;
 use crate::net::search::BUSY;
 use crate::net::{Links, locate};
-use crate::os::events::{Mailbox, rewatch, watch};
+use crate::os::events::Mailbox;
 use crate::os::worker::Worker;
 use crate::wire::link::LinkId;
 use crossbeam_channel::Receiver;
-use mio::{Registry, Token};
 use std::io;
 use std::net::TcpListener;
-use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
 /// A knock's link, and the answer if it was a true one.
@@ -20,8 +19,6 @@ type Answer = (LinkId, Option<Vec<u8>>);
 
 pub struct Visitors {
     keys: Arc<KeyServer>,
-    socket: Option<UnixListener>,
-    token: Token,
     /// Talks to munged.
     worker: Worker,
     mailbox: Mailbox<Answer>,
@@ -31,38 +28,13 @@ pub struct Visitors {
 }
 
 impl Visitors {
-    pub fn new<T>(
-        keys: KeyServer,
-        (registry, token): (&Registry, Token),
-        loops_mailbox: &Mailbox<T>,
-    ) -> io::Result<Self> {
-        let socket = keys.listen().ok();
-        socket.as_ref().map(|socket| watch(registry, socket, token)).transpose()?;
+    pub fn new<T>(keys: Arc<KeyServer>, loops_mailbox: &Mailbox<T>) -> io::Result<Self> {
         let ((listeners, reclaimed), ports) = (loops_mailbox.another(), keys.cluster.ports.clone());
         let deliver = move |listener| listeners.post(listener);
         let _reclaimer = Reclaimer::start((keys.root, ports), keys.port, deliver)?;
         let (mailbox, answers) = loops_mailbox.another();
         let worker = Worker::new("brood munge", limits::WAITING_KEY_REQUESTS);
-        Ok(Self {
-            keys: keys.into(),
-            socket,
-            token,
-            worker,
-            mailbox,
-            answers,
-            reclaimed,
-            _reclaimer,
-        })
-    }
-
-    /// Answers some of those at the Unix socket, and has the loop woken for the rest.
-    pub fn admit(&self, registry: &Registry) {
-        let Some(socket) = &self.socket else { return };
-        for _ in 0..limits::ACCEPTS_PER_TURN {
-            let Ok((visitor, _)) = socket.accept() else { return };
-            self.keys.answer_local(visitor);
-        }
-        let _ = rewatch(registry, socket, self.token);
+        Ok(Self { keys, worker, mailbox, answers, reclaimed, _reclaimer })
     }
 
     pub fn knocked(&mut self, net: &mut Links, link: LinkId, credential: Vec<u8>) {
