@@ -10,6 +10,7 @@ install:: build
 	umask 022 && '$(BUILT)/brood' manual '$(SHARE)'
 	umask 022 && mkdir -p '$(SHARE)/doc/brood/examples/hooks'
 	install -m 644 docs/* LICENSE-* '$(SHARE)/doc/brood'
+	install -m 644 examples/*.* '$(SHARE)/doc/brood/examples'
 	install -m 644 examples/hooks/*.lua '$(SHARE)/doc/brood/examples/hooks'
 
 uninstall::

@@ -11,6 +11,7 @@ from .cluster import Config
 # the other files. Any of their tests that changes Slurm's settings is run all the same.
 INDEPENDENT = {
     "test_ensembles.py",
+    "test_first_steps.py",
     "test_harness.py",
     "test_install.py",
     "test_launchers.py",
