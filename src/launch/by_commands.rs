@@ -1,7 +1,7 @@
 //! The job as Slurm's commands show it, where there is no plugin. Outside a job this needs not even
 //! those.
 
-use super::{Allocation, Family, Reporter, delegate, other_hubs, prepare};
+use super::{Allocation, Family, Reporter, other_hubs, prepare, questions};
 use crate::engine::launch::{JobState, Report, Sought, SpawnId};
 use crate::model::{Host, LOCAL_JOB, Proc, SpawnRequest, WorldId, expand_range, node_names};
 use crate::slurm::{Error, commands};
@@ -16,14 +16,9 @@ pub struct ByCommands {
 }
 
 impl Allocation for ByCommands {
-    fn prepare(&mut self, spawn: SpawnId, _: Option<Proc>, mut request: SpawnRequest) {
-        let wrapper = self.family.wrapper.clone();
-        let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
-        delegate(&self.report, failed, move || {
-            prepare::wrap(&mut request, &wrapper);
-            let demands = prepare::demands(&request, &expand_range);
-            Report::Prepared { spawn, outcome: demands.map(|demands| (request, demands)) }
-        });
+    fn prepare(&mut self, spawn: SpawnId, _: Option<Proc>, request: SpawnRequest) {
+        let demands = |request: &mut SpawnRequest| prepare::demands(request, &expand_range);
+        questions::prepare((&self.family, &self.report), (spawn, request), demands);
     }
 
     fn check_job(&mut self) {
@@ -31,8 +26,7 @@ impl Allocation for ByCommands {
         if id == LOCAL_JOB {
             return (self.report)(Report::Job(Ok(JobState::Running(hosts.to_vec()))));
         }
-        let answer = move || Report::Job(state_of(id, &hosts).map_err(|error| error.to_string()));
-        delegate(&self.report, |why| Report::Job(Err(why)), answer);
+        questions::check_job(&self.report, move || state_of(id, &hosts));
     }
 
     fn find_hubs(&mut self, known: Vec<WorldId>, sought: Vec<Sought>) {
@@ -49,13 +43,9 @@ impl Allocation for ByCommands {
 fn state_of(id: u32, hosts: &[Host]) -> Result<JobState, Error> {
     let mut records = commands::jobs_with_nodes(id)?;
     records.retain(|(job, _)| job.leader == id);
-    let (record, _) = records.iter().find(|(job, _)| job.id == id).ok_or(Error::UnknownJob)?;
     let names = records.iter().filter_map(|(_, nodes)| node_names(nodes));
     let names: HashSet<_> = names.flatten().collect();
     let left = hosts.iter().filter(|host| names.contains(&host.name));
-    Ok(match record.ending {
-        Some(why) => JobState::Ending(why.into()),
-        None if record.suspended => JobState::Suspended,
-        None => JobState::Running(left.cloned().collect()),
-    })
+    let record = records.iter().map(|(job, _)| job).find(|job| job.id == id);
+    questions::job_state(record, || Ok(left.cloned().collect()))
 }

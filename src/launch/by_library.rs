@@ -1,8 +1,8 @@
 //! The job as Slurm's library shows it, for a hub of the plugin's.
 
 use super::step::inheritance::Inheritance;
-use super::{Allocation, Family, Reporter, allocation, delegate, other_hubs, prepare};
-use crate::engine::launch::{JobState, Report, Sought, SpawnId};
+use super::{Allocation, Family, Reporter, allocation, other_hubs, prepare, questions};
+use crate::engine::launch::{Report, Sought, SpawnId};
 use crate::model::{Proc, SpawnRequest, WorldId};
 use crate::os::worker::Worker;
 use crate::slurm::{self, controller};
@@ -23,38 +23,26 @@ impl ByLibrary {
 }
 
 impl Allocation for ByLibrary {
-    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, mut request: SpawnRequest) {
+    fn prepare(&mut self, spawn: SpawnId, parent: Option<Proc>, request: SpawnRequest) {
         let policy = self.family.policy.clone();
         let (inheritance, report) = (self.inheritance.clone(), self.report.clone());
-        let wrapper = self.family.wrapper.clone();
-        let prepare = move || {
-            prepare::wrap(&mut request, &wrapper);
-            policy.zip(parent).map_or(Ok(()), |(policy, parent)| policy(&mut request, parent))?;
-            let demands = prepare::demands(&request, &slurm::expand_hosts)?;
+        questions::prepare((&self.family, &self.report), (spawn, request), move |request| {
+            policy.zip(parent).map_or(Ok(()), |(policy, parent)| policy(request, parent))?;
+            let demands = prepare::demands(request, &slurm::expand_hosts)?;
             let tell = |pools| report(Report::Gpus(pools));
             inheritance.map_or(Ok(()), |inheritance| inheritance.learn(tell))?;
-            Ok((request, demands))
-        };
-        let failed = move |reason| Report::Prepared { spawn, outcome: Err(reason) };
-        delegate(&self.report, failed, move || Report::Prepared { spawn, outcome: prepare() });
+            Ok(demands)
+        });
     }
 
     fn check_job(&mut self) {
         let (id, inheritance) = (self.family.root.job, self.inheritance.clone());
-        let check = move || -> Result<_, slurm::Error> {
-            let records = controller::jobs(id, 0)?;
-            let record = records.iter().find(|job| job.id == id);
-            let record = record.ok_or(slurm::Error::UnknownJob)?;
+        questions::check_job(&self.report, move || {
             let needs =
                 |host: &str| inheritance.as_ref().map(|from| from.needs(host)).unwrap_or_default();
-            Ok(match record.ending {
-                Some(why) => JobState::Ending(why.into()),
-                None if record.suspended => JobState::Suspended,
-                None => JobState::Running(allocation::current_hosts(nodes_of(id), needs)?),
-            })
-        };
-        let answer = move || Report::Job(check().map_err(|error| error.to_string()));
-        delegate(&self.report, |why| Report::Job(Err(why)), answer);
+            let hosts = || allocation::current_hosts(nodes_of(id), needs);
+            questions::job_state(controller::jobs(id, 0)?.iter().find(|job| job.id == id), hosts)
+        });
     }
 
     fn resolve(&mut self, host: String) {

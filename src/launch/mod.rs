@@ -12,6 +12,7 @@ pub mod job;
 mod other_hubs;
 pub mod pool;
 pub mod prepare;
+mod questions;
 pub mod script;
 #[cfg(feature = "plugin")]
 pub mod step;
