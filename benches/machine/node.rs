@@ -40,7 +40,8 @@ pub fn measure(shape: &str, program: &str) -> Outcome {
             orderly: false,
         };
         let connection = task::connect(server.door.as_fd(), call, executable)?;
-        let own = task::Rank { size, hostname: "n0", has_parent: false, has_trampoline: false };
+        let own =
+            task::RankFacts { size, hostname: "n0", has_parent: false, has_trampoline: false };
         let variables = connection.variables(&own, |_| None).into_iter();
         let variables: Vec<_> =
             variables.filter_map(|(name, value)| Some(format!("{name}={}", value?))).collect();

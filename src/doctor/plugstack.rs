@@ -2,7 +2,7 @@
 
 use super::host::Config;
 use super::{Finding, failure, warning};
-use crate::hooks::{Options, Script};
+use crate::hooks::{HookOptions, Script};
 use crate::os;
 use crate::slurm::{self, installation::PLUGIN};
 use std::path::{Path, PathBuf};
@@ -53,7 +53,7 @@ impl Line {
 
     /// Loads the script as slurmstepd would, but as this user.
     pub fn script(&self, config: &Config) -> Finding {
-        let options = Options::parse(self.arguments.iter().map(String::as_str));
+        let options = HookOptions::parse(self.arguments.iter().map(String::as_str));
         let options =
             options.map_err(|why| failure(why, format!("edit {}", self.file.display())))?;
         let name = options.path().display().to_string();

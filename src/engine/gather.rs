@@ -4,7 +4,7 @@
 //! A source's parts queue up, so repeats of a collective pair off in order without being numbered.
 
 use crate::model::{Collective, Kind, Segment, WorldId, limits};
-use crate::wire::link::Part;
+use crate::wire::link::Contribution;
 use crate::wire::{pack, unpack};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,13 +14,13 @@ pub struct Gatherer<S, R> {
 }
 
 struct Open<S, R> {
-    queues: BTreeMap<S, VecDeque<(Part, R)>>,
+    queues: BTreeMap<S, VecDeque<(Contribution, R)>>,
     /// How many queues are not empty.
     ready: usize,
 }
 
 /// One part from every source, in the order of the sources.
-pub type Round<R> = Vec<(Part, R)>;
+pub type Round<R> = Vec<(Contribution, R)>;
 
 impl<S, R> Default for Gatherer<S, R> {
     fn default() -> Self {
@@ -35,7 +35,7 @@ impl<S: Ord, R> Gatherer<S, R> {
         &mut self,
         what: &Collective,
         source: S,
-        entry: (Part, R),
+        entry: (Contribution, R),
         sources: impl FnOnce() -> Vec<S>,
     ) -> Result<Option<Round<R>>, R> {
         let open = match self.open.get_mut(what) {
@@ -64,7 +64,7 @@ impl<S: Ord, R> Gatherer<S, R> {
     }
 
     /// Every part that waits for others.
-    pub fn waiting(&self) -> impl Iterator<Item = (&Collective, &(Part, R))> {
+    pub fn waiting(&self) -> impl Iterator<Item = (&Collective, &(Contribution, R))> {
         self.open
             .iter()
             .flat_map(|(what, open)| open.queues.values().flatten().map(move |entry| (what, entry)))
@@ -85,18 +85,18 @@ impl<S: Ord, R> Gatherer<S, R> {
     }
 }
 
-pub fn ring_part(segment: &Segment) -> Part {
-    Part { data: pack(segment).into(), ..Part::default() }
+pub fn ring_part(segment: &Segment) -> Contribution {
+    Contribution { data: pack(segment).into(), ..Contribution::default() }
 }
 
-pub fn ring_segment(part: &Part) -> Segment {
+pub fn ring_segment(part: &Contribution) -> Segment {
     unpack(&part.data).unwrap_or_default()
 }
 
 /// The one part that stands for a round further up. Absent if that would be [`too_large`].
 ///
 /// It takes the round's data, except that a ring is later split as it was joined.
-pub fn join<R>(kind: &Kind, round: &mut Round<R>) -> Option<Part> {
+pub fn join<R>(kind: &Kind, round: &mut Round<R>) -> Option<Contribution> {
     let parts = || round.iter().map(|(part, _)| part);
     let length: usize = parts().map(|part| part.data.len()).sum();
     if length > limits::FENCE_DATA {
@@ -117,12 +117,12 @@ pub fn join<R>(kind: &Kind, round: &mut Round<R>) -> Option<Part> {
     let mut joined = Vec::new();
     for data in round.iter_mut().map(|(part, _)| std::mem::take(&mut part.data)) {
         if data.len() == length {
-            return Some(Part { data, lengths, context, bounded });
+            return Some(Contribution { data, lengths, context, bounded });
         }
         joined.reserve_exact(length - joined.len());
         joined.extend_from_slice(&data);
     }
-    Some(Part { data: joined.into(), lengths, context, bounded })
+    Some(Contribution { data: joined.into(), lengths, context, bounded })
 }
 
 pub fn too_large(kind: &Kind, world: WorldId) -> String {
@@ -134,7 +134,7 @@ pub fn too_large(kind: &Kind, world: WorldId) -> String {
 }
 
 /// The result of a collective, from the part that stands for all of it. A ring's ends meet.
-pub fn close(kind: &Kind, whole: Part) -> Part {
+pub fn close(kind: &Kind, whole: Contribution) -> Contribution {
     if *kind != Kind::Ring {
         return whole;
     }
@@ -143,7 +143,7 @@ pub fn close(kind: &Kind, whole: Part) -> Part {
 }
 
 /// What each source of a round gets of the result: all of it, or its own place in a ring.
-pub fn split<R>(kind: &Kind, round: Round<R>, result: &Part) -> Round<R> {
+pub fn split<R>(kind: &Kind, round: Round<R>, result: &Contribution) -> Round<R> {
     if *kind != Kind::Ring {
         return round.into_iter().map(|(_, reply)| (result.clone(), reply)).collect();
     }

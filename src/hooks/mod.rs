@@ -19,7 +19,7 @@ mod tests;
 
 pub use call::{Call, Hook, Outcome, Subject};
 pub use library::{Level, Site};
-pub use options::{Limits, Options};
+pub use options::{HookOptions, Limits};
 pub use source::Trust;
 pub use task::{Changes, Task};
 
@@ -51,7 +51,7 @@ impl Script {
     }
 
     /// The script of a line in plugstack.conf, held to root's rules if `for_root`.
-    pub fn configured(options: &Options, for_root: bool) -> Result<Option<Self>, String> {
+    pub fn configured(options: &HookOptions, for_root: bool) -> Result<Option<Self>, String> {
         let (cluster, slurm_user) = slurm::name_and_admin().unzip();
         let trust = if for_root { Trust::Admins(slurm_user.unwrap_or(0)) } else { Trust::Anyone };
         let site = || Site { cluster, codes: slurm::spank::codes() };

@@ -18,13 +18,13 @@ impl Default for Limits {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Options {
+pub struct HookOptions {
     /// Absolute, or relative to the directory of slurm.conf.
     pub script: String,
     pub limits: Limits,
 }
 
-impl Options {
+impl HookOptions {
     pub fn path(&self) -> PathBuf {
         crate::slurm::conf_path(&self.script)
     }

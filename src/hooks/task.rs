@@ -31,7 +31,7 @@ pub struct Changes {
     pub wrapper: Vec<Bytes>,
 }
 
-pub struct State {
+pub struct TaskState {
     argv: Vec<Bytes>,
     environment: BTreeMap<Bytes, Bytes>,
     spent: usize,
@@ -79,7 +79,7 @@ pub fn check_name(name: &[u8]) -> Result<()> {
     Ok(())
 }
 
-impl State {
+impl TaskState {
     fn command(&mut self, lua: &Lua, list: Value) -> Result<Vec<Bytes>> {
         let bad = || Error::runtime(r#"give a program and its arguments, as in {"nice", "-n5"}"#);
         let list = list.as_table().ok_or_else(bad)?;
@@ -119,14 +119,14 @@ pub fn install_refusals(lua: &Lua, brood: &Table) -> Result<()> {
     Ok(())
 }
 
-pub fn install(lua: &Lua, brood: &Table, task: Task) -> Result<Rc<RefCell<State>>> {
+pub fn install(lua: &Lua, brood: &Table, task: Task) -> Result<Rc<RefCell<TaskState>>> {
     let environment = variables(&task.environment);
-    let state = State { argv: task.argv, environment, spent: 0, changes: Changes::default() };
+    let state = TaskState { argv: task.argv, environment, spent: 0, changes: Changes::default() };
     let shared = Rc::new(RefCell::new(state));
 
     let state = shared.clone();
     let argv = move |lua: &Lua, ()| {
-        let State { argv, changes, .. } = &*state.borrow();
+        let TaskState { argv, changes, .. } = &*state.borrow();
         to_list(lua, &[&changes.wrapper[..], changes.command.as_ref().unwrap_or(argv)].concat())
     };
     brood.set("argv", lua.create_function(argv)?)?;

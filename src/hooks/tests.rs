@@ -235,10 +235,10 @@ fn a_script_or_module_that_others_can_replace_is_refused() {
 #[test]
 fn plugstack_arguments_are_checked() {
     let limits = Limits { time: Duration::from_millis(2500), mebibytes: 9 };
-    let options = Options::parse(["script=runtime.lua", "timeout=2.5", "memory=9"]);
-    assert_eq!(options, Ok(Options { script: "runtime.lua".into(), limits }));
-    assert_eq!(Options::parse(["/a=b.lua"]).unwrap().script, "/a=b.lua");
+    let options = HookOptions::parse(["script=runtime.lua", "timeout=2.5", "memory=9"]);
+    assert_eq!(options, Ok(HookOptions { script: "runtime.lua".into(), limits }));
+    assert_eq!(HookOptions::parse(["/a=b.lua"]).unwrap().script, "/a=b.lua");
     for bad in ["scrpt=x", "script=", "timeout=0", "timeout=nan", "memory=0", "memory=1G"] {
-        assert_fails(Options::parse([bad]), bad);
+        assert_fails(HookOptions::parse([bad]), bad);
     }
 }

@@ -15,7 +15,7 @@ use std::io::ErrorKind;
 
 #[derive(Default)]
 pub struct Processes {
-    parts: HashMap<WorldId, Part>,
+    parts: HashMap<WorldId, PartProcesses>,
     /// The world of each rank and server that is not yet reaped.
     worlds: HashMap<i32, WorldId>,
     /// The parts whose servers have yet to be told something.
@@ -23,7 +23,7 @@ pub struct Processes {
 }
 
 #[derive(Default)]
-struct Part {
+struct PartProcesses {
     server: Option<ServerProcess>,
     /// Each rank that is not yet reaped, by its pid.
     ranks: HashMap<i32, u32>,
@@ -121,7 +121,7 @@ impl Processes {
     }
 }
 
-impl Part {
+impl PartProcesses {
     /// The ranks, and all that they have started.
     fn processes(&self) -> Vec<procfs::Stat> {
         // A group that has none of the keeper's children may be another's by now.

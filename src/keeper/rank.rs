@@ -51,7 +51,7 @@ impl Surroundings {
 }
 
 /// One rank that is about to be forked.
-struct Rank<'a> {
+struct NewRank<'a> {
     part: &'a Part,
     surroundings: &'a Surroundings,
     keeper: Pid,
@@ -92,7 +92,7 @@ impl Driver {
             let opened = forked.pipes.len();
             let streams = self.open_streams((part, proc), &variables, &mut forked.pipes)?;
             let kept: Vec<_> = streams.descriptors().chain([door.as_raw_fd()]).collect();
-            let child = Rank {
+            let child = NewRank {
                 part,
                 surroundings: &self.surroundings,
                 keeper: process::getpid(),
@@ -119,7 +119,7 @@ impl Driver {
     }
 }
 
-impl Rank<'_> {
+impl NewRank<'_> {
     /// Returns only if the program cannot be run. The hub says why.
     fn run(&self, variables: &mut Variables) -> u8 {
         let (contact, hub) = (self.part.contact, self.surroundings.hub);
@@ -158,7 +158,7 @@ impl Rank<'_> {
 
     fn exec(&self, connection: &Connection, mut variables: Variables) -> io::Result<()> {
         let Part { ref layout, node, has_parent, by_shell, contact, .. } = *self.part;
-        let rank = task::Rank {
+        let rank = task::RankFacts {
             size: layout.size(),
             hostname: &layout.name(node),
             has_parent,

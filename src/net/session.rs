@@ -49,7 +49,7 @@ impl From<snow::Error> for Error {
 }
 
 pub struct Session {
-    state: State,
+    state: SessionState,
     /// Whether the peer has shown that it holds the key now. A first message could be a replay.
     proven: bool,
     plain_in: BytesMut,
@@ -67,7 +67,7 @@ enum Cipher {
     Ended,
 }
 
-enum State {
+enum SessionState {
     /// Costs nothing until a greeting comes.
     Listening(Key),
     Dialling(Box<HandshakeState>),
@@ -114,7 +114,7 @@ fn hear(noise: &mut HandshakeState, message: &[u8]) -> Result<Result<(), Error>,
 }
 
 impl Session {
-    fn new(state: State) -> Self {
+    fn new(state: SessionState) -> Self {
         Self {
             state,
             proven: false,
@@ -126,18 +126,18 @@ impl Session {
     }
 
     pub fn accept(key: Key) -> Self {
-        Self::new(State::Listening(key))
+        Self::new(SessionState::Listening(key))
     }
 
     /// Appends the greeting to `out`.
     pub fn dial(key: &Key, role: Role, out: &mut Vec<u8>) -> Result<Self, Error> {
         let mut noise = builder(key)?.build_initiator()?;
         greet(&mut noise, &[NOISE], role, out)?;
-        Ok(Self::new(State::Dialling(noise.into())))
+        Ok(Self::new(SessionState::Dialling(noise.into())))
     }
 
     pub fn is_listening(&self) -> bool {
-        matches!(self.state, State::Listening(_))
+        matches!(self.state, SessionState::Listening(_))
     }
 
     pub fn is_proven(&self) -> bool {
@@ -175,7 +175,7 @@ impl Session {
 
     /// Likewise, but only until `out` holds `window` bytes.
     pub fn fill(&mut self, out: &mut Vec<u8>, window: usize) {
-        let State::Open(noise) = &mut self.state else { return };
+        let SessionState::Open(noise) = &mut self.state else { return };
         if self.cipher_out == Cipher::Ending {
             seal(noise, &[], out);
             self.cipher_out = Cipher::Ended;
@@ -206,24 +206,24 @@ impl Session {
             if let Some(message) = stream::take_message(&mut self.plain_in, PIECE)? {
                 return Ok(Some(message));
             }
-            let open = matches!(self.state, State::Open(_));
+            let open = matches!(self.state, SessionState::Open(_));
             let Some(piece) = frame::take(input, if open { PIECE } else { limits::GREETING })?
             else {
                 return Ok(None);
             };
-            let state = std::mem::replace(&mut self.state, State::Failed);
-            self.state = State::Open(self.take_piece(state, &piece, out)?);
+            let state = std::mem::replace(&mut self.state, SessionState::Failed);
+            self.state = SessionState::Open(self.take_piece(state, &piece, out)?);
         }
     }
 
     fn take_piece(
         &mut self,
-        state: State,
+        state: SessionState,
         piece: &[u8],
         out: &mut Vec<u8>,
     ) -> Result<Box<TransportState>, Error> {
         let noise = match (state, piece) {
-            (State::Open(mut noise), _) => {
+            (SessionState::Open(mut noise), _) => {
                 let start = self.plain_in.len();
                 self.plain_in.resize(start + piece.len(), 0);
                 let length = noise.read_message(piece, &mut self.plain_in[start..])?;
@@ -236,19 +236,19 @@ impl Session {
                 }
                 return Ok(noise);
             }
-            (State::Dialling(mut noise), _) => {
+            (SessionState::Dialling(mut noise), _) => {
                 hear(&mut noise, piece)??;
                 self.proven = true;
                 *noise
             }
-            (State::Listening(key), [NOISE, greeting @ ..]) => {
+            (SessionState::Listening(key), [NOISE, greeting @ ..]) => {
                 let mut noise = builder(&key)?.build_responder()?;
                 let agreed = hear(&mut noise, greeting)?;
                 greet(&mut noise, &[], Role::Visitor, out)?;
                 agreed?;
                 noise
             }
-            (State::Listening(_), [KEY_REQUEST, credential @ ..]) => {
+            (SessionState::Listening(_), [KEY_REQUEST, credential @ ..]) => {
                 return Err(Error::KeyRequest(credential.to_vec()));
             }
             _ => return Err(Error::Stranger),

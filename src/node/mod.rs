@@ -23,7 +23,7 @@ pub mod sweep;
 pub mod task;
 pub mod trampoline;
 
-use crate::engine::node::{Asker, Event, Node, Setup};
+use crate::engine::node::{Asker, Event, Node, NodeSetup};
 use crate::model::gpu_variables::StepGpus;
 use crate::model::{Reply, Request, Time, WorldId};
 use crate::net::session::Role;
@@ -169,7 +169,7 @@ impl Server {
             cleanup.cover_singleton(first.pid);
         }
         let mut topology = Topology::default();
-        let node = Node::new(Setup {
+        let node = Node::new(NodeSetup {
             contact: first.contact,
             hub: first.hub,
             hostname: os::hostname(),

@@ -1,12 +1,12 @@
 //! The node server's side of PMIx: loading libpmix at the first connection, and its upcalls.
 
-use super::pmix_host::{Client, State};
+use super::pmix_host::{Client, LibraryState};
 use super::rank::Rank;
 use super::{Caller, Route, Server, processes};
 use crate::engine::node::Event;
 use crate::model::{Binding, Failure, Program, Reply, Request};
 use crate::os::procfs::{self, Mapped};
-use crate::pmix::{self, App, Greeting, Local, Setup, Upcall};
+use crate::pmix::{self, App, Greeting, Local, PmixSetup, Upcall};
 use crate::wire::link::Welcome;
 use std::io;
 use std::path::PathBuf;
@@ -55,7 +55,7 @@ impl Server {
         else {
             return Ok(());
         };
-        if self.pmix.is_stale && !matches!(self.pmix.state, State::Failed) {
+        if self.pmix.is_stale && !matches!(self.pmix.state, LibraryState::Failed) {
             self.prepare_pmix(first.greeting.clone())?;
         }
         if self.pmix.ready_server().is_none() {
@@ -75,9 +75,9 @@ impl Server {
         let (local, apps) = (self.local_ranks(welcome), self.apps(welcome, greeting.as_ref()));
         let slot = greeting.as_ref().and_then(|greeting| self.slot(greeting.rank));
         self.cleanup.cover(slot.and_then(|slot| self.ranks[slot].speaker.pid))?;
-        let mut server = match std::mem::replace(&mut self.pmix.state, State::Failed) {
-            State::Loaded(server) => server,
-            _ => Box::new(pmix::Server::start(Setup {
+        let mut server = match std::mem::replace(&mut self.pmix.state, LibraryState::Failed) {
+            LibraryState::Loaded(server) => server,
+            _ => Box::new(pmix::Server::start(PmixSetup {
                 libraries: &self.pmix_libraries(welcome),
                 welcome,
                 greeting: greeting.as_ref(),
@@ -87,7 +87,7 @@ impl Server {
         };
         server.present_world(welcome, (&local, &apps), greeting)?;
         self.node.other_worlds().try_for_each(|world| server.introduce(world))?;
-        (self.pmix.state, self.pmix.is_stale) = (State::Loaded(server), false);
+        (self.pmix.state, self.pmix.is_stale) = (LibraryState::Loaded(server), false);
         std::mem::take(&mut self.pmix.wanted).into_iter().for_each(|rank| self.pmix.provide(rank));
         std::mem::take(&mut self.pmix.excluded)
             .into_iter()

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub struct Host {
     pub gate: Gate,
-    pub state: State,
+    pub state: LibraryState,
     /// The clients that have not been passed to libpmix. If that cannot be loaded they are held
     /// open, for a client that is turned away starts as a world of its own.
     pub clients: Vec<Client>,
@@ -45,7 +45,7 @@ pub struct Client {
     pub serial: u32,
 }
 
-pub enum State {
+pub enum LibraryState {
     Unloaded,
     Loaded(Box<pmix::Server>),
     Failed,
@@ -54,7 +54,7 @@ pub enum State {
 impl Host {
     pub fn new<T>(registry: &Registry, loops_mailbox: &Mailbox<T>) -> io::Result<Self> {
         let (mailbox, upcalls) = loops_mailbox.another();
-        let (gate, state) = (Gate::open(registry, GATE)?, State::Unloaded);
+        let (gate, state) = (Gate::open(registry, GATE)?, LibraryState::Unloaded);
         Ok(Self {
             gate,
             state,
@@ -71,7 +71,7 @@ impl Host {
     }
 
     pub fn server(&mut self) -> Option<&mut pmix::Server> {
-        if let State::Loaded(server) = &mut self.state { Some(server) } else { None }
+        if let LibraryState::Loaded(server) = &mut self.state { Some(server) } else { None }
     }
 
     /// Absent until it knows of the ranks' present programs.

@@ -47,7 +47,7 @@ pub struct Release {
 }
 
 /// What a rank's variables say of it.
-pub struct Rank<'a> {
+pub struct RankFacts<'a> {
     pub size: u32,
     pub hostname: &'a str,
     pub has_parent: bool,
@@ -109,7 +109,7 @@ impl Connection {
     /// removed: they may be another launcher's, under which this one was run.
     pub fn variables(
         &self,
-        rank: &Rank,
+        rank: &RankFacts,
         get: impl Fn(&str) -> Option<String>,
     ) -> Vec<(&'static str, Option<String>)> {
         let mut set = for_pmix(self.proc, self.release.pmix_port, rank.hostname);

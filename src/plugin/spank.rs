@@ -9,7 +9,7 @@ mod last_steps;
 mod step_name;
 mod stepd;
 
-use crate::hooks::{Hook, Level, Options, Script};
+use crate::hooks::{Hook, HookOptions, Level, Script};
 use crate::launch::Policy;
 use crate::os::{c, guard, own};
 use crate::slurm;
@@ -135,7 +135,7 @@ fn with_script(hook: impl FnOnce(&'static Result<Script, String>)) -> c_int {
 
 /// In slurmstepd, slurm.conf's place comes from slurmd's environment; the user's is kept apart.
 fn find_script<'a>(arguments: impl Iterator<Item = &'a str>) -> Result<Option<Script>, String> {
-    let options = Options::parse(arguments)?;
+    let options = HookOptions::parse(arguments)?;
     let script = Script::configured(&options, rustix::process::geteuid().is_root())?;
     if script.is_none() {
         log::debug!("no hooks, as {} is absent", options.path().display());

@@ -23,10 +23,10 @@ use std::time::Duration;
 const COMPONENT_TIME: Duration = Duration::from_secs(60);
 
 static POLICY: OnceCell<Policy> = OnceCell::new();
-static STATE: Mutex<State> = Mutex::new(State::new());
+static STATE: Mutex<LaunchState> = Mutex::new(LaunchState::new());
 static ALL_HERE: Condvar = Condvar::new();
 
-struct State {
+struct LaunchState {
     /// The first rank of each component that is being launched.
     components: Vec<u32>,
     /// Set by the last to come. Its error has been reported.
@@ -35,13 +35,13 @@ struct State {
     labels: Vec<labels::Relay>,
 }
 
-impl State {
+impl LaunchState {
     const fn new() -> Self {
         Self { components: Vec::new(), contact: None, hub: None, labels: Vec::new() }
     }
 }
 
-fn state() -> MutexGuard<'static, State> {
+fn state() -> MutexGuard<'static, LaunchState> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -87,7 +87,7 @@ pub(super) fn prelaunch(step: &NewStep, environment: &mut Environment) -> Result
 }
 
 fn begin(
-    state: &mut State,
+    state: &mut LaunchState,
     step: &NewStep,
     environment: &mut Environment,
 ) -> Result<HubContact, String> {
@@ -122,7 +122,7 @@ pub(super) fn finish() -> u8 {
     if !state.components.is_empty() {
         return 0;
     }
-    let State { hub, labels, .. } = std::mem::replace(&mut *state, State::new());
+    let LaunchState { hub, labels, .. } = std::mem::replace(&mut *state, LaunchState::new());
     drop(state);
     labels.into_iter().for_each(labels::Relay::finish);
     let Some(summary) = hub.map(|(hub, wait)| hub.finish(wait)) else { return 0 };

@@ -6,7 +6,7 @@ use super::server::{connect, excuse_spare_task};
 use super::unattended::{self, task::Whereabouts};
 use crate::model::{limits::GREETING_TIME, split_pair};
 use crate::net::locate;
-use crate::node::task::{Rank, tell_hub};
+use crate::node::task::{RankFacts, tell_hub};
 use crate::os::{self, own};
 use crate::slurm::environment::Environment;
 use crate::slurm::ffi;
@@ -68,7 +68,7 @@ pub fn attach(task: &ffi::shim_task, environment: &mut Environment) -> Result<()
         environment.set(SCRIPT_VARIABLE, script)?;
     }
 
-    let rank = Rank {
+    let rank = RankFacts {
         size: task.size,
         hostname: &environment.get("SLURMD_NODENAME").unwrap_or_else(os::hostname),
         has_parent: contact.spawned,

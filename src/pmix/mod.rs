@@ -38,5 +38,5 @@ mod server;
 pub use completion::Completion;
 pub use greeting::Greeting;
 pub use mailbox::Upcall;
-pub use server::{HOW_TO_GET_LIBPMIX, Server, Setup};
+pub use server::{HOW_TO_GET_LIBPMIX, PmixSetup, Server};
 pub use world::{App, Local};

@@ -31,7 +31,7 @@ pub const HOW_TO_GET_LIBPMIX: &str = "install libpmix2 (Debian 12, Ubuntu 22.04 
     the system's package is older, build OpenPMIx or take conda-forge's libpmix, and give the path \
     of its libpmix.so.2 as PmixLibrary in brood.conf or as BROOD_PMIX_LIBRARY";
 
-pub struct Setup<'a> {
+pub struct PmixSetup<'a> {
     /// Where to look for libpmix, in order.
     pub libraries: &'a [PathBuf],
     pub welcome: &'a Welcome,
@@ -71,7 +71,7 @@ unsafe extern "C" fn release(_: pmix_status_t, lent: *mut c_void) {
 }
 
 impl Server {
-    pub fn start(setup: Setup) -> Result<Self, String> {
+    pub fn start(setup: PmixSetup) -> Result<Self, String> {
         let Welcome { world, node, .. } = setup.welcome;
         let hostname = world.layout.name(*node);
         let api = library::load(setup.libraries).map_err(|why| {

@@ -62,13 +62,13 @@ pub enum Message {
     Gather {
         what: Collective,
         node: u32,
-        part: Part,
+        part: Contribution,
         /// How many times the sender has had [`Down::Afresh`].
         restarts: u32,
     },
     Release {
         what: Collective,
-        outcome: Result<Part, Failure>,
+        outcome: Result<Contribution, Failure>,
     },
     /// A request that a node cannot answer itself.
     Ask {
@@ -132,7 +132,7 @@ pub fn as_seen_from(sender: IpAddr, address: SocketAddr) -> SocketAddr {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Part {
+pub struct Contribution {
     pub data: Bytes,
     /// Under PMIx, how much of that is from each node that has any.
     pub lengths: Vec<u32>,
@@ -417,7 +417,7 @@ pub enum Mesh {
     Part {
         what: Collective,
         hubs: Vec<WorldId>,
-        part: Part,
+        part: Contribution,
     },
     Connect {
         worlds: [WorldId; 2],

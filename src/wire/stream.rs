@@ -90,13 +90,13 @@ pub fn take_message(input: &mut BytesMut, piece: usize) -> Result<Option<Message
 
 #[test]
 fn messages_come_out_whole_and_in_order_and_large_bulk_is_shared() {
-    use super::link::Part;
+    use super::link::Contribution;
     use crate::model::{Collective, Kind, WorldId};
     let release = |length: usize| Message::Release {
         what: Collective::of_world(Kind::Fence, WorldId::of_step(1, 0)),
-        outcome: Ok(Part {
+        outcome: Ok(Contribution {
             data: (0..length).map(|at| (at % 251) as u8).collect(),
-            ..Part::default()
+            ..Contribution::default()
         }),
     };
     let sent =

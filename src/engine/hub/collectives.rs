@@ -10,7 +10,7 @@ use super::world::World;
 use super::worlds::Worlds;
 use crate::engine::gather::{self, Gatherer, Round};
 use crate::model::{Collective, Failure, Kind, Proc, WorldId};
-use crate::wire::link::{self, Deaths, LinkId, Message, NodeId, Part};
+use crate::wire::link::{self, Contribution, Deaths, LinkId, Message, NodeId};
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -36,7 +36,7 @@ impl Collectives {
         cx: &mut Context,
         (worlds, mesh): (&mut Worlds, &Mesh),
         what: &Collective,
-        (link, part): (LinkId, Part),
+        (link, part): (LinkId, Contribution),
     ) -> Result<(), Obstacle> {
         let Some(node) = worlds.node_at(link) else { return Ok(()) };
         let mut refuse = |failure| {
@@ -73,8 +73,10 @@ impl Collectives {
         let own = worlds.root();
         self.last_context += 1;
         let context = first_context(own) + self.last_context;
-        let part =
-            Part { context, ..gather::join(&what.kind, &mut round).ok_or(Obstacle::TooLarge)? };
+        let part = Contribution {
+            context,
+            ..gather::join(&what.kind, &mut round).ok_or(Obstacle::TooLarge)?
+        };
         let others: BTreeSet<_> =
             what.members.keys().filter_map(|&id| worlds.foreign_hub(id)).collect();
         if others.is_empty() {
@@ -96,7 +98,7 @@ impl Collectives {
         worlds: &mut Worlds,
         what: &Collective,
         (hub, hubs): (WorldId, Vec<WorldId>),
-        entry: (Part, Round<LinkId>),
+        entry: (Contribution, Round<LinkId>),
     ) -> Result<(), Obstacle> {
         let bounded = entry.0.bounded;
         match self.hubs.arrive(what, hub, entry, || hubs) {
@@ -174,7 +176,7 @@ fn release(
     worlds: &mut Worlds,
     what: &Collective,
     round: Round<LinkId>,
-    whole: Part,
+    whole: Contribution,
 ) {
     if let Kind::Connect | Kind::Construct(_) | Kind::Disconnect = what.kind {
         for &one in what.members.keys() {

@@ -13,7 +13,7 @@ use super::world::World;
 use super::worlds::Worlds;
 use crate::engine::gather;
 use crate::model::{Collective, Failure, Lifetime, Notice, Proc, Reply, Request, WorldId, limits};
-use crate::wire::link::{self, Deaths, Down, LinkId, NodeId, Part};
+use crate::wire::link::{self, Contribution, Deaths, Down, LinkId, NodeId};
 use std::collections::BTreeSet;
 
 pub struct Exchange {
@@ -164,7 +164,7 @@ impl Exchange {
         cx: &mut Context,
         worlds: &mut Worlds,
         what: &Collective,
-        part: (LinkId, Part),
+        part: (LinkId, Contribution),
     ) {
         if let Err(obstacle) = self.collectives.node_arrived(cx, (worlds, &self.mesh), what, part) {
             self.collective_is_stuck(cx, worlds, what, obstacle);

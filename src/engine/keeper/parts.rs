@@ -28,12 +28,12 @@ const START_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Parts {
     host: String,
-    parts: BTreeMap<WorldId, Part>,
+    parts: BTreeMap<WorldId, PartState>,
     /// Those that have no rank left.
     ending: BTreeSet<WorldId>,
 }
 
-struct Part {
+struct PartState {
     stage: Stage,
     server: Server,
     /// The ranks that run, and those that have failed.
@@ -82,7 +82,7 @@ impl Parts {
     }
 
     pub fn add(&mut self, world: WorldId, grace: Duration) {
-        let part = Part {
+        let part = PartState {
             stage: Stage::Running,
             server: Server::Gone,
             ranks: BTreeSet::new(),
@@ -270,7 +270,7 @@ impl Parts {
     }
 }
 
-impl Part {
+impl PartState {
     fn waits_for_output(&self, cx: &Context, world: WorldId, streams: &Streams) -> bool {
         cx.timers.is_set(Timer::Look(world))
             || streams.are_open(world) && self.has_time(cx, world, Timer::Holders(world))

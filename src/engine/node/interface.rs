@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// What the server knows once its first task has come.
-pub struct Setup {
+pub struct NodeSetup {
     pub contact: HubContact,
     pub hub: IpAddr,
     pub hostname: String,

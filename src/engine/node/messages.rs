@@ -2,7 +2,7 @@
 
 use super::context::Timer;
 use super::service::Service;
-use super::{Action, Asker, Event, Examination, Node, State, control, uplink};
+use super::{Action, Asker, Event, Examination, Node, UplinkState, control, uplink};
 use crate::model::stacks::Merged;
 use crate::model::{LOCAL_JOB, limits};
 use crate::wire::link::{self, Down, Findings, LinkEnd, LinkId, Message, Order, Up, Welcome};
@@ -17,7 +17,7 @@ impl<T: Asker> Node<T> {
             }
             Message::Down(Down::Kill { .. }) => {
                 self.control.kill(&mut self.cx);
-                if let State::Dialling(..) = self.state {
+                if let UplinkState::Dialling(..) = self.state {
                     self.lose_hub("the hub has turned this node away".into());
                 }
             }
@@ -35,17 +35,17 @@ impl<T: Asker> Node<T> {
     }
 
     fn welcomed(&mut self, welcome: Welcome) {
-        let State::Dialling(..) = self.state else { return };
+        let UplinkState::Dialling(..) = self.state else { return };
         let mut service = Box::new(Service::new(welcome));
         service.tick(self.cx.timers.active_time());
         for (key, value) in self.setup.attributes.drain(..) {
             service.set_job_attribute(key, value);
         }
-        self.enter(State::Serving(service));
+        self.enter(UplinkState::Serving(service));
     }
 
     pub(super) fn hub_closed(&mut self, end: &LinkEnd) {
-        if let State::Dialling(dialler, _) = &mut self.state
+        if let UplinkState::Dialling(dialler, _) = &mut self.state
             && dialler.redial(&mut self.cx, &self.setup, end)
         {
             return;
@@ -86,12 +86,14 @@ impl<T: Asker> Node<T> {
             self.kill_saying(reason.clone());
         }
         self.control.hold(&mut self.cx, false);
-        self.enter(State::Alone(reason));
+        self.enter(UplinkState::Alone(reason));
     }
 
     /// Changes the state, and catches up with what waited for the hub.
-    fn enter(&mut self, state: State<T>) {
-        let State::Dialling(_, early) = std::mem::replace(&mut self.state, state) else { return };
+    fn enter(&mut self, state: UplinkState<T>) {
+        let UplinkState::Dialling(_, early) = std::mem::replace(&mut self.state, state) else {
+            return;
+        };
         self.cx.timers.cancel(Timer::ReleaseStepd);
         self.tasks.release(&mut self.cx);
         if self.tasks.all_have_come() {
@@ -146,7 +148,7 @@ impl<T: Asker> Node<T> {
     /// Nobody would report the ranks' end to `srun`, or end them when the job does.
     pub(super) fn stepd_died(&mut self) {
         // It may simply have finished, while the hub was still awaited.
-        if let State::Dialling(_, early) = &self.state {
+        if let UplinkState::Dialling(_, early) = &self.state {
             let reaped = early.iter().filter(|event| matches!(event, Event::Reaped(..)));
             if reaped.count() == self.setup.tasks as usize {
                 return self.leave(Up::Done);

@@ -15,7 +15,7 @@ mod trace;
 mod uplink;
 mod variables;
 
-pub use interface::{Action, Asker, Event, Examination, Setup, Survey};
+pub use interface::{Action, Asker, Event, Examination, NodeSetup, Survey};
 
 use crate::model::{Binding, Exit, Proc, Reply, Time, Trace, WorldInfo, limits};
 use crate::wire::link::{Down, Edge, LinkId, Message, Up, Welcome};
@@ -33,8 +33,8 @@ use uplink::Dialler;
 const STEPD_TIME: Duration = Duration::from_secs(1);
 
 pub struct Node<T> {
-    setup: Setup,
-    state: State<T>,
+    setup: NodeSetup,
+    state: UplinkState<T>,
     tasks: Tasks,
     programs: Programs<T>,
     /// How the tasks are bound that the hub has not been told of.
@@ -52,7 +52,7 @@ pub struct Node<T> {
     cx: Context<T>,
 }
 
-enum State<T> {
+enum UplinkState<T> {
     /// With the events that wait for the hub's welcome.
     Dialling(Dialler, Vec<Event<T>>),
     Serving(Box<Service<T>>),
@@ -62,11 +62,11 @@ enum State<T> {
 }
 
 impl<T: Asker> Node<T> {
-    pub fn new(setup: Setup) -> Self {
+    pub fn new(setup: NodeSetup) -> Self {
         let mut cx = Context::default();
         Dialler::dial(&mut cx, &setup);
         Self {
-            state: State::Dialling(Dialler::default(), Vec::new()),
+            state: UplinkState::Dialling(Dialler::default(), Vec::new()),
             tasks: Tasks::new(&mut cx, setup.tasks, setup.orderly),
             programs: Programs::default(),
             unreported: Vec::new(),
@@ -99,8 +99,8 @@ impl<T: Asker> Node<T> {
 
     pub fn handle(&mut self, event: Event<T>) {
         match (&mut self.state, event) {
-            (State::Leaving, _) => {}
-            (State::Dialling(_, early), event) if waits_for_hub(&event) => {
+            (UplinkState::Leaving, _) => {}
+            (UplinkState::Dialling(_, early), event) if waits_for_hub(&event) => {
                 if let Event::Reaped(..) = event {
                     self.cx.timers.set_once(Timer::ReleaseStepd, STEPD_TIME);
                 }
@@ -127,7 +127,7 @@ impl<T: Asker> Node<T> {
     pub fn next_deadline(&self) -> Option<Time> {
         let service = self.service().and_then(Service::next_deadline);
         let service = service.and_then(|due| self.cx.timers.when_active_reads(due));
-        let running = !matches!(self.state, State::Leaving);
+        let running = !matches!(self.state, UplinkState::Leaving);
         self.cx.timers.next_deadline().into_iter().chain(service).min().filter(|_| running)
     }
 
@@ -207,15 +207,15 @@ impl<T: Asker> Node<T> {
     }
 
     fn service(&self) -> Option<&Service<T>> {
-        if let State::Serving(service) = &self.state { Some(service) } else { None }
+        if let UplinkState::Serving(service) = &self.state { Some(service) } else { None }
     }
 
     /// Calls the service, if there is one, and takes over what it asks for.
     fn serve(&mut self, call: impl FnOnce(&mut Service<T>)) {
-        if let State::Serving(service) = &mut self.state {
+        if let UplinkState::Serving(service) = &mut self.state {
             call(service);
         }
-        while let State::Serving(service) = &mut self.state
+        while let UplinkState::Serving(service) = &mut self.state
             && let Some(action) = service.next_action()
         {
             match &action {
@@ -251,7 +251,8 @@ impl<T: Asker> Node<T> {
     }
 
     fn check_end(&mut self) {
-        if matches!(self.state, State::Serving(_) | State::Alone(_)) && self.tasks.all_have_ended()
+        if matches!(self.state, UplinkState::Serving(_) | UplinkState::Alone(_))
+            && self.tasks.all_have_ended()
         {
             self.leave(Up::Done);
         }
@@ -261,7 +262,7 @@ impl<T: Asker> Node<T> {
         self.serve(Service::shut_down);
         self.cx.tell(last_words);
         self.cx.act(Action::Leave);
-        self.state = State::Leaving;
+        self.state = UplinkState::Leaving;
     }
 }
 

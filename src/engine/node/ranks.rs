@@ -3,7 +3,7 @@
 use super::context::Timer;
 use super::tasks::Launch;
 use super::variables::launchers_variables;
-use super::{Action, Asker, Node, State};
+use super::{Action, Asker, Node, UplinkState};
 use crate::model::{Binding, Exit, Failure, Proc, Program, Reply, Request, limits};
 use crate::wire::link::{Edge, Phase, Up};
 use std::time::Duration;
@@ -77,7 +77,7 @@ impl<T: Asker> Node<T> {
 
     /// A rank needs the hub. If there is none, all are killed.
     fn refuse_if_alone(&mut self) -> bool {
-        let State::Alone(reason) = &self.state else { return false };
+        let UplinkState::Alone(reason) = &self.state else { return false };
         self.kill_saying(reason.clone());
         true
     }

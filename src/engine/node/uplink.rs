@@ -1,7 +1,7 @@
 //! Dialling the hub, until it has welcomed the node or is given up.
 
 use super::context::Context;
-use super::{Action, Setup};
+use super::{Action, NodeSetup};
 use crate::model::Proc;
 use crate::wire::link::{LinkEnd, LinkId, Up};
 use crate::wire::local::{HubContact, Origin};
@@ -20,8 +20,8 @@ pub struct Dialler {
 }
 
 impl Dialler {
-    pub fn dial<T>(cx: &mut Context<T>, setup: &Setup) {
-        let Setup { contact, hub, port, rank, orderly, .. } = *setup;
+    pub fn dial<T>(cx: &mut Context<T>, setup: &NodeSetup) {
+        let NodeSetup { contact, hub, port, rank, orderly, .. } = *setup;
         let address = SocketAddr::new(hub, contact.port);
         cx.act(Action::Dial { link: LinkId::HUB, address, key: contact.key });
         let proc = Proc { world: contact.world, rank };
@@ -30,7 +30,7 @@ impl Dialler {
     }
 
     /// Dials again after a try has ended, if that is worth it.
-    pub fn redial<T>(&mut self, cx: &mut Context<T>, setup: &Setup, end: &LinkEnd) -> bool {
+    pub fn redial<T>(&mut self, cx: &mut Context<T>, setup: &NodeSetup, end: &LinkEnd) -> bool {
         let (tries, most) = match end {
             LinkEnd::Unanswered => (&mut self.unanswered, UNANSWERED_TRIES),
             LinkEnd::Closed(_) => (&mut self.dropped, DROPPED_TRIES),
@@ -45,7 +45,7 @@ impl Dialler {
 }
 
 /// Only a connection that could not be made at all hints at a firewall.
-pub fn describe_loss(setup: &Setup, end: &LinkEnd) -> String {
+pub fn describe_loss(setup: &NodeSetup, end: &LinkEnd) -> String {
     let (host, step) = (&setup.hostname, setup.contact.world);
     if setup.contact.port == HubContact::UNKNOWN_PORT {
         return format!(

@@ -11,7 +11,7 @@ pub fn launchers_variables(
     (rank, task): (u32, usize),
 ) -> Vec<Bytes> {
     let layout = &welcome.world.layout;
-    let rank = mpi::Rank {
+    let rank = mpi::RankDescription {
         dialect: welcome.settings.dialect,
         world: welcome.world.id,
         host: &layout.name(welcome.node),

@@ -41,10 +41,10 @@ pub struct Errand {
 
 /// Shared by the launcher and the child's thread. The lock is never held across a wait.
 #[derive(Default)]
-pub struct Child(Mutex<State>);
+pub struct Child(Mutex<SrunState>);
 
 #[derive(Default)]
-enum State {
+enum SrunState {
     #[default]
     Starting,
     /// It was stopped before it had a process.
@@ -64,8 +64,8 @@ impl Child {
     pub fn stop(&self, how: Stop) {
         let mut state = self.state();
         match &*state {
-            State::Starting => *state = State::Unwanted,
-            State::Running(pid, control) => {
+            SrunState::Starting => *state = SrunState::Unwanted,
+            SrunState::Running(pid, control) => {
                 let _ = control.shutdown(Shutdown::Both);
                 match how {
                     Stop::Ask => {}
@@ -74,12 +74,12 @@ impl Child {
                 }
                 process::signal(*pid, libc::SIGCONT);
             }
-            State::Unwanted | State::Ended => {}
+            SrunState::Unwanted | SrunState::Ended => {}
         }
     }
 
     pub fn wake(&self) {
-        if let State::Running(pid, _) = *self.state() {
+        if let SrunState::Running(pid, _) = *self.state() {
             process::signal(pid, libc::SIGCONT);
         }
     }
@@ -91,9 +91,9 @@ impl Child {
         // A C program that ignores SIGCHLD leaves nothing to reap.
         let record = leads.then(|| Process::open(pid));
         let Errand { spawn, report, .. } = errand;
-        let running = State::Running(pid, control.clone());
+        let running = SrunState::Running(pid, control.clone());
         let before = std::mem::replace(&mut *self.state(), running);
-        if let State::Unwanted = before {
+        if let SrunState::Unwanted = before {
             self.stop(Stop::Ask);
         }
 
@@ -106,7 +106,7 @@ impl Child {
         while let change @ (Change::Stopped | Change::Continued) = process::next_change(pid) {
             report(Report::Stopped { spawn, stopped: change == Change::Stopped });
         }
-        *self.state() = State::Ended;
+        *self.state() = SrunState::Ended;
         let status = srun.wait().map(|status| Exit::from_wait_status(status.into_raw()));
         let exit = status.ok().or_else(|| record?.recorded_exit()).unwrap_or(Exit::Unknown);
 
@@ -121,7 +121,7 @@ impl Child {
 
     fn start(&self, errand: &Errand) -> Result<Started, String> {
         let _turn = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
-        if let State::Unwanted = *self.state() {
+        if let SrunState::Unwanted = *self.state() {
             return Err("it was given up before its srun started".into());
         }
         let plan = Plan::new(&errand.template, &errand.launch).map_err(|e| os::describe(&e))?;
@@ -136,7 +136,7 @@ impl Child {
         })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, SrunState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -29,7 +29,7 @@ pub trait Library {
     fn defaults(&self, job: u32) -> Pairs;
 
     /// Those that its own launcher sets, as `NAME=value`, for a rank that brood starts in its place.
-    fn launchers_variables(&self, _rank: &Rank) -> Vec<Bytes> {
+    fn launchers_variables(&self, _rank: &RankDescription) -> Vec<Bytes> {
         Vec::new()
     }
 
@@ -71,7 +71,7 @@ pub trait Library {
 }
 
 /// A rank, as its launcher knows it.
-pub struct Rank<'a> {
+pub struct RankDescription<'a> {
     /// Absent unless `mpiexec` has started its family. A rank then has every launcher's variables.
     pub dialect: Option<Dialect>,
     pub world: WorldId,

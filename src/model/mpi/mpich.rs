@@ -1,6 +1,6 @@
 //! MPICH. Up to version 4 it gives its shared memory random names.
 
-use super::{Dialect, Library, Pairs, Rank};
+use super::{Dialect, Library, Pairs, RankDescription};
 use crate::model::{SpawnRequest, WorldId};
 use bytes::Bytes;
 
@@ -16,7 +16,7 @@ impl Library for Mpich {
     }
 
     /// Wrapper scripts choose a GPU or a file name by the first two.
-    fn launchers_variables(&self, rank: &Rank) -> Vec<Bytes> {
+    fn launchers_variables(&self, rank: &RankDescription) -> Vec<Bytes> {
         let mut variables = vec![
             format!("MPI_LOCALRANKID={}", rank.local_rank),
             format!("MPI_LOCALNRANKS={}", rank.local_size),

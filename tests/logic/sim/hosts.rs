@@ -2,7 +2,7 @@
 
 use super::net::{Delivery, FIRST_HUB_PORT, LOCAL};
 use super::{Actor, Asker, KEY, Sim};
-use slurm_brood::engine::node::{Action, Event, Examination, Node, Setup, Survey};
+use slurm_brood::engine::node::{Action, Event, Examination, Node, NodeSetup, Survey};
 use slurm_brood::engine::{hub, keeper};
 use slurm_brood::model::stacks::{Merged, RankSet, Stack};
 use slurm_brood::model::*;
@@ -90,7 +90,7 @@ impl Sim {
         (layout, node): (&Layout, u32),
     ) -> usize {
         let (index, ranks) = (self.servers.len(), layout.ranks_on(node).collect::<Vec<_>>());
-        let engine = Node::new(Setup {
+        let engine = Node::new(NodeSetup {
             contact,
             hub: Ipv4Addr::LOCALHOST.into(),
             hostname: layout.name(node),

@@ -9,7 +9,7 @@ use crate::engine::gather::{self, Gatherer, Round};
 use crate::engine::pending::Pending;
 use crate::engine::tree::{self, Place};
 use crate::model::{Collective, Failure, Group, Kind, Proc, Ranks, Reply, Segment, Time};
-use crate::wire::link::{LinkEnd, LinkId, Message, NodeId, Part, Up, Wait, Welcome};
+use crate::wire::link::{Contribution, LinkEnd, LinkId, Message, NodeId, Up, Wait, Welcome};
 use bytes::Bytes;
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
@@ -35,7 +35,7 @@ pub struct Collectives<T> {
     broken: Option<(Time, Option<LinkEnd>)>,
     /// How many fresh starts the world has had, and the parts of nodes that have had the next.
     restarts: u32,
-    early: Vec<(LinkId, Collective, u32, Part)>,
+    early: Vec<(LinkId, Collective, u32, Contribution)>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -86,7 +86,7 @@ impl<T> Collectives<T> {
     }
 
     /// Each local entry that is not yet answered: its collective, part, rank and time.
-    fn local(&self) -> impl Iterator<Item = (&Collective, &Part, Option<u32>, Time)> {
+    fn local(&self) -> impl Iterator<Item = (&Collective, &Contribution, Option<u32>, Time)> {
         let sent = self.sent.iter();
         let sent = sent.flat_map(|(what, rounds)| rounds.iter().flatten().map(move |e| (what, e)));
         self.gathering.waiting().chain(sent).filter_map(|(what, (part, waiter))| match *waiter {
@@ -106,7 +106,7 @@ impl<T> Service<T> {
             Group::Ranks(ranks) => Ranks::Listed(ranks),
         };
         let what = Collective { kind: Kind::Barrier(tag), members: [(self.id(), ranks)].into() };
-        self.enter(what, Some(rank), Part::default(), None, ticket);
+        self.enter(what, Some(rank), Contribution::default(), None, ticket);
     }
 
     pub(super) fn ring(&mut self, rank: u32, segment: &Segment, ticket: T) {
@@ -122,7 +122,7 @@ impl<T> Service<T> {
         ticket: T,
     ) {
         let lengths = Vec::from_iter((!data.is_empty()).then_some(data.len() as u32));
-        let part = Part { data, lengths, context: 0, bounded: time.is_some() };
+        let part = Contribution { data, lengths, context: 0, bounded: time.is_some() };
         self.enter(what, None, part, time, ticket);
     }
 
@@ -130,7 +130,7 @@ impl<T> Service<T> {
         &mut self,
         mut what: Collective,
         rank: Option<u32>,
-        part: Part,
+        part: Contribution,
         timeout: Option<Duration>,
         ticket: T,
     ) {
@@ -156,7 +156,7 @@ impl<T> Service<T> {
         link: LinkId,
         what: Collective,
         (node, restarts): (u32, u32),
-        part: Part,
+        part: Contribution,
     ) {
         match restarts.cmp(&self.collectives.restarts) {
             Ordering::Greater => self.collectives.early.push((link, what, node, part)),
@@ -204,7 +204,7 @@ impl<T> Service<T> {
         }
     }
 
-    fn arrive(&mut self, what: Collective, source: Source, part: Part, waiter: Waiter) {
+    fn arrive(&mut self, what: Collective, source: Source, part: Contribution, waiter: Waiter) {
         let world = self.id();
         let Collectives { gathering, place, .. } = &mut self.collectives;
         let sources = || {
@@ -249,7 +249,7 @@ impl<T> Service<T> {
         }
     }
 
-    pub(super) fn released(&mut self, what: &Collective, outcome: Result<Part, Failure>) {
+    pub(super) fn released(&mut self, what: &Collective, outcome: Result<Contribution, Failure>) {
         let Some(rounds) = self.collectives.sent.get_mut(what) else { return };
         let round = rounds.pop_front().unwrap_or_default();
         if rounds.is_empty() {
@@ -259,7 +259,12 @@ impl<T> Service<T> {
     }
 
     /// Other nodes are answered first, as they have further to go.
-    fn finish(&mut self, what: &Collective, round: Round<Waiter>, outcome: Result<Part, Failure>) {
+    fn finish(
+        &mut self,
+        what: &Collective,
+        round: Round<Waiter>,
+        outcome: Result<Contribution, Failure>,
+    ) {
         self.collectives.epoch += u64::from(what.spans(self.id()));
         let shares: Vec<_> = match outcome {
             Ok(result) => {
@@ -282,7 +287,12 @@ impl<T> Service<T> {
         self.check_local_waits();
     }
 
-    fn answer(&mut self, what: &Collective, waiter: Waiter, outcome: Result<Part, Failure>) {
+    fn answer(
+        &mut self,
+        what: &Collective,
+        waiter: Waiter,
+        outcome: Result<Contribution, Failure>,
+    ) {
         let ticket = match waiter {
             Waiter::Child(link) => {
                 return self.send(link, Message::Release { what: what.clone(), outcome });
@@ -293,7 +303,7 @@ impl<T> Service<T> {
             (Err(failure), _) => Reply::Failed(failure),
             (Ok(_), Kind::Barrier(_)) => Reply::Done,
             (Ok(part), Kind::Ring) => Reply::Ring(gather::ring_segment(&part)),
-            (Ok(Part { data, lengths, context, .. }), _) => {
+            (Ok(Contribution { data, lengths, context, .. }), _) => {
                 Reply::Collected { data, lengths, context }
             }
         };

@@ -80,7 +80,7 @@ impl<T> Service<T> {
 
     /// A wrapped program has ended. Unless it had finalized, the rank is gone until a fresh start.
     pub fn interrupted(&mut self, rank: u32, exit: Exit) {
-        let is_active = |state: &&mut super::Rank| state.phase == Phase::Active && !state.gone;
+        let is_active = |state: &&mut super::RankState| state.phase == Phase::Active && !state.gone;
         let Some(state) = self.ranks.get_mut(&rank).filter(is_active) else { return };
         (state.gone, state.interrupted, self.dead.troubled) = (true, true, true);
         self.tell(Up::Interrupted { rank, exit, epoch: self.collectives.epoch() });

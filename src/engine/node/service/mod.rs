@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub struct Service<T> {
     welcome: Welcome,
     namespace: Bytes,
-    ranks: BTreeMap<u32, Rank>,
+    ranks: BTreeMap<u32, RankState>,
     /// Whether the hub believes that a rank here is using a protocol, and that all are through.
     speaks: bool,
     settled: bool,
@@ -45,7 +45,7 @@ pub struct Service<T> {
     actions: VecDeque<Action<T>>,
 }
 
-struct Rank {
+struct RankState {
     phase: Phase,
     gone: bool,
     /// Whether only its program is gone, and not its task.
@@ -65,7 +65,9 @@ impl<T> Service<T> {
         Self {
             namespace: world.id.namespace().into(),
             ranks: ranks
-                .map(|rank| (rank, Rank { phase: Phase::Silent, gone: false, interrupted: false }))
+                .map(|rank| {
+                    (rank, RankState { phase: Phase::Silent, gone: false, interrupted: false })
+                })
                 .collect(),
             speaks: false,
             settled: false,
@@ -216,7 +218,7 @@ impl<T> Service<T> {
 
     /// A rank's process has ended, or will never speak again.
     pub fn gone(&mut self, rank: u32, exit: Exit) {
-        let has_task = |state: &&mut Rank| !state.gone || state.interrupted;
+        let has_task = |state: &&mut RankState| !state.gone || state.interrupted;
         let Some(state) = self.ranks.get_mut(&rank).filter(has_task) else { return };
         // The end of a task whose program has been told of is no further failure.
         let phase = if state.interrupted { Phase::Finalized } else { state.phase };
@@ -298,7 +300,7 @@ impl<T> Service<T> {
     }
 
     fn check_settled(&mut self) {
-        let through = |state: &Rank| state.gone || state.phase == Phase::Finalized;
+        let through = |state: &RankState| state.gone || state.phase == Phase::Finalized;
         if !self.settled && self.ranks.values().all(through) {
             (self.settled, self.speaks) = (true, false);
             self.tell(Up::Settled { epoch: self.collectives.epoch() });

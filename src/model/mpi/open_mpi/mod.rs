@@ -2,7 +2,7 @@
 
 pub mod ports;
 
-use super::{Dialect, Library, Pairs, Rank};
+use super::{Dialect, Library, Pairs, RankDescription};
 use crate::model::{LOCAL_JOB, SpawnRequest, WorldId, join_pair};
 use bytes::Bytes;
 use std::ffi::CStr;
@@ -31,7 +31,7 @@ impl Library for OpenMpi {
 
     /// Wrapper scripts choose a GPU or a file name by these, and version 4 fills `MPI_INFO_ENV`
     /// from them. Tools take the launcher for Open MPI's by any but those of its parameters.
-    fn launchers_variables(&self, rank: &Rank) -> Vec<Bytes> {
+    fn launchers_variables(&self, rank: &RankDescription) -> Vec<Bytes> {
         let mut numbers = vec![
             ("OMPI_COMM_WORLD_RANK", rank.rank),
             ("OMPI_COMM_WORLD_SIZE", rank.size),
