@@ -91,8 +91,9 @@ impl Search {
         }
         if !openers.is_empty() {
             let is_likely = |&job: &u32| {
-                let mut steps = (0..limits::PORT_OPENERS).map(|step| WorldId::of_step(job, step));
-                steps.any(|step| openers.iter().any(|opener| opener.may_be(step)))
+                let early = |n| [WorldId::of_step(job, n), WorldId::of_run(job, 0, n)];
+                let mut worlds = (0..limits::PORT_OPENERS).flat_map(early);
+                worlds.any(|world| openers.iter().any(|opener| opener.may_be(world)))
             };
             let (likely, rest): (Vec<_>, _) =
                 commands::own_jobs()?.into_iter().partition(is_likely);

@@ -39,7 +39,7 @@ pub const HOST_LIST: usize = 500_000;
 pub const CPU_LIST: usize = 1 << 16;
 pub const RANK_FILE_CPUS: usize = 1 << 24;
 
-/// How many of a job's steps, and of a family's forked worlds, a port of Open MPI is compared with.
+/// How many of a job's steps and runs, and of a family's forked worlds, a port of Open MPI is compared with.
 pub const PORT_OPENERS: u32 = 4096;
 
 /// How many of a user's jobs are searched for a port that seems to be of none of their steps.

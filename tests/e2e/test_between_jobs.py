@@ -25,6 +25,40 @@ def test_they_connect_under_brood_run_from_different_hosts(sh):
 
 
 @mpis("ompi4", "ompi5")
+@pytest.mark.cluster(separate_hosts=True)
+def test_runs_connect_that_have_no_step_of_their_own(sh):
+    sh.write(
+        "second",
+        """
+        #!/bin/bash -e
+        brood run -n 1 sh -c 'touch up$SLURM_JOB_ID; until test -e done$SLURM_JOB_ID; do sleep 0.1; done' &
+        soon test -e up$SLURM_JOB_ID
+        brood run -n 1 "$@"
+        squeue -hs -j $SLURM_JOB_ID | wc -l >done$SLURM_JOB_ID
+        wait $!
+        """,
+    )
+    done = sh(f"""
+        salloc -Q -w n1 -n2 ./second {SERVER} &
+        soon test -s port; on login salloc -Q -w n2 -n2 ./second {CLIENT}; wait $!
+    """)
+    assert (done.lines, done.complaints) == (["ok", "ok"], [])
+    assert sh("cat done*").lines == ["1", "1"]
+
+
+@mpis("ompi5")
+def test_a_client_says_that_it_waits_for_a_stopped_server_and_then_connects(sh):
+    done = sh(f"""
+        srun -Q -w n1 -n1 {SERVER} & server=$!
+        soon test -s port; kill -STOP $server
+        srun -Q -w n2 -n1 {CLIENT} 2>said &
+        soon grep -qs 'waits to connect' said; kill -CONT $server
+        wait $! && wait $server
+    """)
+    assert done.lines == ["ok", "ok"]
+
+
+@mpis("ompi4", "ompi5")
 @pytest.mark.root
 def test_another_user_s_client_fails_at_once_and_the_server_waits_on_for_its_own(sh):
     server = sh.start(f"srun -Q -w n1 -n1 {SERVER}")
