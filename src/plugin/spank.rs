@@ -85,6 +85,9 @@ pub extern "C" fn slurm_spank_local_user_init(
 pub extern "C" fn slurm_spank_task_init(handle: Spank, _: c_int, _: *const *const c_char) -> c_int {
     guard((), || super::unattended::task::finish(&handle));
     let multi_prog = guard(None, || command::take_announcement(&handle));
+    if super::task::is_of_first_world() {
+        guard((), || command::tell_library(&handle, multi_prog.is_some()));
+    }
     if with_script(|script| stepd::start_task(&handle, script, multi_prog)) != 0 {
         own::exit_now(1);
     }

@@ -62,7 +62,10 @@ pub unsafe fn forget_outer_step() {
     let pmi = ["PMI_FD", "PMI_PORT", "PMI_ID", "PMI_RANK", "PMI_SIZE", "PMI_SPAWNED"];
     let is_ours = |(name, value): &(&str, String)| std::env::var(name).as_ref() == Ok(value);
     let defaults = variables::defaults(world.job).into_iter().filter(is_ours).map(|(name, _)| name);
-    for name in pmix.iter().map(|&(name, _)| name).chain(pmi).chain(defaults) {
+    let command =
+        crate::model::mpi::all(|library| library.command_variables(&[], &Default::default()));
+    let command = command.map(|(name, _)| name);
+    for name in pmix.iter().map(|&(name, _)| name).chain(pmi).chain(defaults).chain(command) {
         // SAFETY: the caller's promise.
         unsafe { own::forget_variable(name) };
     }

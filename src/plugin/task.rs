@@ -20,6 +20,11 @@ use std::sync::OnceLock;
 
 static HUB: OnceLock<(HubContact, Whereabouts)> = OnceLock::new();
 
+/// Whether this task is a rank that runs the command of `srun` itself.
+pub(super) fn is_of_first_world() -> bool {
+    HUB.get().is_some_and(|(contact, _)| !contact.spawned)
+}
+
 /// Has the hub say why the step cannot start, and end it. False if the step has no hub, or that is
 /// out of reach.
 pub(super) fn fail_step(reason: &str, remarks: &str) -> bool {

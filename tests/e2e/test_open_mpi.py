@@ -261,3 +261,12 @@ def test_openshmem_puts_a_number_into_its_neighbour(sh):
     sh.env |= {"UCX_TLS": "tcp,self", "OMPI_MCA_memory": "^patcher"}
     done = sh(f"{compiler} -o ring ring.c; srun -N2 -n3 ./ring; brood mpiexec -n 2 ./ring")
     assert sorted(done.lines) == ["0 from 1", "0 from 2", "1 from 0", "1 from 0", "2 from 1"]
+
+
+@mpis("ompi4")
+def test_a_rank_of_srun_is_told_its_command(sh):
+    program(sh, 'say(*(MPI.INFO_ENV.get(key) for key in ("command", "argv", "wdir")))')
+    sh.write("several", f"0 {sh.env['PY']} ../program.py %t\n1 {sh.env['PY']} ../program.py other")
+    done = sh("srun -N2 $PY program.py a b; mkdir sub; cd sub; srun -n2 --multi-prog ../several")
+    wanted = [f"../program.py {word} {sh.dir}/sub" for word in ("0", "other")] + [f"program.py a b {sh.dir}"] * 2
+    assert sorted(done.lines) == [f"{sh.env['PY']} {line}" for line in wanted]

@@ -47,10 +47,10 @@ def test_mdb_runs_each_rank_under_gdb(sh):
     done = sh("""
         mdb launch -n 2 -h localhost -t $BIN/hello >log 2>&1 &
         soon test -s .mdb.appfile
-        mdb attach -h localhost --interactive false -x script --connection-attempts 60
+        mdb attach -h localhost --connection-attempts 60 <script
         wait $!
     """)
-    for words in ("Breakpoint 1, ", "PMIX_NAMESPACE = brood", "exited normally"):
+    for words in ("in PMPI_Finalize", "PMIX_NAMESPACE = brood", "exited normally"):
         assert done.out.count(words) == 2, words
 
 
@@ -93,7 +93,7 @@ def test_lightning_trains_one_model_on_all_ranks(sh, start, nodes):
         print(f"rank {{trainer.global_rank}} of {{len(weights)}}:", torch.equal(*weights))
         """,
     )
-    done = sh(f"{start} {CACHE}/lightning/bin/python train.py; rm -rf /tmp/torchinductor_*", timeout=300)
+    done = sh(f"TORCHINDUCTOR_CACHE_DIR=$PWD {start} {CACHE}/lightning/bin/python train.py", timeout=300)
     assert sorted(line for line in done.lines if "rank" in line) == ["rank 0 of 2: True", "rank 1 of 2: True"]
 
 

@@ -33,6 +33,11 @@ pub trait Library {
         Vec::new()
     }
 
+    /// Those of them that tell a rank its command, which it has under `srun` too.
+    fn command_variables(&self, _argv: &[Bytes], _directory: &Bytes) -> Vec<(&'static str, Bytes)> {
+        Vec::new()
+    }
+
     /// The PMIx keys of its own that it gets, given the size and the first rank of each program.
     fn pmix_keys(&self, _sizes: &[u32], _firsts: &[u32]) -> Vec<(&'static CStr, String)> {
         Vec::new()

@@ -5,8 +5,8 @@
 
 use super::last_steps;
 use crate::hooks::stand_in;
-use crate::model::variable;
-use crate::os::{self, own, path};
+use crate::model::{mpi, variable};
+use crate::os::{self, own, path, procfs};
 use crate::plugin::multi_prog;
 use crate::slurm::options::Options;
 use crate::slurm::spank::{CAN_PREPEND, Item, Spank};
@@ -45,6 +45,24 @@ pub fn take_announcement(handle: &Spank) -> Option<MultiProg> {
     Some(MultiProg { task_prolog })
 }
 
+fn tasks_argv(handle: &Spank, is_multi_prog: bool) -> Option<Vec<Bytes>> {
+    let mut argv = handle.argv()?;
+    if is_multi_prog {
+        let line = multi_prog::command(argv.get(1)?, handle.number(Item::GlobalTask)?)?;
+        argv.splice(..2, line);
+    }
+    Some(argv)
+}
+
+/// Tells a rank's library its command, which Slurm's hook for MPI plugins is not given.
+pub fn tell_library(handle: &Spank, is_multi_prog: bool) {
+    let Some(argv) = tasks_argv(handle, is_multi_prog) else { return };
+    let directory = procfs::directory("self").unwrap_or_default();
+    for (name, value) in mpi::all(|library| library.command_variables(&argv, &directory)) {
+        handle.set_variable(name.as_bytes(), Some(&value));
+    }
+}
+
 pub struct TaskCommand {
     /// What Slurm would exec.
     original: Vec<Bytes>,
@@ -58,11 +76,7 @@ pub struct TaskCommand {
 
 impl TaskCommand {
     pub fn read(handle: &Spank, step: StepId, multi_prog: Option<MultiProg>) -> Option<Self> {
-        let mut original = handle.argv()?;
-        if multi_prog.is_some() {
-            let line = multi_prog::command(original.get(1)?, handle.number(Item::GlobalTask)?)?;
-            original.splice(..2, line);
-        }
+        let original = tasks_argv(handle, multi_prog.is_some())?;
         let mut inner = original.clone();
         let program = inner.first_mut()?;
         if program.ends_with(b"/") {

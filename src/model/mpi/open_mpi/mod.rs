@@ -55,19 +55,12 @@ impl Library for OpenMpi {
         // Version 4 then yields the CPU while it waits.
         numbers.extend(rank.is_oversubscribed.then_some(("OMPI_MCA_mpi_oversubscribe", 1)));
 
-        let argv = &rank.program.argv;
-        let mut arguments = argv.get(1..).unwrap_or_default().join(&b' ');
-        arguments.truncate(MOST_ARGUMENT_BYTES);
-        let mut command = argv.first().cloned().unwrap_or_default();
+        let mut texts = self.command_variables(&rank.program.argv, &rank.program.directory());
         if rank.dialect == Some(Dialect::OpenMpi4) {
-            command =
+            let (_, command) = &mut texts[0];
+            *command =
                 command.slice_ref(command.rsplit(|&byte| byte == b'/').next().unwrap_or_default());
         }
-        let mut texts = vec![
-            ("OMPI_COMMAND", command),
-            ("OMPI_ARGV", arguments.into()),
-            ("OMPI_MCA_initial_wdir", rank.program.directory()),
-        ];
         let lists_programs = match rank.dialect {
             Some(Dialect::OpenMpi4) => 1..=MOST_PROGRAMS_LISTED,
             _ => 2..=MOST_PROGRAMS_LISTED,
@@ -93,6 +86,16 @@ impl Library for OpenMpi {
         let numbers = numbers.into_iter().map(|(name, number)| (name, number.to_string().into()));
         let all = numbers.chain(texts).filter(|(name, _)| is_own || name.starts_with("OMPI_MCA_"));
         all.map(|(name, value)| join_pair(name.as_bytes(), &value)).collect()
+    }
+
+    fn command_variables(&self, argv: &[Bytes], directory: &Bytes) -> Vec<(&'static str, Bytes)> {
+        let mut arguments = argv.get(1..).unwrap_or_default().join(&b' ');
+        arguments.truncate(MOST_ARGUMENT_BYTES);
+        vec![
+            ("OMPI_COMMAND", argv.first().cloned().unwrap_or_default()),
+            ("OMPI_ARGV", arguments.into()),
+            ("OMPI_MCA_initial_wdir", directory.clone()),
+        ]
     }
 
     fn pmix_keys(&self, sizes: &[u32], firsts: &[u32]) -> Vec<(&'static CStr, String)> {
