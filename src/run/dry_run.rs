@@ -57,7 +57,7 @@ fn pretend(options: &Options, demands: &[Demand], file: &str) -> Result<Slots, S
     let named = named.chain(listed.flatten().map(|host| &host.name));
     let mut names = Vec::new();
     for name in named.chain(options.placement.pins.iter().map(|pin| &pin.host)) {
-        if !names.contains(name) && !name.starts_with('+') {
+        if !names.contains(name) && !name.starts_with(['+', '^']) {
             names.push(name.clone());
         }
     }

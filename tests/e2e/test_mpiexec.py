@@ -46,6 +46,12 @@ def test_a_rank_that_fails_before_the_others_start_mpi_ends_them(sh, dialect):
     sh(f"BROOD_MPIEXEC={dialect} mpiexec -n 2 sh -c '{rank}'", 3).complained("rank 1")
 
 
+@mpis("intel")
+def test_intel_mpi_does_not_load_the_library_that_a_site_names_for_srun(sh):
+    done = sh("I_MPI_PMI_LIBRARY=/nonexistent/libpmi.so BROOD_MPIEXEC=intel mpiexec -n 2 $BIN/hello 2")
+    assert (done.out, done.err) == ("ok\n", "")
+
+
 def test_a_file_of_programs_may_come_from_any_editor(sh):
     text = "\ufeff# two programs\r\n-n 2 \\\r\n  echo 'a b'  # the first\r\n\r\n-n 1 -host n2 hostname"
     (sh.dir / "programs").write_bytes(text.encode())

@@ -34,6 +34,8 @@ pub struct Line {
     pub tags: Tags,
     /// For the programs that name none.
     pub directory: Option<Bytes>,
+    /// The launcher's MCA parameters, each with its last value.
+    pub parameters: Vec<Given>,
     /// Open MPI's `mca_base_env_list`, and what parts it.
     pub exported: Bytes,
     pub delimiter: Option<u8>,
@@ -74,6 +76,7 @@ impl Line {
             reports: false,
             tags: Tags::default(),
             directory: None,
+            parameters: Vec::new(),
             exported: Bytes::new(),
             delimiter: None,
             unset: Vec::new(),
@@ -83,12 +86,13 @@ impl Line {
 
         // What comes later overrides.
         if line.dialect.is_open_mpi() {
-            parameters::obey_defaults(&mut line, original.file.as_deref())?;
+            parameters::note_defaults(&mut line, original.file.as_deref());
         }
         let mut options = if words.has_file { Vec::new() } else { line.hydras_defaults()? };
         options.extend(words.options);
         let is_early = |given: &&Given| matches!(given.row.effect, Effect::Early(_));
         options.iter().filter(is_early).try_for_each(|given| line.apply(given))?;
+        std::mem::take(&mut line.parameters).iter().try_for_each(|given| line.apply(given))?;
         variables::obey(&mut line)?;
         options.iter().filter(|given| !is_early(given)).try_for_each(|given| line.apply(given))?;
 

@@ -75,31 +75,34 @@ fn choose_mapper(line: &mut Line, given: &Given) -> Result<(), String> {
     if given.value() == "seq" { line.map_by("seq") } else { Ok(()) }
 }
 
-/// Says whether it is the launcher's. One of the other version of Open MPI has no effect, as there.
-fn obey(line: &mut Line, key: &str, value: Bytes, name: &str) -> Result<bool, String> {
+/// Notes a parameter in place of any earlier value, and says whether it is the launcher's. One of the
+/// other version of Open MPI has no effect, as there.
+fn note(line: &mut Line, key: &str, value: Bytes, name: &str) -> bool {
     let dialect = line.dialect;
     let counts = |row: &&Row| row.has(key) && (row.is_of(dialect) || !dialect.is_open_mpi());
-    let Some(row) = PARAMETERS.iter().find(counts) else { return Ok(false) };
+    let Some(row) = PARAMETERS.iter().find(counts) else { return false };
+    line.parameters.retain(|earlier| earlier.row.names != row.names);
     if !value.is_empty() {
-        line.apply(&Given { row, name: name.into(), values: vec![value], program: None })?;
+        line.parameters.push(Given { row, name: name.into(), values: vec![value], program: None });
     }
-    Ok(true)
+    true
 }
 
-fn set(line: &mut Line, key: &str, value: Bytes, program: Option<usize>) -> Result<(), String> {
-    if !obey(line, key, value.clone(), key)? {
+fn set(line: &mut Line, key: &str, value: Bytes, program: Option<usize>) {
+    if !note(line, key, value.clone(), key) {
         line.variables(program).push(join_pair(format!("OMPI_MCA_{key}").as_bytes(), &value));
     }
-    Ok(())
 }
 
 pub fn take(line: &mut Line, given: &Given, program: Option<usize>) -> Result<(), String> {
-    set(line, &given.text(), given.values[1].clone(), program)
+    set(line, &given.text(), given.values[1].clone(), program);
+    Ok(())
 }
 
 /// Any other is for daemons that do not run.
 pub fn take_launchers(line: &mut Line, given: &Given) -> Result<(), String> {
-    obey(line, &given.text(), given.values[1].clone(), &given.text()).map(drop)
+    note(line, &given.text(), given.values[1].clone(), &given.text());
+    Ok(())
 }
 
 pub fn take_pmix(line: &mut Line, given: &Given) -> Result<(), String> {
@@ -119,7 +122,7 @@ pub fn take_files(line: &mut Line, given: &Given) -> Result<(), String> {
     for name in given.text().split([',', ':']) {
         for text in lines(&read_text(name)?).filter(|text| !text.trim_start().starts_with("//")) {
             if let Some((key, value)) = assignment(text) {
-                set(line, key, value, None)?;
+                set(line, key, value, None);
                 continue;
             }
             let bad = || {
@@ -135,7 +138,7 @@ pub fn take_files(line: &mut Line, given: &Given) -> Result<(), String> {
                         rest
                     }
                     [mca, key, value, rest @ ..] if mca == "-mca" || mca == "--mca" => {
-                        set(line, key, value.clone().into(), None)?;
+                        set(line, key, value.clone().into(), None);
                         rest
                     }
                     _ => return Err(bad()),
@@ -146,9 +149,9 @@ pub fn take_files(line: &mut Line, given: &Given) -> Result<(), String> {
     Ok(())
 }
 
-/// Obeys the site's files, then the user's, and then the variables. The library reads all of them
+/// Notes those of the site's files, then the user's, and then the variables. The library reads all of them
 /// by itself. `launcher` is the executable that brood hides.
-pub fn obey_defaults(line: &mut Line, launcher: Option<&Path>) -> Result<(), String> {
+pub fn note_defaults(line: &mut Line, launcher: Option<&Path>) {
     let has_prrte = line.dialect == Dialect::OpenMpi5;
     let prefix = launcher.and_then(|file| file.parent()?.parent());
     let site = prefix
@@ -165,15 +168,14 @@ pub fn obey_defaults(line: &mut Line, launcher: Option<&Path>) -> Result<(), Str
         // Open MPI passes over a file that it cannot read.
         let Ok(text) = os::read_text_file(&file) else { continue };
         for (key, value) in lines(&String::from_utf8_lossy(&text)).filter_map(assignment) {
-            obey(line, key, value, &format!("{key} in {}", file.display()))?;
+            note(line, key, value, &format!("{key} in {}", file.display()));
         }
     }
     for prefix in ["OMPI_MCA_"].into_iter().chain(has_prrte.then_some("PRTE_MCA_")) {
         let entries = line.environment.iter().filter(|entry| entry.starts_with(prefix.as_bytes()));
         for (name, value) in entries.filter_map(split_pair).collect::<Vec<_>>() {
             let name = shown(&name);
-            obey(line, &name[prefix.len()..], value, &name)?;
+            note(line, &name[prefix.len()..], value, &name);
         }
     }
-    Ok(())
 }

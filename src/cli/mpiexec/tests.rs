@@ -36,7 +36,7 @@ impl Drop for Scratch {
 /// The line may start with variables, as in a shell.
 fn options(dialect: Dialect, line: &str) -> Result<run::Options, String> {
     let mut words: Vec<Bytes> = shlex::split(line).unwrap().into_iter().map(Bytes::from).collect();
-    let is_variable = |word: &&Bytes| word[0].is_ascii_uppercase();
+    let is_variable = |word: &&Bytes| word.first().is_some_and(u8::is_ascii_uppercase);
     let mut environment: Vec<_> =
         words.drain(..words.iter().take_while(is_variable).count()).collect();
     environment
@@ -129,6 +129,9 @@ fn options_override_parameters_which_override_variables_which_override_files() {
     ] {
         assert_eq!(hosts(OpenMpi4, &format!("{home} {words} -n 4 a")).unwrap(), wanted, "{words}");
     }
+    let undone = "OMPI_MCA_rmaps_base_no_schedule_local=1 OMPI_MCA_orte_fork_agent=gdb \
+                  --mca rmaps_base_no_schedule_local 0 --mca orte_fork_agent '' -n 1 a";
+    assert_eq!(hosts(OpenMpi4, undone).unwrap(), "1");
     assert_eq!(hosts(Hydra, &format!("{home} {variable} -n 4 a")).unwrap(), "1111");
 
     scratch.write(".mpiexec.hydra.conf", "-hosts n3\n-ppn 2\n");
@@ -225,7 +228,8 @@ fn check(row: &Row, name: &str, try_with: impl Fn(&str) -> [Result<run::Options,
 #[test]
 fn no_option_variable_or_parameter_is_silently_ignored() {
     /// These act on this process, outside a job, with another, or only to refuse a value.
-    const ELSEWHERE: [&str; 8] = [
+    const ELSEWHERE: [&str; 9] = [
+        "I_MPI_PMI_LIBRARY",
         "unset-env",
         "report-pid",
         "default-hostfile",

@@ -127,6 +127,12 @@ pub fn unset(line: &mut Line, given: &Given) -> Result<(), String> {
     Ok(())
 }
 
+/// Keeps one of this process's variables from the ranks.
+pub fn withhold(line: &mut Line, given: &Given) -> Result<(), String> {
+    line.unset.push(given.name.clone().into());
+    Ok(())
+}
+
 /// `--prepend-env` and `--append-env`, whose first value ends in the separator, as in `PATH[:]`.
 pub fn extend(line: &mut Line, given: &Given, is_first: bool) -> Result<(), String> {
     let text = given.text();

@@ -1,4 +1,4 @@
-//! The variables that hydra and Intel MPI obey. Only the dialect's own count.
+//! The variables that hydra and Intel MPI obey. Only the dialect's own rows count.
 
 use super::line::Line;
 use super::row::Effect::{Accepted, As, Reading, Refused, World};
@@ -22,6 +22,7 @@ pub const VARIABLES: &[Row] = &[
     row("i", "I_MPI_FAULT_CONTINUE", "", "", As("disable-auto-cleanup")),
     row("i", "I_MPI_HYDRA_DEBUG", "", "", As("verbose")),
     row("i", "I_MPI_PIN I_MPI_PIN_DOMAIN I_MPI_PIN_ORDER I_MPI_PIN_CELL I_MPI_PIN_PROCESSOR_LIST I_MPI_PIN_PROCESSOR_EXCLUDE_LIST", "WHAT", "Pinning", Reading),
+    row("hi45", "I_MPI_PMI_LIBRARY", "FILE", "Ranks do not get it: sites set it for srun, and Intel MPI heeds it under any launcher but its own", World(values::withhold)),
     row("i", "I_MPI_JOB_TIMEOUT_SIGNAL MPIEXEC_TIMEOUT_SIGNAL I_MPI_JOB_ABORT_SIGNAL", "N", "Only 9, as ranks are ended by SIGKILL", World(values::check_signal)),
 
     row("h", "HYDRA_LAUNCHER* HYDRA_BOOTSTRAP* HYDRA_RMK HYDRA_TOPOLIB HYDRA_HOSTNAME_PROPAGATION HYDRA_PROXY_RETRY_COUNT MPIEXEC_PORT_RANGE", "VALUE", "How nodes are reached", Accepted),
