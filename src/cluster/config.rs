@@ -97,8 +97,13 @@ fn slurm_conf(options: &Options, software: &Software) -> Result<String> {
         resources.push(format!("Gres=gpu:{}", options.gpus));
     }
     let mut lines = merge(own.lines().map(str::trim), &options.conf);
-    let attributes = merge(resources.iter().map(String::as_str), &options.node_conf).join(" ");
+    let is_for_one = |text: &&String| text.split('=').next().is_some_and(|key| key.contains(':'));
+    let of_all: Vec<_> = options.node_conf.iter().filter(|it| !is_for_one(it)).cloned().collect();
+    let of_all = merge(resources.iter().map(String::as_str), &of_all);
     for (name, port) in options.node_names().zip(NODE_PORTS..) {
+        let own = options.node_conf.iter().filter_map(|it| it.strip_prefix(&format!("{name}:")));
+        let own: Vec<_> = own.map(String::from).collect();
+        let attributes = merge(of_all.iter().map(String::as_str), &own).join(" ");
         lines.push(format!("NodeName={name} NodeHostname={name} Port={port} {attributes}"));
     }
     Ok(lines.join("\n") + "\n")

@@ -27,7 +27,8 @@ pub struct Options {
     #[arg(short = 'x', long, value_name = "KEY=VALUE")]
     pub conf: Vec<String>,
 
-    /// Add an attribute to every node's line in slurm.conf, such as Features=fast
+    /// Add an attribute to every node's line in slurm.conf, such as Features=fast, or to one's,
+    /// as in n2:Features=fast
     #[arg(long, value_name = "KEY=VALUE")]
     pub node_conf: Vec<String>,
 

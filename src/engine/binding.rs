@@ -2,7 +2,7 @@
 
 use super::cores;
 use crate::model::placement::Policy;
-use crate::model::{Binding, Cpu, GpuRule, Host, Share};
+use crate::model::{Binding, Cpu, GpuPool, GpuRule, Host, Share};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,6 +17,8 @@ pub struct Ledger {
     node_ranks: BTreeSet<u32>,
     /// The job's GPUs that ranks may have, if the launcher has said.
     pub gpu_pool: Vec<u32>,
+    /// As in [`GpuPool`].
+    pub gpu_types: Vec<(Vec<u32>, u32)>,
     /// The job's CPUs, if a keeper has said.
     pub topology: Vec<Cpu>,
 }
@@ -71,6 +73,23 @@ impl Lease {
 }
 
 impl Ledger {
+    pub fn set_gpus(&mut self, pool: GpuPool) {
+        (self.gpu_pool, self.gpu_types) = (pool.all, pool.types);
+    }
+
+    /// Where `count` GPUs come from, and how many from each. They are of the types that the job has
+    /// asked for, in its proportions, unless the count cannot have those.
+    fn quotas(&self, count: usize) -> Vec<(&[u32], usize)> {
+        let sum: usize = self.gpu_types.iter().map(|&(_, part)| part as usize).sum();
+        if sum == 0 || !count.is_multiple_of(sum) {
+            return vec![(&self.gpu_pool, count)];
+        }
+        self.gpu_types
+            .iter()
+            .map(|(gpus, part)| (&gpus[..], count / sum * *part as usize))
+            .collect()
+    }
+
     pub fn take(&mut self, binding: &Binding) {
         self.change(binding, 1);
     }
@@ -100,7 +119,8 @@ impl Ledger {
 
     /// The same host with nothing taken.
     pub fn idle(&self) -> Self {
-        Self { gpu_pool: self.gpu_pool.clone(), topology: self.topology.clone(), ..Self::default() }
+        let (gpu_pool, gpu_types) = (self.gpu_pool.clone(), self.gpu_types.clone());
+        Self { gpu_pool, gpu_types, topology: self.topology.clone(), ..Self::default() }
     }
 
     /// The fewest GPUs that so many ranks need to themselves on such hosts. Absent if it has none.
@@ -148,8 +168,10 @@ impl Ledger {
                 (0..tasks).find(|&task| !is_all_free(task)).unwrap_or(u32::MAX as usize)
             }
             _ => {
-                let free = self.gpu_pool.iter().filter(is_free).count();
-                free / count.min(self.gpu_pool.len()).max(1) * ranks
+                let leases = |(gpus, count): (&[u32], usize)| {
+                    gpus.iter().filter(is_free).count() / count.min(gpus.len()).max(1)
+                };
+                self.quotas(count).into_iter().map(leases).min().unwrap_or(0) * ranks
             }
         };
         Some(room.try_into().unwrap_or(u32::MAX))
@@ -183,9 +205,12 @@ impl Ledger {
         };
         let mut taken = Vec::new();
         while taken.len() < ranks {
-            let (mut gpus, run) = (self.gpu_pool.clone(), run.min(ranks - taken.len()));
-            gpus.sort_by_key(|&gpu| self.gpus.of(gpu));
-            gpus.truncate(count);
+            let (mut gpus, run) = (Vec::<u32>::new(), run.min(ranks - taken.len()));
+            for (of_type, count) in self.quotas(count) {
+                let mut others = Vec::from_iter(of_type.iter().filter(|gpu| !gpus.contains(*gpu)));
+                others.sort_by_key(|&&gpu| self.gpus.of(gpu));
+                gpus.extend(others.into_iter().take(count));
+            }
             gpus.sort_unstable();
             self.gpus.add(&gpus, run as i64);
             taken.extend(std::iter::repeat_n(gpus, run));

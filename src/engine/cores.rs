@@ -43,6 +43,7 @@ struct Chooser {
     loads: Loads,
     domains: Vec<Set>,
     width: Width,
+    keeps_to_package: bool,
     /// How many cores of a larger part a rank is taken to keep busy; 0 for all that it has.
     busy: u32,
 }
@@ -179,11 +180,7 @@ fn shares(cpus: &[Cpu], count: usize) -> Vec<Set> {
         (all.len() > 1 && (is_even || level == Level::Package && count >= all.len())).then_some(all)
     });
     if let Some(all) = cut {
-        let mut counts = vec![0; all.len()];
-        for _ in 0..count {
-            let room = |at: &usize| ((counts[*at] + 1) << 20) / all[*at].len();
-            (0..all.len()).min_by_key(room).into_iter().for_each(|at| counts[at] += 1);
-        }
+        let counts = apportion(&all, count);
         return all.iter().zip(counts).flat_map(|(part, count)| shares(part, count)).collect();
     }
     let cores = parts(cpus, Level::Core);
@@ -197,6 +194,36 @@ fn shares(cpus: &[Cpu], count: usize) -> Vec<Set> {
     let (each, extra) = (all.len() / count, all.len() % count);
     let start = |at: usize| at * each + at.min(extra);
     (0..count).map(|at| all[start(at)..start(at + 1)].concat()).collect()
+}
+
+/// How many of `count` ranks each part gets, by its size.
+fn apportion(all: &[Set], count: usize) -> Vec<usize> {
+    let mut counts = vec![0; all.len()];
+    for _ in 0..count {
+        let room = |at: &usize| ((counts[*at] + 1) << 20) / all[*at].len();
+        (0..all.len()).min_by_key(room).into_iter().for_each(|at| counts[at] += 1);
+    }
+    counts
+}
+
+/// A package or a NUMA node for each of `count` ranks of `width` CPUs. All the CPUs, if the ranks
+/// do not fit in those.
+fn bunches(cpus: &[Cpu], count: usize, width: usize) -> Vec<Set> {
+    let (packages, mut domains) = (parts(cpus, Level::Package), Vec::new());
+    let is_even = count.is_multiple_of(parts(cpus, Level::Numa).len());
+    for (package, count) in packages.iter().zip(apportion(&packages, count)) {
+        if count * width > package.len() {
+            return vec![cpus.to_vec()];
+        }
+        let nodes = parts(package, Level::Numa);
+        let each = count / nodes.len();
+        if is_even && count % nodes.len() == 0 && nodes.iter().all(|it| each * width <= it.len()) {
+            domains.extend(nodes.into_iter().flat_map(|node| vec![node; each]));
+        } else {
+            domains.extend(vec![package.clone(); count]);
+        }
+    }
+    domains
 }
 
 impl Seat {
@@ -274,6 +301,7 @@ impl Chooser {
             loads: loads.clone(),
             domains,
             width,
+            keeps_to_package: policy.keeps_to_package,
             busy: if roams { cores_of_task } else { 0 },
         })
     }
@@ -294,7 +322,7 @@ impl Chooser {
                         let (round, begun) = (own / each as usize, own % each as usize > 0);
                         [round, far, usize::from(!begun), crowd]
                     }
-                    Some(MapBy::Shares) => [own, far, 0, 0],
+                    Some(MapBy::Shares | MapBy::Bunches) => [own, far, 0, 0],
                     _ => [crowd, usize::from(own >= fair), far, own],
                 };
                 (order, self.loads.mean(&self.domains[*at]))
@@ -337,9 +365,14 @@ impl Chooser {
                 if met.len() < *count {
                     met = all.iter().cycle().skip(of_domain[at][0]).take(*count).collect();
                 }
-                met.sort_by_cached_key(|part| {
-                    (self.crowd(part), is_far(part, gpus), self.loads.mean(part))
-                });
+                let cost = |it: &&Set| (self.crowd(it), is_far(it, gpus), self.loads.mean(it));
+                met.sort_by_cached_key(cost);
+                if self.keeps_to_package {
+                    let best = || met.iter().take(*count).map(cost);
+                    let as_good = |own: &Vec<&Set>| own.iter().take(*count).map(cost).eq(best());
+                    let packages = by_package(met.iter().copied());
+                    met = packages.into_iter().find(as_good).unwrap_or(met);
+                }
                 let bound: Set = met.into_iter().take(*count).flatten().copied().collect();
                 let is_larger = *count == 1 && bound.len() > domain.len();
                 (bound, is_larger.then(|| domain.clone()))
@@ -358,15 +391,19 @@ impl Chooser {
             (load, cores.iter().filter(|core| is_far(core, gpus)).count())
         };
         cores.sort_by_cached_key(|core| cost(std::slice::from_ref(core)));
-        let mut packages: BTreeMap<u32, Vec<Set>> = BTreeMap::new();
-        cores
-            .iter()
-            .for_each(|core| packages.entry(core[0].package).or_default().push(core.clone()));
+        let packages = by_package(cores.iter().cloned());
         cores.truncate(count);
         let as_good = |package: &Vec<Set>| package.get(..count).map(cost) == Some(cost(&cores));
-        let package = packages.into_values().filter(as_good).min_by_key(|package| cost(package).0);
+        let package = packages.into_iter().filter(as_good).min_by_key(|package| cost(package).0);
         package.map_or_else(|| cores.clone(), |package| package[..count].to_vec())
     }
+}
+
+/// Parts by the packages that they begin in, and within each in their order.
+fn by_package<Part: AsRef<[Cpu]>>(all: impl Iterator<Item = Part>) -> Vec<Vec<Part>> {
+    let mut packages: BTreeMap<u32, Vec<Part>> = BTreeMap::new();
+    all.for_each(|part| packages.entry(part.as_ref()[0].package).or_default().push(part));
+    packages.into_values().collect()
 }
 
 /// `unit` is what each of the `ranks` is bound to.
@@ -390,11 +427,12 @@ fn domains(
                 |turn| all.iter().cycle().skip(turn * count % all.len()).take(count.min(all.len()));
             (0..turns).map(|turn| run(turn).flatten().copied().collect()).collect()
         }
-        Some(MapBy::Shares) => {
+        Some(map @ (MapBy::Shares | MapBy::Bunches)) => {
             let free: Set = cpus.iter().filter(|cpu| loads.of(cpu.id) == 0).copied().collect();
             let width =
                 unit.map_or(1, |unit| unit.count as usize * parts(cpus, unit.level)[0].len());
-            shares(if free.len() >= ranks * width { &free } else { cpus }, ranks)
+            let cpus = if free.len() >= ranks * width { &free } else { cpus };
+            if map == MapBy::Shares { shares(cpus, ranks) } else { bunches(cpus, ranks, width) }
         }
         _ => vec![cpus.to_vec()],
     }

@@ -4,11 +4,12 @@
 //! The first `srun` covers every node of the job, or of one of its components. Another is made only for
 //! nodes that have lost theirs.
 
-use super::launch::{LaunchEnd, Report, SpawnId, Stop};
+use super::launch::{Components, LaunchEnd, Report, SpawnId, Stop};
 use super::timers::{self, Timers};
 use crate::model::{Exit, Time, WorldId, node_names, ranges};
 use crate::wire::keeper::{FromKeeper, Hello, Part, ToKeeper};
 use crate::wire::link::{LinkEnd, LinkId};
+use bytes::Bytes;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
@@ -22,7 +23,9 @@ const LISTED_FAILURES: usize = 4;
 #[derive(Debug)]
 pub struct Wanted {
     pub spawn: SpawnId,
-    pub component: Option<u32>,
+    pub components: Components,
+    /// What its ranks have besides in each component, as `NAME=value`.
+    pub variables: BTreeMap<Option<u32>, Vec<Bytes>>,
     /// That of its first node.
     pub part: Part,
 }
@@ -33,10 +36,10 @@ pub enum Event {
     Stop(SpawnId, Stop),
     Hasten(SpawnId),
     Cancel(WorldId),
-    /// Start the keepers of a component now. [`Action::Gathered`] follows once `all` have come, or
-    /// else the first.
+    /// Start the keepers of some components now. [`Action::Gathered`] follows once `all` have come,
+    /// or else the first of each. It has them in the order of the components.
     Gather {
-        component: Option<u32>,
+        components: Vec<Option<u32>>,
         all: bool,
     },
     Message(LinkId, FromKeeper),
@@ -83,7 +86,7 @@ pub struct Forks {
     starts: BTreeMap<u32, Start>,
     last_start: u32,
     waiting: Vec<Wanted>,
-    gathering: Option<(u32, bool)>,
+    gathering: Option<(Vec<u32>, bool)>,
     worlds: BTreeMap<WorldId, World>,
     /// The keepers that wait for the standard input.
     readers: Vec<LinkId>,
@@ -110,7 +113,7 @@ struct Start {
 
 struct World {
     spawn: SpawnId,
-    component: Option<u32>,
+    components: Components,
     /// The keepers that have a part of it still.
     keepers: BTreeSet<LinkId>,
     /// The parts of the first world whose keepers are still to come, by host.
@@ -159,8 +162,9 @@ impl Forks {
                 }
             }
             Event::Cancel(world) => self.kill(world),
-            Event::Gather { component, all } => {
-                self.gathering = Some((self.launch(component, None), all));
+            Event::Gather { components, all } => {
+                let starts = components.into_iter().map(|component| self.launch(component, None));
+                self.gathering = Some((starts.collect(), all));
             }
             Event::Message(link, FromKeeper::Hello(hello)) => self.join(link, hello),
             Event::Message(_, FromKeeper::Refused(world, why)) => {
@@ -200,12 +204,14 @@ impl Forks {
     }
 
     fn check_gathering(&mut self) {
-        let is_done = |&mut (start, all): &mut (u32, bool)| {
-            let expected = self.starts.get(&start).and_then(|start| start.expected.as_ref());
-            expected.is_some_and(|hosts| hosts.is_empty() || !all)
+        let is_done = |(starts, all): &mut (Vec<u32>, bool)| {
+            let expected = |start| self.starts.get(start)?.expected.as_ref();
+            starts.iter().all(|start| expected(start).is_some_and(|it| it.is_empty() || !*all))
         };
         if self.gathering.take_if(is_done).is_some() {
-            self.actions.push_back(Action::Gathered(Ok(self.by_link.values().cloned().collect())));
+            let mut hellos: Vec<_> = self.by_link.values().cloned().collect();
+            hellos.sort_by_key(|hello| hello.start);
+            self.actions.push_back(Action::Gathered(Ok(hellos)));
         }
     }
 
@@ -214,13 +220,18 @@ impl Forks {
     }
 
     fn try_to_fork(&mut self, wanted: Wanted) {
-        let mut missing = self.hosts_without_keeper(&wanted);
-        let all_are_here = missing.is_empty();
-        let starts = || self.starts.values().filter(|start| start.component == wanted.component);
-        missing.retain(|host| !starts().any(|start| start.expects(host)));
-        if !missing.is_empty() {
-            let is_first = !self.is_on_demand && starts().next().is_none();
-            self.launch(wanted.component, (!is_first).then_some(missing));
+        let mut by_component: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for host in self.hosts_without_keeper(&wanted) {
+            by_component.entry(wanted.components.of(&host)).or_default().push(host);
+        }
+        let all_are_here = by_component.is_empty();
+        for (component, mut missing) in by_component {
+            let starts = || self.starts.values().filter(|start| start.component == component);
+            missing.retain(|host| !starts().any(|start| start.expects(host)));
+            if !missing.is_empty() {
+                let is_first = !self.is_on_demand && starts().next().is_none();
+                self.launch(component, (!is_first).then_some(missing));
+            }
         }
         // A spawn that lacks a keeper can still be placed again. The first world need not wait.
         if all_are_here || !wanted.part.has_parent {
@@ -230,13 +241,18 @@ impl Forks {
         }
     }
 
-    fn fork(&mut self, Wanted { spawn, component, part }: Wanted) {
+    fn fork(&mut self, Wanted { spawn, components, variables, part }: Wanted) {
         let (world, layout) = (part.contact.world, part.layout.clone());
-        let part_on = |(node, host)| (host, Box::new(Part { node, ..part.clone() }));
+        let part_on = |(node, host): (u32, String)| {
+            let mut part = Box::new(Part { node, ..part.clone() });
+            part.environment
+                .extend(variables.get(&components.of(&host)).into_iter().flatten().cloned());
+            (host, part)
+        };
         let unsent = (0..).zip(layout.names()).map(part_on).collect();
         let (keepers, failed, is_incomplete) = Default::default();
         self.worlds
-            .insert(world, World { spawn, component, keepers, unsent, failed, is_incomplete });
+            .insert(world, World { spawn, components, keepers, unsent, failed, is_incomplete });
         let hosts: Vec<_> = layout.names().collect();
         self.actions.push_back(Action::Report(Report::Created { spawn, world, layout }));
         hosts.iter().for_each(|host| self.send_part(world, host));
@@ -337,7 +353,11 @@ impl Forks {
             world.is_incomplete = true;
             kept.push(id);
             if !is_silent {
-                self.unswept.hosts.entry(world.component).or_default().insert(host.clone());
+                self.unswept
+                    .hosts
+                    .entry(world.components.of(&host))
+                    .or_default()
+                    .insert(host.clone());
                 self.unswept.worlds.insert(id);
             }
         }
@@ -351,24 +371,27 @@ impl Forks {
     /// Fails whatever waits for keepers that will never come.
     fn exited(&mut self, number: u32, hosts: Option<Vec<String>>, end: &LaunchEnd) {
         let Some(mut start) = self.starts.remove(&number) else { return };
-        let is_gone = |host: &String| {
-            start.expects(host) && hosts.as_ref().is_none_or(|hosts| hosts.contains(host))
+        let is_gone = |components: &Components, host: &String| {
+            components.of(host) == start.component
+                && start.expects(host)
+                && hosts.as_ref().is_none_or(|hosts| hosts.contains(host))
         };
         let reason = format!("cannot start the keepers: {}", end.reason());
         for wanted in std::mem::take(&mut self.waiting) {
-            let is_its = wanted.component == start.component;
-            if is_its && self.hosts_without_keeper(&wanted).iter().any(is_gone) {
+            let missing = self.hosts_without_keeper(&wanted);
+            if missing.iter().any(|host| is_gone(&wanted.components, host)) {
                 let end = LaunchEnd { exit: Exit::Unknown, complaints: reason.clone() };
                 self.report_end(wanted.spawn, end);
             } else {
                 self.waiting.push(wanted);
             }
         }
-        let lacking = self.worlds.iter().filter(|(_, world)| world.unsent.keys().any(is_gone));
+        let lacks = |world: &World| world.unsent.keys().any(|it| is_gone(&world.components, it));
+        let lacking = self.worlds.iter().filter(|(_, world)| lacks(world));
         for id in lacking.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.fail(id, reason.clone());
         }
-        if self.gathering.take_if(|(start, _)| *start == number).is_some() {
+        if self.gathering.take_if(|(starts, _)| starts.contains(&number)).is_some() {
             self.actions.push_back(Action::Gathered(Err(reason)));
         }
         if let Some(hosts) = hosts {

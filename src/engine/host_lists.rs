@@ -65,6 +65,8 @@ struct Assignment<'a> {
     slots: &'a Slots,
     /// Absent if the launcher's host is not the job's.
     home: Option<usize>,
+    /// Whether the job's hosts are those of all its components, and not only of the first.
+    spans: bool,
     /// The ranks that earlier programs have on each host.
     used: HashMap<String, u32>,
 }
@@ -78,7 +80,7 @@ impl HostLists {
         (slots, home): (&Slots, Option<usize>),
         tasks: Option<u32>,
     ) -> Result<(), String> {
-        let mut work = Assignment { lists: self, slots, home, used: HashMap::new() };
+        let mut work = Assignment { lists: self, slots, home, spans: false, used: HashMap::new() };
         let mut shared = work.entries(&self.shared)?;
         if !self.rank_map.is_empty() {
             let entry = |&(place, count): &(usize, u32)| {
@@ -111,6 +113,10 @@ impl HostLists {
         if ranks > limits::SPAWN_PROCESSES.into() {
             let most = limits::SPAWN_PROCESSES;
             return Err(format!("{ranks} processes is an impossible size: ask for 1 to {most}"));
+        }
+        if is_anywhere && ranks > total(&shared).into() {
+            work.spans = true;
+            shared = work.entries(&self.shared)?;
         }
         if is_anywhere && (ranks <= total(&shared).into() || !demands.iter().all(goes_round)) {
             for demand in demands.iter_mut().filter(|demand| goes_round(demand)) {
@@ -187,7 +193,8 @@ impl Assignment<'_> {
     fn entries(&self, list: &[Listed]) -> Result<Vec<Entry>, String> {
         let component = self.slots.host(0).component;
         let of_job = || {
-            let hosts = self.slots.iter().filter(|(host, _)| host.component == component);
+            let hosts =
+                self.slots.iter().filter(|(host, _)| self.spans || host.component == component);
             hosts.map(|(host, _)| self.entry(&host.name, self.lists.per_node, None))
         };
         let (mut entries, mut left_out) = (Vec::new(), Vec::new());

@@ -5,10 +5,11 @@
 
 use super::placement::Demand;
 use crate::model::mpi::Opener;
-use crate::model::{Exit, Host, Key, Layout, Proc, Programs, SpawnRequest, WorldId};
+use crate::model::{Exit, GpuPool, Host, Key, Layout, Proc, Programs, SpawnRequest, WorldId};
 use crate::wire::link::Note;
 use crate::wire::pool::{Contact, Turn, Update};
 use bytes::Bytes;
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 /// The sequence number of a spawn.
@@ -75,13 +76,30 @@ pub struct Launch {
     pub counts: Vec<u32>,
     /// The host of each rank; empty to let the launcher choose.
     pub hosts: Vec<String>,
-    pub component: Option<u32>,
+    pub components: Components,
     /// The GPUs of each rank, out of those in [`Report::Gpus`].
     pub gpus: Vec<Vec<u32>>,
     pub environment: Vec<Bytes>,
     pub programs: Programs,
     /// Whether it must run on when some of its ranks or nodes are lost.
     pub continues: bool,
+}
+
+impl Launch {
+    /// That of its first host, which for a step is that of all.
+    pub fn component(&self) -> Option<u32> {
+        self.components.of(self.hosts.first()?)
+    }
+}
+
+/// The component of a heterogeneous job that each of some hosts is in. Empty in any other job.
+#[derive(Debug, Default, PartialEq)]
+pub struct Components(pub BTreeMap<String, u32>);
+
+impl Components {
+    pub fn of(&self, host: &str) -> Option<u32> {
+        self.0.get(host).copied()
+    }
 }
 
 #[derive(Debug)]
@@ -92,7 +110,7 @@ pub enum Report {
     },
     /// The job's GPUs that children may have on each host. It comes once, if there are any, before
     /// the first spawn is prepared.
-    Gpus(Vec<(String, Vec<u32>)>),
+    Gpus(Vec<(String, GpuPool)>),
     /// The world has its number and its nodes. Those may join before this is reported.
     Created {
         spawn: SpawnId,

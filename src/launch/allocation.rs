@@ -1,7 +1,7 @@
 //! The job's nodes and task slots, from this process's environment where that can be trusted, so that a
 //! launch asks the controller nothing.
 
-use crate::model::{Host, TaskNeeds, node_names, variable};
+use crate::model::{Host, TaskNeeds, gres, node_names, variable};
 use crate::os::procfs;
 use crate::slurm::Error;
 
@@ -44,12 +44,20 @@ pub fn variable_name(name: &str, component: Option<u32>) -> String {
     component.map_or_else(|| name.into(), |index| format!("{name}_HET_GROUP_{index}"))
 }
 
+/// The GPUs that a component has asked for each task. For the same option, Slurm 22.05 sets the
+/// first of these variables and 24.11 the second.
+pub fn gpus_per_task(component: Option<u32>) -> gres::Asked {
+    let [gpus, tres] = ["SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"]
+        .map(|name| std::env::var(variable_name(name, component)).ok().filter(|it| !it.is_empty()));
+    gres::asked(gpus.as_deref(), tres.as_deref())
+}
+
 /// A slot is room for one task of a host's `cpus_per_task`. A job that asked for fewer tasks than
 /// that, as one on whole nodes may, has as many slots as it asked for.
 pub fn first_hosts(
     job: u32,
     nodes_of: impl Fn(Option<u32>) -> Nodes,
-    needs: impl Fn(&str) -> TaskNeeds,
+    needs: impl Fn(Option<u32>, &str) -> TaskNeeds,
 ) -> Result<Vec<Host>, Error> {
     // srun overwrites the job's variables with its step's, so the job's are read as they were.
     let original = procfs::entries("self", "environ").unwrap_or_default();
@@ -71,7 +79,7 @@ pub fn first_hosts(
         let tasks =
             tasks.filter(|tasks| !in_step && tasks.len() == nodes.len()).unwrap_or_default();
         for (index, (name, cpus)) in nodes.into_iter().enumerate() {
-            let needs = needs(&name);
+            let needs = needs(component, &name);
             let slots = (cpus / needs.cpus).min(tasks.get(index).copied().unwrap_or(u32::MAX));
             hosts.push(Host { name, slots, component, cpus, needs });
         }

@@ -80,9 +80,9 @@ fn all_gpus(component: Option<u32>) -> Result<SrunOptions, String> {
     let resources = commands::generic_resources(&job)
         .map_err(|why| format!("cannot look up the GPUs of job {job}: {why}"))?;
     // A step cannot have GPUs on only some of its nodes.
-    let has_gpus = |list: &String| !gres::indices(list, "").is_empty();
+    let has_gpus = |(_, list): &(String, String)| !gres::indices(list, "").is_empty();
     if !resources.held.is_empty() && resources.held.iter().all(has_gpus) {
-        options.take_all_gpus("");
+        options.take_all_gpus(&allocation::gpus_per_task(component));
         // A step that names any generic resource gets no others unasked.
         let others =
             gres::without_gpus(&resources.per_node).replace("gres:", "").replace("gres/", "");

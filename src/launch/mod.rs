@@ -18,7 +18,7 @@ pub mod script;
 pub mod step;
 
 use crate::engine::launch::{Command, Launch, Report, Sought, SpawnId, Stop};
-use crate::model::{Grace, Key, Pmi, Proc, SpawnRequest, WorldId};
+use crate::model::{Grace, Key, Pmi, Proc, SpawnRequest, WorldId, gres};
 use crate::net::rendezvous::Cluster;
 use crate::os::worker::Worker;
 use crate::os::{self, signal};
@@ -55,12 +55,14 @@ pub struct SrunOptions {
 }
 
 impl SrunOptions {
-    /// Asks for all the job's GPUs on each node. `kind` is their type with its colon, or nothing.
+    /// Asks for all the job's GPUs on each node. Of the types that are `asked` for, if any are.
     ///
     /// Only a request by the socket does so where the nodes have different numbers. srun warns of
     /// it unless it is a variable, as it would be in a job that has asked so.
-    pub fn take_all_gpus(&mut self, kind: &str) {
-        self.environment.push(("SLURM_GPUS_PER_SOCKET".into(), format!("{kind}1").into()));
+    pub fn take_all_gpus(&mut self, asked: &gres::Asked) {
+        let kinds: Vec<_> = asked.iter().map(|(kind, _)| format!("{kind}1")).collect();
+        let value = if kinds.is_empty() { "1".into() } else { kinds.join(",") };
+        self.environment.push(("SLURM_GPUS_PER_SOCKET".into(), value.into()));
         self.arguments.push("--sockets-per-node=1".into());
     }
 }

@@ -50,6 +50,15 @@ pub enum GpuRule {
     Closest,
 }
 
+/// The job's GPUs on one host that ranks may have.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GpuPool {
+    /// By Slurm's indices.
+    pub all: Vec<u32>,
+    /// If the job has asked for several types: those of each, and how many of them it has asked for.
+    pub types: Vec<(Vec<u32>, u32)>,
+}
+
 /// How many of the job's GPUs on a node a step takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Share {

@@ -1,6 +1,7 @@
 //! Reads the ways in which Slurm's options, variables and records speak of GPUs.
 
-use super::{GpuRule, Share, parse_ranges};
+use super::{GpuPool, GpuRule, Share, parse_ranges};
+use std::collections::BTreeSet;
 
 /// What follows `gpu` in each such item of a list like `gres/gpu:a100:2,nic:1` or `cpu=2,gres/gpu=1`.
 pub fn gpu_items(list: &str) -> impl Iterator<Item = &str> {
@@ -22,21 +23,38 @@ pub fn without_gpus(list: &str) -> String {
 }
 
 /// Reads `2`, `a100` or `a100:2`.
-pub fn kind_and_count(text: &str) -> (String, u32) {
+fn kind_and_count(text: &str) -> (String, u32) {
     let (kind, last) = text.rsplit_once([':', '=']).unwrap_or(("", text));
     let (kind, count) = last.parse().map_or((text, 1), |count| (kind, count));
     (if kind.is_empty() { String::new() } else { format!("{kind}:") }, count)
 }
 
-/// How many GPUs each task gets, by the values of `SLURM_GPUS_PER_TASK` and `SLURM_TRES_PER_TASK`.
-/// For the same option, Slurm 22.05 sets the first and 24.11 the second.
-pub fn gpus_per_task(gpus: Option<&str>, tres: Option<&str>) -> Option<u32> {
-    let items: Vec<_> = match gpus {
-        Some(gpus) => gpus.split(',').collect(),
-        None => gpu_items(tres?).collect(),
-    };
-    let counts = items.into_iter().map(|item| kind_and_count(item).1);
-    Some(counts.fold(0, u32::saturating_add)).filter(|&count| count > 0)
+/// A request for GPUs: each type, with its colon or else empty, and its count.
+pub type Asked = Vec<(String, u32)>;
+
+/// Reads an option such as `--gpus-per-task=a100:1,v100:2`, or else the GPUs in a list of resources.
+pub fn asked(option: Option<&str>, list: Option<&str>) -> Asked {
+    match option {
+        Some(option) => option.split(',').map(kind_and_count).collect(),
+        None => gpu_items(list.unwrap_or_default()).map(kind_and_count).collect(),
+    }
+}
+
+pub fn total(asked: &Asked) -> u32 {
+    asked.iter().fold(0, |sum, &(_, count)| sum.saturating_add(count))
+}
+
+/// The GPUs that a request may have of those in a `list`, as for [`indices`]. None if a type is lacking.
+pub fn pool(list: &str, asked: &Asked) -> GpuPool {
+    let types: Vec<_> = asked.iter().map(|(kind, count)| (indices(list, kind), *count)).collect();
+    if types.iter().any(|(gpus, _)| gpus.is_empty()) {
+        return GpuPool::default();
+    }
+    let all = types.iter().flat_map(|(gpus, _)| gpus).copied().collect::<BTreeSet<_>>();
+    GpuPool {
+        all: all.into_iter().collect(),
+        types: if types.len() > 1 { types } else { Vec::new() },
+    }
 }
 
 /// Reads the value of `--gpu-bind`.
@@ -76,7 +94,11 @@ pub fn indices(list: &str, kind: &str) -> Vec<u32> {
 
 #[cfg(test)]
 mod tests {
-    use super::gpus_per_task;
+    use super::*;
+
+    fn gpus_per_task(gpus: Option<&str>, tres: Option<&str>) -> Option<u32> {
+        Some(total(&asked(gpus, tres))).filter(|&count| count > 0)
+    }
 
     #[test]
     fn every_spelling_of_gpus_per_task_is_read() {

@@ -20,7 +20,7 @@ mod text;
 pub mod variables;
 mod world;
 
-pub use binding::{Binding, GpuRule, Share, TaskNeeds};
+pub use binding::{Binding, GpuPool, GpuRule, Share, TaskNeeds};
 pub use collective::{Collective, Kind, Ranks, Segment};
 pub use hosts::{
     Expand, HostEntry, HostSlots, expand_range, node_names, parse_host_entries, parse_hosts,

@@ -206,7 +206,7 @@ pub const FIRST_UNALLOCATED_JOB: u32 = 0xffff_0000;
 /// The job's slots. If they cannot be read, the step's own stand for them until they can.
 fn discover_slots(job: u32, layout: &Layout, needs: impl Fn(&str) -> TaskNeeds) -> Slots {
     let most_per_host = slurm::conf().map_or(512, |conf| conf.max_tasks_per_node.into());
-    match allocation::first_hosts(job, nodes_of(job), needs) {
+    match allocation::first_hosts(job, nodes_of(job), |_, host| needs(host)) {
         Ok(hosts) => return Slots::new(Allocation { hosts, most_per_host }),
         Err(_) if job >= FIRST_UNALLOCATED_JOB => {}
         Err(why) => os::say(&format!(

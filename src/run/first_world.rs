@@ -82,11 +82,12 @@ pub fn complete(
     if let ([command], [demand]) = (&options.commands[..], &mut demands[..])
         && command.processes == 0
     {
-        set_turns(options.per_node, &mut demand.hosts, slots);
+        set_turns((options.per_node, 0), &mut demand.hosts, slots);
         demand.sizes = vec![default_size(demand, slots, tasks)];
     }
+    let ranks = demands.iter().map(|demand| u64::from(demand.sizes[0])).sum();
     for demand in &mut *demands {
-        set_turns(options.per_node, &mut demand.hosts, slots);
+        set_turns((options.per_node, ranks), &mut demand.hosts, slots);
     }
 
     // Commands on the same hosts go on where the one before has stopped.
@@ -110,12 +111,15 @@ fn jobs_name(name: &str, slots: &Slots, home: usize) -> String {
     placed.or(found.map(|host| slots.host(host))).map_or(name, |host| &host.name).into()
 }
 
-/// Says how many ranks each host takes in a turn, if the options do.
-fn set_turns(count: Option<u32>, hosts: &mut Vec<HostSlots>, slots: &Slots) {
+/// Says how many ranks each host takes in a turn, if the options do. The hosts of a heterogeneous
+/// job are those of its first component, unless one round of them is too few for the `ranks`.
+fn set_turns((count, ranks): (Option<u32>, u64), hosts: &mut Vec<HostSlots>, slots: &Slots) {
     let Some(count) = count else { return };
     if hosts.is_empty() {
         let component = slots.host(0).component;
-        let own = slots.iter().filter(|(host, _)| host.component == component);
+        let first = slots.iter().filter(|(host, _)| host.component == component).count();
+        let spans = ranks > first as u64 * u64::from(count);
+        let own = slots.iter().filter(|(host, _)| spans || host.component == component);
         hosts.extend(own.map(|(host, _)| HostSlots { name: host.name.clone(), count: None }));
     }
     hosts.iter_mut().for_each(|host| host.count = Some(count));

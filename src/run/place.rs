@@ -1,7 +1,7 @@
 //! Where a family runs: on the nodes of this shell's job, or else on this host.
 
 use super::Options;
-use super::job::{self, first_component, job_count, job_variable, variable};
+use super::job::{self, job_count, job_variable, variable};
 use crate::engine::forks::Event;
 use crate::engine::placement::Slots;
 use crate::launch::fork::{self, Srun};
@@ -16,6 +16,7 @@ use crate::slurm::{Site, commands};
 use crate::wire::keeper::Hello;
 use crate::wire::pool::{Entry, Gathering, ServerHello};
 use bytes::Bytes;
+use std::collections::BTreeMap;
 
 /// A local family's number is below this. It is random, as a pid may recur in each of several
 /// containers that share /dev/shm.
@@ -33,8 +34,8 @@ pub struct Place {
     pub host: String,
     /// How many tasks the job has asked for.
     pub tasks: Option<u32>,
-    /// `NAME=value` for every world.
-    pub variables: Vec<Bytes>,
+    /// `NAME=value` for all ranks in each component of the job.
+    pub variables: BTreeMap<Option<u32>, Vec<Bytes>>,
 }
 
 /// What a run has found of its keepers.
@@ -61,15 +62,25 @@ impl Place {
         settings.pmi = options.pmi.or(settings.pmi);
 
         // Only the keepers can tell what their nodes have, if the job's variables do not.
-        let lacks_variables = job.is_some()
-            && ["SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"].map(job_variable).contains(&None);
-        let gpus = options.gpus_per_task.map(|count| GpuRule::Each { count, tasks: 1 });
-        let gpus = gpus.or_else(|| job.and_then(|_| job::gpu_rule()));
+        let mut components = if job.is_some() { allocation::components() } else { vec![None] };
+        let first = components.first().copied().flatten();
+        let lacks = |name| job.is_some() && job_variable(name, first).is_none();
+        let lacks_variables = lacks("SLURM_JOB_NODELIST") || lacks("SLURM_JOB_CPUS_PER_NODE");
+        let has_gpu_rule = |&component: &Option<u32>| {
+            needs(options, job, component).gpus != TaskNeeds::default().gpus
+        };
+        let leases_gpus = components.iter().any(has_gpu_rule);
+        let cpus_variable = |&component: &Option<u32>| {
+            let cpus = job.and(cpus_per_task(options, job, component))?;
+            Some((component, vec![format!("SLURM_CPUS_PER_TASK={cpus}").into()]))
+        };
+        let variables = components.iter().filter_map(cpus_variable).collect();
         let choices = job.map(|_| caller::choices()).unwrap_or_default();
         let names_gpus = choices.iter().any(|(name, _)| *name == CHOSEN_GPUS);
         let needs_shapes = options.dry_run || options.placement.needs_shapes();
-        let all = lacks_variables || gpus.is_some() || names_gpus || needs_shapes;
-        let wanted = Gathering { components: vec![job.and(first_component())], all };
+        let all = lacks_variables || leases_gpus || names_gpus || needs_shapes;
+        components.truncate(if all { usize::MAX } else { 1 });
+        let wanted = Gathering { components, all };
 
         let local_root = job.is_none().then(local_id).transpose()?;
         let entry = Entry {
@@ -103,7 +114,7 @@ impl Place {
         let own = || start_keepers(&pool, setup, (local_root, &wanted), &settings);
         let found = shared.transpose().unwrap_or_else(own);
         let Found { root, keepers, hellos } = found.inspect_err(|_| pool.finish())?;
-        let mut slots = match survey(options, job, gpus, &hellos) {
+        let mut slots = match survey(options, job, &hellos) {
             Ok(slots) => slots,
             Err(reason) => {
                 keepers.finish();
@@ -115,15 +126,14 @@ impl Place {
             slots.note_named_gpus();
         }
 
-        let cpus = job.and(options.cpus_per_task.or(job_count("SLURM_CPUS_PER_TASK")));
         Ok(Self {
             host: job.map_or_else(os::hostname, |_| job::host()),
             tasks: match job {
                 Some(_) if job::is_in_step() || options.cpus_per_task.is_some() => None,
-                Some(_) => job_count("SLURM_NTASKS"),
+                Some(_) => job_count("SLURM_NTASKS", first),
                 None => Some(1),
             },
-            variables: Vec::from_iter(cpus.map(|n| format!("SLURM_CPUS_PER_TASK={n}").into())),
+            variables,
             root,
             cluster: site.cluster,
             settings,
@@ -185,7 +195,7 @@ fn start_keepers(
     let job = setup.srun.as_ref().map(|srun| srun.job);
     own::allow_all_descriptors();
     let keepers = fork::Handle::start(setup).map_err(|error| cannot_start(&error))?;
-    keepers.post(Event::Gather { component: wanted.components[0], all: wanted.all });
+    keepers.post(Event::Gather { components: wanted.components.clone(), all: wanted.all });
     let identify = |hellos: Vec<Hello>| {
         let step = hellos.iter().find_map(|keeper| Some(keeper.step.as_ref()?.0));
         let root = local_root.or(job.zip(step).map(|(job, step)| WorldId::of_step(job, step)));
@@ -203,18 +213,27 @@ fn start_keepers(
     }
 }
 
-fn survey(
-    options: &Options,
-    job: Option<u32>,
-    gpus: Option<GpuRule>,
-    keepers: &[Hello],
-) -> Result<Slots, String> {
-    let of_job = |name| job.and(job_count(name));
-    let mut needs = TaskNeeds::default();
-    needs.cpus = options.cpus_per_task.or(of_job("SLURM_CPUS_PER_TASK")).unwrap_or(1);
-    needs.gpus = gpus.unwrap_or(needs.gpus);
+fn cpus_per_task(options: &Options, job: Option<u32>, component: Option<u32>) -> Option<u32> {
+    options.cpus_per_task.or(job.and(job_count("SLURM_CPUS_PER_TASK", component)))
+}
+
+/// What each rank needs in a component of the job.
+fn needs(options: &Options, job: Option<u32>, component: Option<u32>) -> TaskNeeds {
+    let usual = TaskNeeds::default();
+    let gpus = options.gpus_per_task.map(|count| GpuRule::Each { count, tasks: 1 });
+    TaskNeeds {
+        cpus: cpus_per_task(options, job, component).unwrap_or(1),
+        gpus: gpus.or(job.and(job::gpu_rule(component))).unwrap_or(usual.gpus),
+        ..usual
+    }
+}
+
+fn survey(options: &Options, job: Option<u32>, keepers: &[Hello]) -> Result<Slots, String> {
     if options.gpus_per_task.is_some() && keepers.iter().all(|keeper| keeper.gpus.is_empty()) {
-        return Err("--gpus-per-task or BROOD_GPUS_PER_TASK needs a job that has GPUs".into());
+        return Err(
+            "--gpus-per-task or BROOD_GPUS_PER_TASK needs a job that has GPUs on all its nodes"
+                .into(),
+        );
     }
 
     let hosts = match job {
@@ -222,11 +241,12 @@ fn survey(
             // For a shell that has been given only the job's id.
             let mut nodes: Vec<_> = keepers.iter().map(|k| (k.host.clone(), k.cpus)).collect();
             nodes.sort();
-            let hosts = allocation::first_hosts(job, |_| Ok(nodes.clone()), |_| needs.clone());
+            let needs = |component, _: &str| needs(options, Some(job), component);
+            let hosts = allocation::first_hosts(job, |_| Ok(nodes.clone()), needs);
             hosts.map_err(|why| why.to_string())?
         }
         None => {
-            let cpus = cpus::allowed(0).len() as u32;
+            let (cpus, needs) = (cpus::allowed(0).len() as u32, needs(options, None, None));
             let (name, slots) = (os::hostname(), (cpus / needs.cpus).max(1));
             vec![Host { name, slots, component: None, cpus, needs }]
         }
@@ -236,6 +256,11 @@ fn survey(
         if let Some(host) = slots.find(&keeper.host) {
             slots.ledger(host).gpu_pool.clone_from(&keeper.gpus);
             slots.ledger(host).topology.clone_from(&keeper.topology);
+        }
+    }
+    if job.is_some() && options.gpus_per_task.is_none() {
+        for component in allocation::components() {
+            job::learn_gpu_types(component, &mut slots)?;
         }
     }
     if job.is_none() {

@@ -137,8 +137,8 @@ fn number_in(text: &str) -> Option<u32> {
 pub struct Resources {
     /// What it has asked for on each node, as in `gres/gpu:2,gres/nic:1`.
     pub per_node: String,
-    /// What it has on each run of like nodes, as in `gpu:2(IDX:0-1)`.
-    pub held: Vec<String>,
+    /// Each run of like nodes, as in `n[1-2]`, and what it has there, as in `gpu:2(IDX:0-1)`.
+    pub held: Vec<(String, String)>,
 }
 
 pub fn generic_resources(job: &str) -> Result<Resources, Error> {
@@ -148,7 +148,8 @@ pub fn generic_resources(job: &str) -> Result<Resources, Error> {
     let lines = text.split("\n\n").find(is_own).ok_or(Error::UnknownJob)?.lines().map(str::trim);
     let per_node = lines.clone().find_map(|line| line.strip_prefix("TresPerNode="));
     let held = lines.filter_map(|line| line.strip_prefix("Nodes=")?.split_once(" GRES="));
-    let held = held.map(|(_, list)| list.into()).collect();
+    let first_word = |text: &str| text.split(' ').next().unwrap_or_default().into();
+    let held = held.map(|(nodes, list)| (first_word(nodes), list.into())).collect();
     Ok(Resources { per_node: per_node.unwrap_or_default().into(), held })
 }
 

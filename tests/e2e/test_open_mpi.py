@@ -140,8 +140,8 @@ def test_children_are_placed_as_the_info_keys_say(sh, mpi):
 
 @every_open_mpi
 def test_a_value_that_cannot_be_honoured_is_ignored_and_shows_in_the_trace(sh):
-    done = sh("BROOD_TRACE=1 job srun -N1 -n1 $BIN/spawn_keys 1 map_by=l2cache")
-    assert len(done.lines) == 1 and "map_by=l2cache" in done.err.lower()
+    done = sh("BROOD_TRACE=1 job srun -N1 -n1 $BIN/spawn_keys 1 map_by=seq")
+    assert len(done.lines) == 1 and "map_by=seq" in done.err.lower()
 
 
 @every_open_mpi

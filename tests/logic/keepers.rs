@@ -27,7 +27,12 @@ fn start(spawn: SpawnId, nodes: &[u64]) -> Event {
         output: OutputRules::default(),
         grace: Settings::default().grace,
     };
-    Event::Start(Box::new(Wanted { spawn, component: None, part }))
+    Event::Start(Box::new(Wanted {
+        spawn,
+        components: Default::default(),
+        variables: Default::default(),
+        part,
+    }))
 }
 
 /// The keeper of node N has link N.
@@ -123,7 +128,7 @@ fn a_start_that_no_spawn_waits_for_is_withdrawn() {
 #[test]
 fn the_first_world_starts_on_each_node_as_its_keeper_comes() {
     let mut keepers = Forks::default();
-    after(&mut keepers, 0, vec![Event::Gather { component: None, all: false }, hello(2)]);
+    after(&mut keepers, 0, vec![Event::Gather { components: vec![None], all: false }, hello(2)]);
     assert_eq!(after(&mut keepers, 0, vec![start(0, &[1, 2])]), ["created 0", "start on n2"]);
     assert_eq!(after(&mut keepers, 0, vec![ended(0, 2, &[]), hello(1)]), ["start on n1", "input"]);
     assert_eq!(after(&mut keepers, 0, vec![ended(0, 1, &[])]), ["ended 0 0: "]);

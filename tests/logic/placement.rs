@@ -88,3 +88,14 @@ fn an_unknown_host_and_an_impossible_size_are_named() {
     );
     assert!(refusal(demand(&[129], "")).contains("only 128 fit"));
 }
+
+#[test]
+fn children_that_are_to_have_gpus_keep_off_a_host_without_any() {
+    let mut slots = slots(&[(4, 0), (2, 0)]);
+    let gpus = GpuRule::Each { count: 1, tasks: 1 };
+    slots.set_needs(|_| TaskNeeds { gpus: gpus.clone(), ..TaskNeeds::default() });
+    slots.ledger(1).gpu_pool = vec![0, 1];
+    assert_eq!(slots.place(&[demand(&[3], "")], 0, true), placement(&[3], &[1; 3]));
+    let refusal = slots.place(&[demand(&[2], "n1,n2")], 1, true).unwrap_err();
+    assert!(refusal.contains("no GPUs on host n1"), "{refusal}");
+}

@@ -3,7 +3,7 @@
 use crate::engine::binding::CoreRequest;
 use crate::engine::placement::Slots;
 use crate::model::placement::Policy;
-use crate::model::{Binding, Cpu};
+use crate::model::{Binding, Cpu, GpuRule, Share};
 use std::collections::BTreeMap;
 
 /// By rank, each with its host.
@@ -11,11 +11,16 @@ use std::collections::BTreeMap;
 pub struct Bindings {
     held: BTreeMap<u32, (usize, Binding)>,
     node_ranks: BTreeMap<u32, (usize, u32)>,
+    /// The GPUs of the ranks that see all of the job's, and so hold none.
+    seen: BTreeMap<u32, Vec<u32>>,
 }
 
 impl Bindings {
     /// Notes what a rank has, beside what it has already.
-    pub fn add(&mut self, slots: &mut Slots, (host, rank): (usize, u32), more: Binding) {
+    pub fn add(&mut self, slots: &mut Slots, (host, rank): (usize, u32), mut more: Binding) {
+        if slots.host(host).needs.gpus == GpuRule::Shared(Share::All) && !more.gpus.is_empty() {
+            self.seen.insert(rank, std::mem::take(&mut more.gpus));
+        }
         if more == Binding::default() {
             return;
         }
@@ -57,6 +62,7 @@ impl Bindings {
     }
 
     pub fn release(&mut self, slots: &mut Slots, rank: u32) {
+        self.seen.remove(&rank);
         if let Some((host, number)) = self.node_ranks.remove(&rank) {
             slots.ledger(host).give_back_node_rank(number);
         }
@@ -66,6 +72,7 @@ impl Bindings {
     }
 
     pub fn release_all(&mut self, slots: &mut Slots) {
+        self.seen.clear();
         for (host, number) in std::mem::take(&mut self.node_ranks).into_values() {
             slots.ledger(host).give_back_node_rank(number);
         }
@@ -75,7 +82,9 @@ impl Bindings {
     }
 
     pub fn of(&self, rank: u32) -> Binding {
-        self.held.get(&rank).map(|(_, binding)| binding.clone()).unwrap_or_default()
+        let mut binding = self.held.get(&rank).map(|(_, own)| own.clone()).unwrap_or_default();
+        binding.gpus.extend(self.seen.get(&rank).into_iter().flatten());
+        binding
     }
 
     /// How a rank's children are to be bound.

@@ -178,20 +178,30 @@ impl<T: Asker> Node<T> {
     pub(super) fn give_program(&mut self, rank: u32) {
         if let (Some(program), Launch::Awaited) = (self.program(rank), self.tasks.launch(rank)) {
             self.tasks.set_launch(rank, Launch::Execing);
-            self.cx.act(Action::GiveProgram(rank, program));
+            match program {
+                Ok(program) => self.cx.act(Action::GiveProgram(rank, program)),
+                Err(why) => self.execed(rank, Err(why)),
+            }
         }
     }
 
     /// A spawned rank's program, with its cores and GPUs. The spawn's own variables go last.
-    fn program(&self, rank: u32) -> Option<Program> {
+    fn program(&self, rank: u32) -> Option<Result<Program, String>> {
         let welcome = self.welcome()?;
         let (_, program) = welcome.spawned.as_ref()?.programs.get(welcome.appnum(rank) as usize)?;
         let task = welcome.world.layout.ranks_on(welcome.node).position(|local| local == rank)?;
         let Binding { cpus, gpus, .. } = welcome.bindings.get(task).cloned().unwrap_or_default();
+        if let Some(gpu) = gpus.iter().find(|gpu| !self.setup.gpus.indices.contains(gpu)) {
+            return Some(Err(format!(
+                "{} is to have GPU {gpu}, which Slurm has not given its step: spawn apart on \
+                 nodes whose GPUs differ",
+                self.name(rank)
+            )));
+        }
         let mut environment = self.setup.gpus.variables(task, &gpus);
         environment.extend(launchers_variables(welcome, program, (rank, task)));
         environment.extend(program.environment.iter().cloned());
-        Some(Program { cpus, environment, ..program.clone() })
+        Some(Ok(Program { cpus, environment, ..program.clone() }))
     }
 
     pub(super) fn execed(&mut self, rank: u32, outcome: Result<(), String>) {

@@ -4,7 +4,7 @@ mod attempt;
 mod neighbours;
 
 use super::binding::Ledger;
-use super::launch::Launch;
+use super::launch::{Components, Launch};
 use super::mapping::{self, Mapping, Spread};
 use crate::model::placement::{Level, Parts, Shape};
 use crate::model::{Allocation, Binding, Command, Host, HostSlots, Proc, Programs, SpawnRequest};
@@ -232,11 +232,13 @@ impl Slots {
 
     /// What the launcher needs to start a request that has been placed, but for its GPUs.
     pub fn launch(&self, request: &SpawnRequest, at: &Placement, parent: Option<Proc>) -> Launch {
+        let hosts = || at.hosts.iter().map(|&host| self.host(host));
+        let in_component = |host: &Host| host.component.map(|index| (host.name.clone(), index));
         Launch {
             name: request.name(),
             counts: at.counts.clone(),
-            hosts: at.hosts.iter().map(|&host| self.host(host).name.clone()).collect(),
-            component: at.hosts.first().and_then(|&host| self.host(host).component),
+            hosts: hosts().map(|host| host.name.clone()).collect(),
+            components: Components(hosts().filter_map(in_component).collect()),
             gpus: Vec::new(),
             environment: request.environment.clone(),
             programs: Programs::new(request, &at.counts, parent),
@@ -266,18 +268,12 @@ impl Slots {
         mapping.each.and_then(fit).unwrap_or(u32::MAX)
     }
 
-    /// The hosts that lack the GPUs which their rule gives ranks, though others of the component
-    /// have some.
+    /// The hosts that lack the GPUs which their rule gives ranks, though others have some.
     fn without_gpus(&self) -> HashSet<usize> {
-        let has_some =
-            |host: &usize| self.ledgers.get(host).is_some_and(|it| !it.gpu_pool.is_empty());
-        let with: HashSet<_> =
-            self.ledgers.keys().copied().filter(has_some).map(|h| self.host(h).component).collect();
+        let has_some = |host| self.ledgers.get(&host).is_some_and(|it| !it.gpu_pool.is_empty());
+        let any = self.ledgers.keys().copied().any(has_some);
         let lacks = |&host: &usize| {
-            let Host { needs, component, .. } = self.host(host);
-            with.contains(component)
-                && needs.gpus != GpuRule::Shared(Share::All)
-                && !has_some(&host)
+            any && self.host(host).needs.gpus != GpuRule::Shared(Share::All) && !has_some(host)
         };
         self.present().filter(lacks).collect()
     }
@@ -307,11 +303,14 @@ impl Slots {
             .iter()
             .map(|demand| self.resolve(&demand.hosts, home))
             .collect::<Result<_, _>>()?;
-        // A step lies within one component of a heterogeneous job.
+        // A step lies within one component of a heterogeneous job. A run's first world is forked.
+        let is_first = demands.iter().any(|demand| demand.is_first);
         let first = named.iter().flatten().next().map_or(home, |&(host, _)| host);
         let component = self.host(first).component;
         let inside = |&host: &usize| self.host(host).component == component;
-        if let Some(other) = named.iter().flatten().map(|&(host, _)| host).find(|h| !inside(h)) {
+        if let Some(other) = named.iter().flatten().map(|&(host, _)| host).find(|h| !inside(h))
+            && !is_first
+        {
             let (first, other) = (&self.host(first).name, &self.host(other).name);
             return Err(format!(
                 "hosts {first} and {other} are in different components of the job: \
@@ -325,12 +324,14 @@ impl Slots {
                 self.host(host).name
             ));
         }
-        let usable = self.present().filter(inside).filter(|host| !lacking.contains(host));
+        let usable = || self.present().filter(|host| !lacking.contains(host));
+        let room: u64 = usable().filter(inside).map(|host| u64::from(self.host(host).slots)).sum();
+        let spans = is_first && demands.iter().map(|it| u64::from(it.sizes[0])).sum::<u64>() > room;
+        let usable = usable().filter(|host| spans || inside(host));
         let mut anywhere: Vec<_> = usable.map(|host| (host, None)).collect();
         if anywhere.iter().any(|(host, _)| !self.doubted.contains(host)) {
             anywhere.retain(|(host, _)| !self.doubted.contains(host));
         }
-        let is_first = demands.iter().any(|demand| demand.is_first);
         let mut attempt = Attempt::new(self, oversubscribe, is_first);
         if let [demand] = demands
             && is_first

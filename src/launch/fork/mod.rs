@@ -21,13 +21,14 @@ use crate::os::{self, worker::Worker};
 use crate::wire::keeper::Part;
 use crate::wire::local::{HubContact, Origin};
 use bytes::Bytes;
+use std::collections::BTreeMap;
 
 /// What a forked world takes over from the command that began its family.
 #[derive(Clone, Default)]
 pub struct Inherited {
     pub output: OutputRules,
-    /// As `NAME=value`.
-    pub variables: Vec<Bytes>,
+    /// As `NAME=value`, for its ranks in each component of the job.
+    pub variables: BTreeMap<Option<u32>, Vec<Bytes>>,
     /// Whether only a step of its own can put it where its parent runs, as in a container.
     pub needs_step: bool,
 }
@@ -93,13 +94,13 @@ impl Launcher for ForkLauncher {
             node: 0,
             has_parent: launch.programs.parent.is_some(),
             by_shell: launch.programs.need_shell(),
-            environment: heritable.chain(variables).collect(),
+            environment: heritable.collect(),
             output,
             grace,
         };
         let readers =
             if part.has_parent { Ok(()) } else { part.output.input.check(part.layout.size()) };
-        let wanted = Box::new(Wanted { spawn, component: launch.component, part });
+        let wanted = Box::new(Wanted { spawn, components: launch.components, variables, part });
         match readers.and_then(|()| self.start_keepers()) {
             Ok(keepers) => keepers.post(Event::Start(wanted)),
             Err(complaints) => {

@@ -8,13 +8,13 @@ use crate::engine::launch::Launch;
 use crate::launch::SrunOptions;
 use crate::model::gpu_variables::OPEN_GPUS;
 pub use crate::model::gres::without_gpus;
-use crate::model::gres::{gpu_items, indices, kind_and_count, read_binding};
-use crate::model::{GpuRule, Share, split_pair, variable};
+use crate::model::gres::{self, read_binding};
+use crate::model::{GpuPool, GpuRule, Share, split_pair, variable};
 use crate::os::procfs;
 use crate::slurm::options::Options;
 use crate::slurm::{self, controller};
 use bytes::Bytes;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 /// Slurm reads a mask into an `int`.
 const MASK_BITS: u32 = 31;
@@ -25,8 +25,7 @@ pub const BINDS_LONE_TASKS: bool = slurm::is_at_least(25, 11);
 /// What the options of a parent's `srun` say of GPUs.
 #[derive(Clone)]
 pub struct Request {
-    /// The type of GPU with its colon, or nothing.
-    pub kind: String,
+    pub types: gres::Asked,
     pub rule: GpuRule,
     /// Whether only the controller can say if the job has asked for a total. Slurm gives that to
     /// every step that names no GPUs, and then refuses a step on fewer nodes.
@@ -35,36 +34,39 @@ pub struct Request {
 
 impl Request {
     /// For a parent on so many nodes. Absent if its children can do with the same options: when it
-    /// names no GPUs, and so has all of the job's, or names several types.
+    /// names no GPUs, and so has all of the job's, or asks for none.
     pub fn of(parent: &Options, nodes: u32) -> Option<Self> {
         let text = |name| parent.get(name)?.to_str();
         let of_job = procfs::entries("self", "environ").unwrap_or_default();
         let in_job = variable(&of_job, "SLURM_JOB_ID").is_some();
         let from_outside = !in_job && parent.get("jobid").is_some();
-        let listed = |option| gpu_items(text(option).unwrap_or_default()).collect::<Vec<_>>();
-        let (in_gres, in_tres) = (listed("gres"), listed("tres-per-task"));
-        if text("gres").is_some_and(|gres| gres.contains("none")) || in_gres.len() > 1 {
+        if text("gres").is_some_and(|gres| gres.contains("none")) {
             return None;
         }
+        let per_task = gres::asked(text("gpus-per-task"), text("tres-per-task"));
+        let mut per_node = gres::asked(None, text("gres"));
+        if per_node.is_empty() {
+            per_node = gres::asked(text("gpus-per-node"), None);
+        }
+        let mut in_all = gres::asked(text("gpus"), None);
+        let names_none = per_task.is_empty() && per_node.is_empty() && in_all.is_empty();
 
-        let per_task = text("gpus-per-task").or(in_tres.first().copied());
-        let per_node = in_gres.first().copied().or(text("gpus-per-node"));
-        let asked = per_task.or(per_node).or(text("gpus"));
-        let (kind, count) = kind_and_count(asked.filter(|text| !text.contains(',')).unwrap_or(""));
         let is_jobs_total = |(name, value): (Bytes, Bytes)| {
             (name == "SLURM_GPUS" || name.starts_with(b"SLURM_GPUS_HET_GROUP_"))
-                && Some(&value[..]) == asked.map(str::as_bytes)
+                && Some(&value[..]) == text("gpus").map(str::as_bytes)
         };
         let narrows =
             from_outside || in_job && !of_job.iter().filter_map(split_pair).any(is_jobs_total);
-        let share = match asked {
-            Some(text) if text.contains(',') && per_task.or(per_node).is_some() => return None,
-            Some(_) if per_task.is_some() => Share::PerTask(count),
-            Some(_) if per_node.is_some() => Share::PerNode(count),
-            Some(total) if narrows && !total.contains(',') => {
-                Share::PerNode((count / nodes).max(1))
-            }
-            _ => Share::All,
+        let (share, types) = if !per_task.is_empty() {
+            (Share::PerTask(gres::total(&per_task)), per_task)
+        } else if !per_node.is_empty() {
+            (Share::PerNode(gres::total(&per_node)), per_node)
+        } else if !in_all.is_empty() && narrows {
+            in_all.iter_mut().for_each(|(_, count)| *count = (*count / nodes).max(1));
+            (Share::PerNode(gres::total(&in_all)), in_all)
+        } else {
+            // A total of several types may leave a node with only some of them.
+            (Share::All, if in_all.len() == 1 { in_all } else { vec![(String::new(), 1)] })
         };
 
         let bind = text("gpu-bind").or_else(|| parent.of_binding("gpu"));
@@ -75,19 +77,22 @@ impl Request {
             (None, _, Share::PerTask(count)) => GpuRule::Each { count, tasks: 1 },
             (None, ..) => GpuRule::Shared(share),
         };
-        let unsure = asked.is_none() && rule == GpuRule::Shared(Share::All);
-        (!unsure || from_outside).then_some(Self { kind, rule, unsure })
+        let unsure = names_none && rule == GpuRule::Shared(Share::All);
+        (!unsure || from_outside).then_some(Self { types, rule, unsure })
     }
 
     /// The GPUs that children may have on one host, out of the job's `list` there.
-    pub fn pool(&self, list: &str, job_has_total: bool) -> Option<Vec<u32>> {
-        (!self.unsure || job_has_total).then(|| indices(list, &self.kind))
+    pub fn pool(&self, list: &str, job_has_total: bool) -> Option<GpuPool> {
+        (!self.unsure || job_has_total).then(|| gres::pool(list, &self.types))
     }
 }
 
 /// The GPUs that children may have.
 pub struct Pools {
-    pub of_host: HashMap<String, Vec<u32>>,
+    pub of_host: HashMap<String, GpuPool>,
+    /// The hosts that have some while another of their component has none. The keepers' step covers
+    /// both, and so has none.
+    pub beyond_keepers: HashSet<String>,
     /// Whether Slurm confines tasks to their devices. It then numbers a step's GPUs from 0.
     confined: bool,
 }
@@ -103,29 +108,44 @@ pub struct Grant {
 }
 
 impl Pools {
-    pub fn new(of_host: HashMap<String, Vec<u32>>) -> Result<Self, slurm::Error> {
-        let any = of_host.values().any(|pool| !pool.is_empty());
-        Ok(Self { confined: any && controller::confines_devices()?, of_host })
+    /// From the hosts of each component of the job.
+    pub fn new(components: Vec<HashMap<String, GpuPool>>) -> Result<Self, slurm::Error> {
+        let has_some = |pool: &GpuPool| !pool.all.is_empty();
+        let mixed = components.iter().filter(|hosts| !hosts.values().all(has_some)).flatten();
+        let beyond_keepers =
+            mixed.filter(|(_, pool)| has_some(pool)).map(|(host, _)| host.clone()).collect();
+        let of_host: HashMap<_, _> = components.into_iter().flatten().collect();
+        let confined = of_host.values().any(has_some) && controller::confines_devices()?;
+        Ok(Self { of_host, beyond_keepers, confined })
     }
 
     /// Absent if the job has no GPUs of the kind that children could be given.
-    pub fn grant(&self, request: &Request, launch: &Launch) -> Option<Grant> {
-        self.of_host.values().find(|pool| !pool.is_empty())?;
+    pub fn grant(&self, request: &Request, launch: &Launch) -> Option<Result<Grant, String>> {
+        self.of_host.values().find(|pool| !pool.all.is_empty())?;
         let mut by_name: BTreeMap<_, Tasks> = BTreeMap::new();
         for (host, gpus) in launch.hosts.iter().zip(&launch.gpus) {
-            let pool = self.of_host.get(host)?;
+            let pool = &self.of_host.get(host)?.all;
             // A rank that holds none sees all.
             let own = if gpus.is_empty() { pool } else { gpus };
             by_name.entry(host).or_insert(Tasks { pool, chosen: Vec::new() }).chosen.push(own);
         }
         let (names, hosts): (Vec<_>, Vec<_>) = by_name.into_iter().unzip();
         let mut grant = Grant::default();
-        // A step cannot have GPUs on only some of its nodes.
-        if hosts.iter().any(|host| host.pool.is_empty()) {
-            grant.srun.arguments.push("--gres=none".into());
-            return Some(grant);
+        let first = |has_gpus| hosts.iter().position(|host| host.pool.is_empty() != has_gpus);
+        match (first(true), first(false)) {
+            (Some(with), Some(without)) => {
+                return Some(Err(format!(
+                    "the job has GPUs on host {} and none on {}, and no step can have them on \
+                     only some of its nodes: spawn on each apart",
+                    names[with], names[without]
+                )));
+            }
+            (None, _) => {
+                grant.srun.arguments.push("--gres=none".into());
+                return Some(Ok(grant));
+            }
+            _ => grant.srun.take_all_gpus(&request.types),
         }
-        grant.srun.take_all_gpus(&request.kind);
 
         if self.confined
             && let Some(masks) = masks(&hosts, slurm::is_at_least(24, 11))
@@ -139,7 +159,7 @@ impl Pools {
             let unbound = lone.filter(|(_, host)| !BINDS_LONE_TASKS && host.pool.len() > 1);
             grant.spares = unbound.map(|(name, _)| name.clone()).collect();
         }
-        Some(grant)
+        Some(Ok(grant))
     }
 }
 
@@ -180,6 +200,7 @@ fn masks(hosts: &[Tasks], counts_within_step: bool) -> Option<Vec<u32>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::gres::indices;
 
     #[test]
     fn gpus_are_found_by_type_among_other_resources() {

@@ -6,7 +6,7 @@ use crate::engine::launch::Launch;
 use crate::engine::placement::Slots;
 use crate::launch::{SrunOptions, fork::Inherited};
 use crate::model::output::{Buffering, Files, Label, OutputRules};
-use crate::model::{Program, TaskNeeds, join_pair, variable};
+use crate::model::{GpuPool, Program, TaskNeeds, join_pair, variable};
 use crate::slurm::options::Options;
 use crate::slurm::step::NewStep;
 use crate::slurm::{self, controller};
@@ -22,6 +22,9 @@ const RESOURCES: [&str; 5] = ["threads-per-core", "tres-per-task", "tres-bind", 
 
 /// Those that are passed on only if the hub does not choose the GPUs.
 const GPUS: [&str; 3] = ["gpus-per-task", "gpus-per-node", "gpu-bind"];
+
+/// Slurm's ways of sharing a GPU. Only a step can give each task its own part.
+const SHARES: [&str; 2] = ["shard", "mps"];
 
 /// Those that are passed on in another form.
 const TRANSLATED: [&str; 3] = ["cpus-per-task", "gpus", "ntasks-per-gpu"];
@@ -148,21 +151,23 @@ impl Inheritance {
 
     /// Asks the controller which GPUs the job has, if that matters, and calls `tell` with them. It
     /// does so the first time only, so a step that never spawns asks nothing.
-    pub fn learn(&self, tell: impl FnOnce(Vec<(String, Vec<u32>)>)) -> Result<(), String> {
+    pub fn learn(&self, tell: impl FnOnce(Vec<(String, GpuPool)>)) -> Result<(), String> {
         if self.components.iter().all(|component| component.gpus.is_none()) {
             return Ok(());
         }
         let ask = || {
-            let mut of_host = HashMap::new();
+            let mut components = Vec::new();
             for part in controller::generic_resources(self.job)? {
+                let mut of_host = HashMap::new();
                 for (host, list) in part.of_hosts {
                     let request = self.component_on(&host).and_then(|own| own.gpus.as_ref());
                     let pool =
                         request.and_then(|gpus| gpus.pool(&list, part.totals.contains("gpu")));
                     of_host.extend(pool.map(|pool| (host, pool)));
                 }
+                components.push(of_host);
             }
-            let pools = Pools::new(of_host)?;
+            let pools = Pools::new(components)?;
             tell(pools.of_host.clone().into_iter().collect());
             Ok(pools)
         };
@@ -179,6 +184,9 @@ impl Inheritance {
         let pattern =
             |name| Some(Files::Srun(Bytes::copy_from_slice(options.get(name)?.as_bytes())));
         let is_set = |name| options.get(name).is_some();
+        let is_beyond_keepers =
+            |host| self.pools.get().is_some_and(|pools| pools.beyond_keepers.contains(host));
+        let cpus = own.and_then(|own| cpus_variable(&own.options));
         let is_stranded =
             |(_, program): &(u32, Program)| program.contained && program.wrapper.is_empty();
         Inherited {
@@ -189,9 +197,18 @@ impl Inheritance {
                 stderr: pattern("error").or(pattern("output")),
                 ..OutputRules::default()
             },
-            variables: own.and_then(|own| cpus_variable(&own.options)).into_iter().collect(),
-            needs_step: is_set("container") || launch.programs.programs.iter().any(is_stranded),
+            variables: [(launch.component(), Vec::from_iter(cpus))].into(),
+            needs_step: is_set("container")
+                || launch.programs.programs.iter().any(is_stranded)
+                || launch.hosts.iter().any(is_beyond_keepers)
+                || SHARES.iter().any(|name| options.of_resource("tres-per-task", name).is_some()),
         }
+    }
+
+    /// Whether children may have any there, after [`Inheritance::learn`].
+    fn has_gpus(&self, host: &str) -> bool {
+        let pool = self.pools.get().and_then(|pools| pools.of_host.get(host));
+        pool.is_some_and(|pool| !pool.all.is_empty())
     }
 
     /// What the keepers' step takes over, after [`Inheritance::learn`]. `hosts` are all its nodes.
@@ -203,15 +220,16 @@ impl Inheritance {
             return srun;
         };
         srun.arguments.extend(arguments(options, &OF_KEEPERS, true));
-        let has_gpus = |host| {
-            self.pools
-                .get()
-                .and_then(|pools| pools.of_host.get(host))
-                .is_some_and(|pool| !pool.is_empty())
-        };
-        if let Some(request) = gpus.as_ref().filter(|_| hosts.iter().all(has_gpus)) {
-            srun.arguments.extend(arguments(options, &["gres"], false));
-            srun.take_all_gpus(&request.kind);
+        match gpus {
+            Some(request) if hosts.iter().all(|host| self.has_gpus(host)) => {
+                srun.arguments.extend(arguments(options, &["gres"], false));
+                srun.take_all_gpus(&request.types);
+            }
+            // Such as shards, or `none`.
+            None if self.components.len() == 1 => {
+                srun.arguments.extend(arguments(options, &["gres"], true));
+            }
+            _ => {}
         }
         srun
     }
@@ -223,7 +241,7 @@ impl Inheritance {
     }
 
     /// After [`Inheritance::learn`].
-    pub fn legacy(&self, launch: &Launch) -> Legacy {
+    pub fn legacy(&self, launch: &Launch) -> Result<Legacy, String> {
         // The step gets all the job's CPUs on its nodes, of which the hub gives each task some.
         let mut legacy = Legacy {
             arguments: vec!["--whole".into()],
@@ -243,10 +261,10 @@ impl Inheritance {
             legacy.arguments.extend(arguments(options, &SURROUNDINGS, true));
             legacy.contained = options.get("container").is_some();
         }
-        let Some(Component { options, gpus }) = own else { return legacy };
+        let Some(Component { options, gpus }) = own else { return Ok(legacy) };
         legacy.variables.extend(cpus_variable(options));
         let grant = self.pools.get().zip(gpus.as_ref());
-        let grant = grant.and_then(|(pools, request)| pools.grant(request, launch));
+        let grant = grant.and_then(|(pools, request)| pools.grant(request, launch)).transpose()?;
         legacy.arguments.extend(arguments(options, &RESOURCES, grant.is_none()));
         match grant {
             Some(grant) => {
@@ -257,7 +275,7 @@ impl Inheritance {
             }
             None => legacy.arguments.extend(arguments(options, &GPUS, true)),
         }
-        legacy
+        Ok(legacy)
     }
 }
 

@@ -70,10 +70,10 @@ impl Plan {
             argv.extend(["--no-kill", "--kill-on-bad-exit=0", "--wait=0"].map(OsString::from));
         }
         argv.push(format!("--jobid={}", template.job).into());
-        argv.extend(launch.component.map(|index| format!("--het-group={index}").into()));
+        argv.extend(launch.component().map(|index| format!("--het-group={index}").into()));
         argv.push(format!("--job-name={}", launch.name).into());
-        let mut legacy =
-            template.inheritance.as_ref().map(|from| from.legacy(launch)).unwrap_or_default();
+        let legacy = template.inheritance.as_ref().map(|from| from.legacy(launch));
+        let mut legacy = legacy.transpose().map_err(io::Error::other)?.unwrap_or_default();
         let ranks: u32 = launch.counts.iter().sum();
         argv.push(format!("--ntasks={}", ranks as usize + legacy.spares.len()).into());
         if !launch.hosts.is_empty() {

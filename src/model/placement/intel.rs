@@ -114,9 +114,10 @@ impl Pinning {
             self.policy.bind = Some(BindTo::Listed { lists, repeats: true });
             return Ok(());
         }
-        let (size, layout) = text.split_once(':').unwrap_or((text, "compact"));
+        let (size, layout) = text.split_once(':').unwrap_or((text, ""));
         self.order = match layout {
-            "compact" | "platform" => None,
+            "" | "platform" => None,
+            "compact" => Some(Order::Compact),
             "scatter" => Some(Order::Scatter),
             _ => return Err("after the colon, give compact, platform or scatter".into()),
         };
@@ -169,7 +170,6 @@ impl Pinning {
     fn finish(self) -> Policy {
         let bind = self.policy.bind.clone().unwrap_or(BindTo::Mapped);
         let level = if let BindTo::Parts(parts) = bind { Some(parts.level) } else { None };
-        let bunched = |level| (MapBy::Parts(Parts::one(level)), Some(RankBy::Rounds));
         let (map, rank) = match (self.order.unwrap_or(Order::Bunch), level) {
             _ if matches!(bind, BindTo::Listed { .. }) => (MapBy::Slot, None),
             (Order::Scatter, _) => {
@@ -178,8 +178,11 @@ impl Pinning {
             (_, Some(Level::Package | Level::Node)) | (Order::Compact, Some(_)) => {
                 (MapBy::Slot, None)
             }
-            (Order::Spread, _) | (_, None) | (_, Some(Level::Thread)) => (MapBy::Shares, None),
-            (Order::Bunch, Some(_)) => bunched(Level::Package),
+            (Order::Spread, _) | (_, None) => (MapBy::Shares, None),
+            (Order::Bunch, Some(Level::L3 | Level::Numa)) => {
+                (MapBy::Parts(Parts::one(Level::Package)), Some(RankBy::Rounds))
+            }
+            (Order::Bunch, Some(_)) => (MapBy::Bunches, Some(RankBy::Rounds)),
         };
         Policy { map: Some(map), rank, bind: Some(bind), ..self.policy }
     }

@@ -28,6 +28,8 @@ pub struct Policy {
     pub is_implied: bool,
     /// What each rank needs to itself, by Open MPI's `PE`.
     pub each: Option<Parts>,
+    /// Whether a rank's cores lie in one package if any has enough that are free.
+    pub keeps_to_package: bool,
     /// The only CPUs of a host to use, and the kernel's numbers of some to leave out.
     pub within: Option<CpuList>,
     pub without: Vec<u32>,
@@ -64,6 +66,8 @@ pub enum MapBy {
     Per(u32, Level),
     /// Each host's CPUs are cut into as many shares as it has ranks.
     Shares,
+    /// A host's packages get as many ranks each, and so do their NUMA nodes where that comes out even.
+    Bunches,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

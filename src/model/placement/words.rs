@@ -324,6 +324,7 @@ impl Reader {
                 _ => return Err("PE counts cores or threads: bind to one of those".into()),
             };
             policy.each = Some(Parts { level, count });
+            policy.keeps_to_package = matches!(self.spelling, Spelling::Brood | Spelling::OpenMpi5);
             if policy.bind != Some(BindTo::Nothing) {
                 policy.bind = policy.each.map(BindTo::Parts);
             }
@@ -342,7 +343,11 @@ impl Reader {
             let bind = if is_for_task { BindTo::Task(level) } else { BindTo::Mapped };
             (policy.bind, policy.is_implied) = (Some(bind), true);
         }
-        if policy.within.is_some() && matches!(policy.bind, None | Some(BindTo::Nothing)) {
+        // Open MPI 4 gives each rank the whole list, whatever it is to be bound to.
+        let takes_all =
+            self.spelling == Spelling::OpenMpi4 && !self.is_ordered && policy.each.is_none();
+        let is_unbound = matches!(policy.bind, None | Some(BindTo::Nothing));
+        if policy.within.is_some() && (takes_all || is_unbound) {
             policy.bind = Some(BindTo::Parts(Parts::one(Level::Node)));
         }
         if policy.bind == Some(BindTo::Mapped) {
@@ -361,7 +366,7 @@ impl Reader {
                 _ if self.policy.each.is_some() => Some(MapBy::Slot),
                 Spelling::Hydra | Spelling::OpenMpi5 => Some(MapBy::Parts(*bound)),
                 Spelling::OpenMpi4 if is_small => Some(MapBy::Parts(Parts::one(self.unit()))),
-                Spelling::OpenMpi4 => Some(MapBy::Parts(Parts::one(Level::Package))),
+                Spelling::OpenMpi4 => Some(MapBy::Parts(Parts::one(Level::Numa))),
             };
         }
         let Some(level) = self.mapped_level() else { return };

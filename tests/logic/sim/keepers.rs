@@ -114,7 +114,12 @@ impl Sim {
             output: Default::default(),
             grace: self.settings.grace,
         };
-        self.tell_forks(forks::Event::Start(Box::new(Wanted { spawn, component: None, part })));
+        self.tell_forks(forks::Event::Start(Box::new(Wanted {
+            spawn,
+            components: Default::default(),
+            variables: Default::default(),
+            part,
+        })));
     }
 
     pub(super) fn tell_forks(&mut self, event: forks::Event) {

@@ -56,7 +56,7 @@ impl Hub {
             Report::Gpus(pools) => {
                 for (name, pool) in pools {
                     if let Some(host) = slots.find(&name) {
-                        slots.ledger(host).gpu_pool = pool;
+                        slots.ledger(host).set_gpus(pool);
                     }
                 }
             }
