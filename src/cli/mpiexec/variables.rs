@@ -25,16 +25,19 @@ pub const VARIABLES: &[Row] = &[
     row("hi45", "I_MPI_PMI_LIBRARY", "FILE", "Ranks do not get it: sites set it for srun, and Intel MPI heeds it under any launcher but its own", World(values::withhold)),
     row("i", "I_MPI_JOB_TIMEOUT_SIGNAL MPIEXEC_TIMEOUT_SIGNAL I_MPI_JOB_ABORT_SIGNAL", "N", "Only 9, as ranks are ended by SIGKILL", World(values::check_signal)),
 
-    row("h", "HYDRA_LAUNCHER* HYDRA_BOOTSTRAP* HYDRA_RMK HYDRA_TOPOLIB HYDRA_HOSTNAME_PROPAGATION HYDRA_PROXY_RETRY_COUNT MPIEXEC_PORT_RANGE", "VALUE", "How nodes are reached", Accepted),
+    row("h", "HYDRA_LAUNCHER* HYDRA_BOOTSTRAP* HYDRA_RMK HYDRA_TOPOLIB HYDRA_HOSTNAME_PROPAGATION HYDRA_PROXY_RETRY_COUNT HYDRA_USE_* MPIEXEC_PORT_RANGE MPIEXEC_PORTRANGE", "VALUE", "How nodes are reached", Accepted),
     row("i", "I_MPI_HYDRA_BOOTSTRAP* I_MPI_HYDRA_RMK I_MPI_HYDRA_IFACE I_MPI_HYDRA_BRANCH_COUNT I_MPI_HYDRA_TOPOLIB I_MPI_PORT_RANGE I_MPI_JOB_STARTUP_TIMEOUT", "VALUE", "The same", Accepted),
     row("h", "HYDRA_ENV", "VALUE", "As -genvnone and -genvall", Accepted),
     row("i", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT I_MPI_PIN_RESPECT_CPUSET I_MPI_PIN_RESPECT_HCA", "VALUE", "-ppn always counts, and ranks keep to the job's CPUs", Accepted),
 
     row("h", "HYDRA_MEMBIND", "VALUE", "start the program with numactl", Refused),
-    row("i", "I_MPI_BIND_NUMA I_MPI_BIND_ORDER I_MPI_HBW_POLICY", "VALUE", "start the program with numactl", Refused),
+    row("i", "I_MPI_BIND_NUMA I_MPI_BIND_ORDER I_MPI_HBW_POLICY I_MPI_HBM_POLICY", "VALUE", "start the program with numactl", Refused),
+    row("i", "I_MPI_PIN_PROCS", "VALUE", "set I_MPI_PIN_PROCESSOR_LIST", Refused),
+    row("i", "I_MPI_JOB_CHECK_LIBS I_MPI_JOB_TRACE_LIBS", "VALUE", "give the libraries with -genv LD_PRELOAD", Refused),
+    row("i", "I_MPI_FAULT_NODE_CONTINUE", "", "give -disable-auto-cleanup", Refused),
     row("i", "I_MPI_GTOOL", "VALUE", "put the tool before the program", Refused),
     row("i", "I_MPI_HYDRA_NAMESERVER", "VALUE", "unset it, as runs find each other's names by themselves", Refused),
-    row("i", "I_MPI_OFFLOAD_CELL_LIST I_MPI_OFFLOAD_DEVICES I_MPI_OFFLOAD_DOMAIN I_MPI_OFFLOAD_DOMAIN_SIZE", "VALUE", "set BROOD_GPUS_PER_TASK, or ZE_AFFINITY_MASK in a wrapper", Refused),
+    row("i", "I_MPI_OFFLOAD_CELL_LIST I_MPI_OFFLOAD_DEVICES I_MPI_OFFLOAD_DEVICE_LIST I_MPI_OFFLOAD_DOMAIN I_MPI_OFFLOAD_DOMAIN_SIZE", "VALUE", "set BROOD_GPUS_PER_TASK, or ZE_AFFINITY_MASK in a wrapper", Refused),
 ];
 
 /// Applies those that are set. A later row overrides an earlier one.
