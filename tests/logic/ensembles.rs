@@ -43,6 +43,19 @@ fn a_run_avoids_a_step_that_was_there_before_the_pool() {
 }
 
 #[test]
+fn runs_that_end_together_do_not_scatter_the_next_but_a_straggler_holds_only_its_own_slot() {
+    let mut sim = job(Sim::default(), Oversubscribe::Wait);
+    let [a, b, _, last] = [4, 4, 4, 3].map(|processes| run(&mut sim, processes));
+    for rank in 0..3 {
+        [a, b].into_iter().for_each(|world| sim.exit(Proc { world, rank }, Exit::Code(0)));
+    }
+    sim.exit(Proc { world: a, rank: 3 }, Exit::Code(0));
+    assert_eq!((loads(&sim), sim.is_step(last)), (vec![4, 1], false));
+    sim.wait(1);
+    assert_eq!(loads(&sim), [4, 4]);
+}
+
+#[test]
 fn a_run_that_can_never_fit_is_refused_at_once() {
     let mut sim = job(Sim::default(), Oversubscribe::Wait);
     run(&mut sim, 8);

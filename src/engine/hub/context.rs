@@ -21,6 +21,8 @@ pub enum Timer {
     Slots(SpawnId),
     /// The user is told that it waits.
     LongWait(SpawnId),
+    /// The pool is told of the slots that some ranks of a world have left.
+    Release,
     /// Its launch takes so long that the job may be suspended.
     SlowLaunch(SpawnId),
     /// The controller must have said whether the job has changed under it.

@@ -4,11 +4,17 @@
 //! does it start another if that pool dies.
 
 use super::Event;
-use super::context::{Context, Post};
+use super::context::{Context, Post, Timer};
 use crate::engine::launch::{Command, PoolNews, Report};
 use crate::engine::placement::Slots;
 use crate::wire::pool::{Admission, Contact, Stance, Turn, Update};
+use std::time::Duration;
 
+/// How long the slots of a world's first ranks to end are kept for those of the rest. If they came
+/// free one by one, the next runs would be scattered over them.
+const RELEASE_TIME: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
 pub struct Sharing {
     membership: Membership,
     /// Whether it has ever needed a turn.
@@ -20,23 +26,18 @@ pub struct Sharing {
     wants_turn: bool,
     /// Absent if the pool has been told nothing yet.
     told: Option<Stance>,
+    told_load: u32,
+    is_holding_back: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Membership {
+    #[default]
     Outside,
     Entering,
     Member,
     /// It has no pool, and so it is always its turn.
     Alone,
-}
-
-impl Default for Sharing {
-    fn default() -> Self {
-        let (turn, told) = (None, None);
-        let membership = Membership::Outside;
-        Self { membership, is_active: false, turn, owes_update: false, wants_turn: false, told }
-    }
 }
 
 impl Sharing {
@@ -123,10 +124,21 @@ impl Sharing {
     }
 
     fn update(&mut self, cx: &mut Context, slots: &mut Slots, stance: Stance) {
+        let (load, is_unchanged) = (slots.total_load(), self.told.as_ref() == Some(&stance));
+        if is_unchanged && load < self.told_load && !self.owes_update {
+            if !std::mem::replace(&mut self.is_holding_back, true) {
+                cx.timers.set(Timer::Release, RELEASE_TIME);
+            }
+            if cx.timers.is_set(Timer::Release) {
+                return;
+            }
+        }
+        cx.timers.cancel(Timer::Release);
+        (self.told_load, self.is_holding_back) = (load, false);
         let holdings = slots.take_changes(self.told.is_none());
         let ends_turn = std::mem::take(&mut self.owes_update);
         self.turn = None;
-        if ends_turn || !holdings.is_empty() || self.told.as_ref() != Some(&stance) {
+        if ends_turn || !holdings.is_empty() || !is_unchanged {
             self.told = Some(stance.clone());
             cx.command(Command::TellPool(Box::new(Update { holdings, stance, ends_turn })));
         }

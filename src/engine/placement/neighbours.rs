@@ -19,6 +19,10 @@ impl Slots {
         hosts.into_iter().map(|host| (self.host(host).name.clone(), self.holding(host))).collect()
     }
 
+    pub fn total_load(&self) -> u32 {
+        self.load.iter().sum()
+    }
+
     fn holding(&self, host: usize) -> Holding {
         let cpus = self.load[host] * self.host(host).needs.cpus;
         let (threads, mut gpus) = self.ledgers.get(&host).map(|it| it.loads()).unwrap_or_default();

@@ -295,6 +295,7 @@ impl Hub {
             | Timer::Interrupt
             | Timer::Signalled
             | Timer::Pongs
+            | Timer::Release
             | Timer::Order(_)
             | Timer::JobAnswer => {}
         }
