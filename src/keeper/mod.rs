@@ -77,12 +77,12 @@ pub fn run() -> Result<(), String> {
     if !invitation.is_from_pool {
         return keep(&invitation, None);
     }
-    let (pool, hello) = introduce(&invitation);
+    let (pool, hello) = introduce(&invitation, true);
     fork_server::run(&invitation, pool, hello)
 }
 
 /// Where the launcher is, and what to tell it first.
-fn introduce(invitation: &Invitation) -> (SocketAddr, Hello) {
+fn introduce(invitation: &Invitation, with_topology: bool) -> (SocketAddr, Hello) {
     let in_step = |name: &str| std::env::var(name).ok().filter(|_| invitation.in_step());
     let host = in_step("SLURMD_NODENAME").unwrap_or_else(os::hostname);
     environment::keep_to_callers_cpus(&host);
@@ -95,14 +95,15 @@ fn introduce(invitation: &Invitation) -> (SocketAddr, Hello) {
         step: number("SLURM_STEP_ID").zip(in_step("SLURM_STEP_NODELIST")),
         cpus: number("SLURM_CPUS_ON_NODE").unwrap_or(1),
         gpus: StepGpus::read(in_step).indices,
-        topology: if invitation.in_step() { os::cpus::Topology::default().pool(0) } else { vec![] },
+        topology: if with_topology { os::cpus::Topology::default().pool(0) } else { vec![] },
     };
     (SocketAddr::new(hub, invitation.port), hello)
 }
 
 /// `stepd` is the pid of slurmstepd, unless that is this process's parent.
 fn keep(invitation: &Invitation, stepd: Option<i32>) -> Result<(), String> {
-    let (launcher, hello) = introduce(invitation);
+    // A fork server has told the topology already.
+    let (launcher, hello) = introduce(invitation, invitation.in_step() && stepd.is_none());
     let host = hello.host.clone();
     let end = Driver::new(invitation, launcher, hello)
         .and_then(|driver| Driver { stepd, ..driver }.serve());

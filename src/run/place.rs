@@ -148,10 +148,10 @@ fn cannot_start(error: &std::io::Error) -> String {
     format!("cannot start the keepers: {}", os::describe_shortage(error))
 }
 
-/// The controller is asked last, as it would be by every run of an ensemble.
+/// The pool is asked first, so that an ensemble's runs ask neither the controller nor the user database.
 fn site_of(job: u32) -> Result<Site, String> {
     let of_pool = || pool::site_of_pool(&variable("SLURM_CLUSTER_NAME")?, job);
-    Site::from_file().or_else(of_pool).map_or_else(commands::site, Ok)
+    of_pool().or_else(Site::from_file).map_or_else(commands::site, Ok)
 }
 
 fn local_id() -> Result<WorldId, String> {
