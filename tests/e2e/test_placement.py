@@ -143,6 +143,7 @@ def test_one_world_spans_a_heterogeneous_job_with_what_each_component_has_asked_
         "brood run ./client": ["0 n1 n1 2 none"],
         "brood run -n 1 ./client : -n 3 ./client": whole,
         "brood run --ppn 1 -n 2 ./client": pair,
+        "srun --mpi=none -n1 brood run -n 4 ./client": whole,
         "brood run -H n2:1,n1:1 ./client": ["0 n1 n2 none 0", "1 n2 n1 2 none"],
         "brood run -n 1 --gpus-per-task 2 ./client": ["0 n2 n2 none 0,1"],
         "BROOD_MPIEXEC=hydra brood mpiexec -n 4 ./client": whole,
