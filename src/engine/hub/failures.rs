@@ -10,7 +10,7 @@ use super::roster::Loss;
 use super::symptom::{self, Case, Symptom};
 use super::world::World;
 use super::worlds::Worlds;
-use crate::model::{Proc, WorldId};
+use crate::model::{Exit, Proc, WorldId};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -218,6 +218,8 @@ fn sign(cx: &Context, case: &Case, world: &World, worlds: &Worlds) -> Sign {
     let was_noticed = match symptom {
         // The way in which a rank has acted on SIGTERM is its own.
         _ if world.is_warned() && symptom.exit().is_some_and(symptom::may_follow_term) => false,
+        // No `srun` of the user's says so.
+        _ if world.description().fails_as_one && symptom.exit() == Some(Exit::OutOfMemory) => true,
         Symptom::NodeLost { .. } if case.is_survived || world.is_warned() => true,
         Symptom::Left { .. } if !case.is_survived => false,
         Symptom::Left { .. } => was_seen && has_failed || policy::is_missed(case, worlds),
