@@ -110,7 +110,18 @@ fn start_hub(layout: Layout) -> Outcome<(hub::Handle, HubContact)> {
         let pool = Membership::new(address, Default::default());
         Backend { launcher: Box::new(launcher), allocation: Box::new(allocation), pool }
     })?;
-    Ok((hub, HubContact { world: root, port, key, spawned: false, pmi, origin: Origin::Stepd }))
+    Ok((
+        hub,
+        HubContact {
+            world: root,
+            port,
+            key,
+            spawned: false,
+            needs_topology: false,
+            pmi,
+            origin: Origin::Stepd,
+        },
+    ))
 }
 
 fn measure_hub(shape: &str, ending: &str) -> Outcome {

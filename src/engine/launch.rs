@@ -83,6 +83,8 @@ pub struct Launch {
     pub programs: Programs,
     /// Whether it must run on when some of its ranks or nodes are lost.
     pub continues: bool,
+    /// As in [`crate::wire::local::HubContact`].
+    pub needs_topology: bool,
 }
 
 impl Launch {

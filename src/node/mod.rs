@@ -178,7 +178,7 @@ impl Server {
             tasks: first.local_size,
             orderly: first.orderly,
             attributes: attributes.into_iter().collect(),
-            cpus: if first.contact.spawned { topology.pool(first.pid) } else { Vec::new() },
+            cpus: if first.contact.needs_topology { topology.pool(first.pid) } else { Vec::new() },
             gpus: StepGpus::read(|name| std::env::var(name).ok()),
         });
         Ok(Self {

@@ -95,7 +95,15 @@ pub fn lead(
     let port = listener.local_addr().map_err(failed)?.port();
     let ((spawned, caller), pmi) = (spawn.unzip(), settings.pmi.unwrap_or(Pmi::Descriptor));
     let origin = Origin::Stepd;
-    let contact = HubContact { world: root, port, key, spawned: spawned.is_some(), pmi, origin };
+    let contact = HubContact {
+        world: root,
+        port,
+        key,
+        spawned: spawned.is_some(),
+        needs_topology: false,
+        pmi,
+        origin,
+    };
 
     let apps = match &spawned {
         Some(spawned) => spawned.apps(),

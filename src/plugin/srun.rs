@@ -108,12 +108,20 @@ fn begin(
     };
     match role {
         Role::Lead(spawned) => lead(Seat::SrunOfCaller(spawned, socket)),
-        Role::Join { job, port, key, pmi } => {
+        Role::Join { job, port, key, pmi, needs_topology } => {
             let world = WorldId { job, ..step.id.world() };
             if options.get("label").is_some() {
                 state.labels = labels::prefix_with(world);
             }
-            Ok(HubContact { world, port, key, spawned: true, pmi, origin: Origin::Stepd })
+            Ok(HubContact {
+                world,
+                port,
+                key,
+                spawned: true,
+                needs_topology,
+                pmi,
+                origin: Origin::Stepd,
+            })
         }
     }
 }

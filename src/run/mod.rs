@@ -127,5 +127,8 @@ fn start_hub(
     let hub = hub.map_err(failed)?;
     stage.hand_to(hub.remote());
     let (pmi, origin) = (Pmi::Descriptor, Origin::Singleton);
-    Ok((hub, HubContact { world: root, port, key, spawned: false, pmi, origin }))
+    Ok((
+        hub,
+        HubContact { world: root, port, key, spawned: false, needs_topology: false, pmi, origin },
+    ))
 }

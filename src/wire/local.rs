@@ -24,6 +24,8 @@ pub struct HubContact {
     pub key: Key,
     /// Whether its tasks ask the server for their programs.
     pub spawned: bool,
+    /// Whether the hub must be told how each node's CPUs are arranged, which takes a while to read.
+    pub needs_topology: bool,
     pub pmi: Pmi,
     pub origin: Origin,
 }
@@ -46,7 +48,8 @@ impl HubContact {
     pub fn to_text(self) -> String {
         let (world, port, spawned) = (self.world, self.port, u8::from(self.spawned));
         let by_port = u8::from(self.pmi != Pmi::Descriptor);
-        format!("{world}:{port}:{spawned}:{by_port}:{}", self.key.to_text())
+        let needs_topology = u8::from(self.needs_topology);
+        format!("{world}:{port}:{spawned}:{needs_topology}:{by_port}:{}", self.key.to_text())
     }
 
     pub fn from_text(text: &str) -> Option<Self> {
@@ -55,9 +58,10 @@ impl HubContact {
         let world = WorldId::of_step(job.parse().ok()?, number.parse().ok()?);
         let port = fields.next()?.parse().ok()?;
         let spawned = fields.next()? == "1";
+        let needs_topology = fields.next()? == "1";
         let pmi = if fields.next()? == "1" { Pmi::Port } else { Pmi::Descriptor };
         let key = Key::from_text(fields.next()?)?;
-        Some(Self { world, port, key, spawned, pmi, origin: Origin::Stepd })
+        Some(Self { world, port, key, spawned, needs_topology, pmi, origin: Origin::Stepd })
     }
 }
 
@@ -136,7 +140,7 @@ pub struct Orders {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     /// The step joins the family whose hub listens here.
-    Join { job: u32, port: u16, key: Key, pmi: Pmi },
+    Join { job: u32, port: u16, key: Key, pmi: Pmi, needs_topology: bool },
     /// No hub launched it, so it begins a family of its own.
     Lead(Programs),
 }

@@ -18,7 +18,15 @@ fn start(spawn: SpawnId, nodes: &[u64]) -> Event {
     let hosts: Vec<_> = nodes.iter().map(|node| format!("n{node}")).collect();
     let (key, pmi, origin) = (Key([0; 32]), Pmi::Port, Origin::Keeper);
     let part = Part {
-        contact: HubContact { world: world(spawn), port: 1, key, spawned: true, pmi, origin },
+        contact: HubContact {
+            world: world(spawn),
+            port: 1,
+            key,
+            spawned: true,
+            needs_topology: false,
+            pmi,
+            origin,
+        },
         layout: Layout::of_hosts(&hosts),
         node: 0,
         has_parent: spawn > 0,

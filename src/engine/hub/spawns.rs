@@ -339,6 +339,8 @@ impl Spawns {
         }
         let mut launch = slots.launch(request, placed, parent);
         launch.gpus.clone_from(&spawn.held.gpus);
+        let policy = mapping::of_world(request, spawn.placement.clone());
+        launch.needs_topology = policy.binds() || policy.reports;
         launch.continues = self.rules.on_failure_of(request) == OnFailure::Continue;
         if let (true, Some(proc)) = (self.rules.trace, parent) {
             let mut text = format!("placed {} on {}", spawn.label, launch.hosts.join(","));

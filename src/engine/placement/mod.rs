@@ -243,6 +243,7 @@ impl Slots {
             environment: request.environment.clone(),
             programs: Programs::new(request, &at.counts, parent),
             continues: false,
+            needs_topology: false,
         }
     }
 

@@ -89,7 +89,15 @@ impl Launcher for ForkLauncher {
         let world = WorldId { fork: self.forks, ..root };
         let heritable = launch.environment.into_iter().filter(|entry| is_heritable(entry));
         let part = Part {
-            contact: HubContact { world, port, key, spawned: true, pmi, origin: Origin::Keeper },
+            contact: HubContact {
+                world,
+                port,
+                key,
+                spawned: true,
+                needs_topology: launch.needs_topology,
+                pmi,
+                origin: Origin::Keeper,
+            },
             layout: Layout::of_hosts(&launch.hosts),
             node: 0,
             has_parent: launch.programs.parent.is_some(),

@@ -66,9 +66,13 @@ impl Launcher for StepLauncher {
             Err(reason) => return (self.report)(failed(reason)),
         };
         let role = match &self.family {
-            Some(Family { root, port, key, pmi, .. }) => {
-                Role::Join { job: root.job, port: *port, key: *key, pmi: *pmi }
-            }
+            Some(Family { root, port, key, pmi, .. }) => Role::Join {
+                job: root.job,
+                port: *port,
+                key: *key,
+                pmi: *pmi,
+                needs_topology: launch.needs_topology,
+            },
             None => Role::Lead(launch.programs.clone()),
         };
         let errand = srun::Errand {

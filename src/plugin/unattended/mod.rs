@@ -46,7 +46,15 @@ fn uid_outside_namespace() -> Option<u32> {
 pub(super) fn hand_over(environment: &mut Environment) -> Result<(), String> {
     let key = os::random_key().map_err(|error| format!("cannot make a key: {error}"))?;
     let (world, port, pmi) = (WorldId::of_step(0, 0), HubContact::UNKNOWN_PORT, Pmi::Descriptor);
-    let contact = HubContact { world, port, key, spawned: false, pmi, origin: Origin::Stepd };
+    let contact = HubContact {
+        world,
+        port,
+        key,
+        spawned: false,
+        needs_topology: false,
+        pmi,
+        origin: Origin::Stepd,
+    };
     if options::in_srun() {
         environment.set(submission::VARIABLE, Submission::of_this_process()?.to_text())?;
     }

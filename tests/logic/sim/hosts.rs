@@ -75,7 +75,15 @@ impl Sim {
         origin: Origin,
     ) {
         let (port, spawned) = (FIRST_HUB_PORT + hub as u16, self.is_spawned(world));
-        let contact = HubContact { world, port, key: KEY, spawned, pmi: Pmi::Descriptor, origin };
+        let contact = HubContact {
+            world,
+            port,
+            key: KEY,
+            spawned,
+            needs_topology: false,
+            pmi: Pmi::Descriptor,
+            origin,
+        };
         let parent = if origin == Origin::Stepd { Parent::Stepd } else { Parent::User };
         (0..layout.nodes())
             .for_each(|node| _ = self.start_server(hub, parent, contact, (layout, node)));

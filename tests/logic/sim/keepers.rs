@@ -105,7 +105,15 @@ impl Sim {
         let world = WorldId { fork: self.forking.worlds, ..step(0) };
         let (port, pmi, origin) = (FIRST_HUB_PORT, Pmi::Descriptor, Origin::Keeper);
         let part = Part {
-            contact: HubContact { world, port, key: KEY, spawned: true, pmi, origin },
+            contact: HubContact {
+                world,
+                port,
+                key: KEY,
+                spawned: true,
+                needs_topology: launch.needs_topology,
+                pmi,
+                origin,
+            },
             layout: Layout::of_hosts(&launch.hosts),
             node: 0,
             has_parent,
