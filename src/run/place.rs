@@ -122,6 +122,7 @@ impl Place {
                 return Err(reason);
             }
         };
+        slots.note_parts_of_each(options.placement.each);
         if names_gpus {
             slots.note_named_gpus();
         }

@@ -62,7 +62,7 @@ pub struct HostStatus {
     pub name: String,
     pub slots: u32,
     pub cpus_per_slot: u32,
-    /// How many of the family's ranks are there.
+    /// How many of them the family's ranks take.
     pub load: u32,
 }
 

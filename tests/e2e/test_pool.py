@@ -1,11 +1,13 @@
 """Many runs in one job: what they share, and what each has to itself."""
 
 import json
+import os
 import re
 from collections import Counter
 
 import pytest
 
+CPUS = len(os.sched_getaffinity(0))
 pytestmark = pytest.mark.cluster(plugin=False)
 on_separate_hosts = pytest.mark.cluster(separate_hosts=True)
 
@@ -47,7 +49,7 @@ def test_small_runs_get_a_node_each_and_then_share_evenly(sh):
     assert Counter(place[2:] for place in places(sh).elements()) == {"n1": 8, "n2": 8}
 
 
-@pytest.mark.cluster(cpus=2, conf=["TaskPlugin=task/affinity"])
+@pytest.mark.cluster(cpus=CPUS, conf=["TaskPlugin=task/affinity"])
 @pytest.mark.parametrize("job", ["salloc -Q -N1 -n2", ""])
 def test_bound_runs_get_different_cores(sh, job):
     sh.write("hold", HOLD)
@@ -55,6 +57,17 @@ def test_bound_runs_get_different_cores(sh, job):
     sh.write("script", f"#!/bin/bash\n{WORDS}{run} & {run} & soon has 2; touch go; wait")
     sh(f"{job} ./script")
     assert len(places(sh)) == 2
+
+
+@pytest.mark.cluster(cpus=CPUS, conf=["TaskPlugin=task/affinity"])
+@pytest.mark.parametrize("wide", [f"-c {CPUS}", f"--map-by slot:PE={CPUS}:HWTCPUS"])
+def test_a_rank_of_several_cores_takes_their_slots(sh, wide):
+    script = f"""
+        brood run -n 1 {wide} ./hold a & brood run -n 1 {wide} ./hold b & soon has 2
+        BROOD_OVERSUBSCRIBE=wait brood run -n 1 true & soon waiting 1; brood ps; touch go; wait
+    """
+    assert "free slots: 0 of" in in_job(sh, script, f"-N2 --ntasks-per-node={CPUS}").out
+    assert sorted(place[2:] for place in places(sh)) == ["n1", "n2"]
 
 
 @pytest.mark.cluster(gpus=2)

@@ -79,7 +79,7 @@ impl Inspection {
             name: host.name.clone(),
             slots: host.slots,
             cpus_per_slot: host.needs.cpus,
-            load,
+            load: load * slots.find(&host.name).map_or(1, |index| slots.width(index)),
         };
         let lasting = directory.names().filter(|(_, lifetime)| *lifetime == Lifetime::Step);
         let names = lasting.map(|(name, _)| (shown(&name.key), name.publisher.world));

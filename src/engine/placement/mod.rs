@@ -60,6 +60,8 @@ pub struct Slots {
     /// How many slots the job's other families had on each host, when that was last seen.
     neighbours: HashMap<usize, u32>,
     has_named_gpus: bool,
+    /// What each rank of a run is to have to itself.
+    each: Option<Parts>,
 }
 
 /// Where a spawn goes.
@@ -94,6 +96,7 @@ impl Slots {
             changed: HashSet::new(),
             neighbours: HashMap::new(),
             has_named_gpus: false,
+            each: None,
         }
     }
 

@@ -2,6 +2,8 @@
 //! sees them while it chooses.
 
 use super::{Demand, Slots};
+use crate::engine::mapping::Mapping;
+use crate::model::placement::Parts;
 use crate::model::{GpuRule, Share};
 use crate::wire::pool::{Holding, Holdings, Need, Room};
 
@@ -10,6 +12,21 @@ impl Slots {
     /// ranks sees all of them.
     pub fn note_named_gpus(&mut self) {
         self.has_named_gpus = true;
+    }
+
+    /// The user has asked for several cores for each rank, as with `PE=4`.
+    pub fn note_parts_of_each(&mut self, each: Option<Parts>) {
+        self.each = each;
+    }
+
+    /// How many of a host's slots one rank keeps from other families.
+    pub fn width(&self, host: usize) -> u32 {
+        let ranks = self.capacity(host, &Mapping { each: self.each, ..Mapping::default() });
+        (self.host(host).slots / ranks.max(1)).max(1)
+    }
+
+    fn cpus_per_rank(&self, host: usize) -> u32 {
+        self.width(host) * self.host(host).needs.cpus
     }
 
     /// What the family holds on each host where that may have changed, or on `all`.
@@ -24,7 +41,7 @@ impl Slots {
     }
 
     fn holding(&self, host: usize) -> Holding {
-        let cpus = self.load[host] * self.host(host).needs.cpus;
+        let cpus = self.load[host] * self.cpus_per_rank(host);
         let (threads, mut gpus) = self.ledgers.get(&host).map(|it| it.loads()).unwrap_or_default();
         if self.sees_all_gpus(host) {
             gpus = self.named_gpus(host).iter().filter(|_| cpus > 0).map(|&gpu| (gpu, 1)).collect();
@@ -55,7 +72,8 @@ impl Slots {
             let lacks_gpus = self.load[host] == 0
                 && self.sees_all_gpus(host)
                 && self.named_gpus(host).iter().any(|gpu| held.gpus.contains_key(gpu));
-            let slots = if lacks_gpus { ranks.max(described.slots) } else { ranks };
+            let free = described.slots.saturating_sub(ranks) / self.width(host);
+            let slots = ranks.max(described.slots - if lacks_gpus { 0 } else { free });
             self.neighbours.remove(&host);
             self.shift(host, slots, held, 1);
             added.push((host, ranks, slots, held));
@@ -115,7 +133,7 @@ impl Slots {
         };
         let processes: u32 = demands.iter().map(|demand| demand.sizes[0]).sum();
         let is_first = demands.iter().any(|demand| demand.is_first);
-        let cpus = hosts.iter().map(|&host| self.host(host).needs.cpus).min().unwrap_or(1);
+        let cpus = hosts.iter().map(|&host| self.cpus_per_rank(host)).min().unwrap_or(1);
         let gpus = hosts.iter().filter_map(|host| {
             self.ledgers.get(host)?.gpus_for(&self.host(*host).needs.gpus, is_first, processes)
         });
