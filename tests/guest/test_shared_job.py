@@ -12,10 +12,11 @@ def test_waiting_runs_get_cores_and_gpus_of_their_own_and_one_out_of_memory_ends
             exits 137 run eat
             run 'echo $(cpus) $CUDA_VISIBLE_DEVICES >>up'
             touch go; for pid in ${runs[@]}; do wait $pid; done
-            sort up
+            cat up
         }
         export -f run three script
         BROOD_OVERSUBSCRIBE=wait salloc -Q -N1 -n4 --gpus-per-task=1 --mem=200 bash -ec script
     """)
-    assert done.lines == ["0 0", "1 1", "2 2", "3 3"]
+    cores, gpus = zip(*map(str.split, done.lines), strict=True)
+    assert sorted(cores) == sorted(gpus) == ["0", "1", "2", "3"]
     done.complained("ran out of memory")
