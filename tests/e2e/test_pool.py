@@ -168,7 +168,7 @@ def test_the_end_of_the_first_caller_frees_its_slots_and_harms_no_other(sh, sign
         export BROOD_OVERSUBSCRIBE=wait; set -m; ulimit -c 0
         brood run -n 4 ./hold a & first=$!; soon has 4
         brood run -n 4 ./hold b & second=$!; soon has 8
-        brood run -n 4 sh -c 'pgrep -f "[h]old a$" || echo alone' & third=$!; soon waiting 1
+        brood run -n 4 sh -c 'pgrep -f "bash ./[h]old a$" || echo alone' & third=$!; soon waiting 1
         kill -{signal} -- -$first; [ {signal} != SEGV ] || kill -SEGV $first
         exits failure wait $first; wait $third; steps >steps; touch go; wait $second
     """

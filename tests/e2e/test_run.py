@@ -198,7 +198,7 @@ VICTIMS = {
     "launcher": "kill -KILL $run",
     "keeper": "pkill -KILL -f 'brood [k]eeper$'",
     "servers": "pkill -KILL -f 'brood [n]ode'",
-    "srun": "pkill -KILL -x srun",
+    "srun": "pkill -KILL -xP $(pgrep -f 'brood [p]ool$') srun",
     "step": "scancel $JOB.0",
 }
 

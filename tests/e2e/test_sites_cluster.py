@@ -96,7 +96,7 @@ def test_a_spawn_without_the_controller_is_an_error_and_the_next_with_it_works(s
     done = running.wait()
     assert set(done.lines) == {"ok"}
     # Until the nodes have registered with a new controller, it refuses further steps.
-    assert re.search("cannot spawn .*controller did not create its step within 1 s", done.complaints[0])
+    assert re.search("cannot spawn .*controller or the job's pool did not answer within 1 s", done.complaints[0])
 
 
 def test_idle_and_junk_connections_neither_stall_a_family_nor_grow_it(sh):

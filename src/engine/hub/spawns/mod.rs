@@ -420,6 +420,10 @@ impl Spawns {
         let Some(spawn) = self.spawns.get(&id) else { return };
         let why = match spawn.stage {
             _ if spawn.is_stopped => Why::STOPPED,
+            // A pool that starts asks the controller for the job's steps.
+            Stage::Ready(_) if spawn.is_due => {
+                Why::Late("Slurm's controller or the job's pool did not answer")
+            }
             Stage::Queued(_) | Stage::Preparing | Stage::Ready(_) | Stage::LacksSlots(..) => {
                 Why::Late("it was not ready to launch")
             }
