@@ -52,6 +52,16 @@ pub fn gpus_per_task(component: Option<u32>) -> gres::Asked {
     gres::asked(gpus.as_deref(), tres.as_deref())
 }
 
+/// Absent unless a job's variables tell of all its nodes. In a step that was started from outside the
+/// job, Slurm 24.11 lists only the step's.
+pub fn listed_nodes<T: AsRef<str>>(
+    of_job: impl Fn(&str) -> Option<T>,
+) -> Option<Vec<(String, u32)>> {
+    let names = node_names(of_job("SLURM_JOB_NODELIST")?.as_ref())?;
+    let cpus = counts(of_job("SLURM_JOB_CPUS_PER_NODE")?.as_ref())?;
+    (names.len() == cpus.len()).then(|| names.into_iter().zip(cpus).collect())
+}
+
 /// A slot is room for one task of a host's `cpus_per_task`. A job that asked for fewer tasks than
 /// that, as one on whole nodes may, has as many slots as it asked for.
 pub fn first_hosts(
@@ -69,12 +79,7 @@ pub fn first_hosts(
     let mut hosts = Vec::new();
     for component in components() {
         let of_job = |name: &str| inherited(&variable_name(name, component)).filter(|_| in_job);
-        let listed = || {
-            let names = node_names(&of_job("SLURM_JOB_NODELIST")?)?;
-            let cpus = counts(&of_job("SLURM_JOB_CPUS_PER_NODE")?)?;
-            (names.len() == cpus.len()).then(|| names.into_iter().zip(cpus).collect())
-        };
-        let nodes: Vec<_> = listed().map_or_else(|| nodes_of(component), Ok)?;
+        let nodes = listed_nodes(of_job).map_or_else(|| nodes_of(component), Ok)?;
         let tasks = of_job("SLURM_TASKS_PER_NODE").and_then(|text| counts(&text));
         let tasks =
             tasks.filter(|tasks| !in_step && tasks.len() == nodes.len()).unwrap_or_default();

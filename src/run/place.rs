@@ -64,8 +64,10 @@ impl Place {
         // Only the keepers can tell what their nodes have, if the job's variables do not.
         let mut components = if job.is_some() { allocation::components() } else { vec![None] };
         let first = components.first().copied().flatten();
-        let lacks = |name| job.is_some() && job_variable(name, first).is_none();
-        let lacks_variables = lacks("SLURM_JOB_NODELIST") || lacks("SLURM_JOB_CPUS_PER_NODE");
+        let is_unlisted = |&component: &Option<u32>| {
+            allocation::listed_nodes(|name| job_variable(name, component)).is_none()
+        };
+        let lacks_variables = job.is_some() && components.iter().any(is_unlisted);
         let has_gpu_rule = |&component: &Option<u32>| {
             needs(options, job, component).gpus != TaskNeeds::default().gpus
         };

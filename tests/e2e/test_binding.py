@@ -175,12 +175,17 @@ CHILDREN = """
 """
 
 
+def gives_each_task_both_types(sh):
+    """Slurm 24.11 drops all but the first type of --gpus-per-task."""
+    return "," in sh("srun -Q -w n1 -n1 --gpus-per-task=a:1,v:1 printenv CUDA_VISIBLE_DEVICES").out
+
+
 @two_types
 @launchers
 def test_children_get_free_gpus_of_each_type_that_their_parent_has_asked_for(sh):
     sh.client(CHILDREN)
     for option, gpus in {
-        "--gpus-per-task=a:1,v:1": ["1,5", "2,6"],
+        "--gpus-per-task=a:1,v:1": ["1,5", "2,6"] if gives_each_task_both_types(sh) else ["1,4", "2,5"],
         "--gpus-per-task=v:1": ["5", "6"],
         "--gres=gpu:a:1,gpu:v:2": ["1,6,7", "1,6,7"],
         "--gpus=a:2,v:1": ["2,3,5", "2,3,5"],
@@ -193,7 +198,7 @@ def test_children_get_free_gpus_of_each_type_that_their_parent_has_asked_for(sh)
 @two_types
 def test_the_ranks_of_brood_run_get_the_types_that_the_job_has_asked_for(sh):
     for request, gpus in {
-        "--gpus-per-task=a:1,v:2": ["0,4,5", "1,6,7"],
+        "--gpus-per-task=a:1,v:2": ["0,4,5", "1,6,7"] if gives_each_task_both_types(sh) else ["0", "1"],
         "--exclusive --gpus-per-task=v:1": ["4", "5"],
     }.items():
         assert sorted(sh(f"salloc -Q -w n1 -n2 {request} brood run printenv CUDA_VISIBLE_DEVICES").lines) == gpus

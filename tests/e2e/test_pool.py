@@ -162,14 +162,14 @@ def test_each_run_has_its_own_circumstances(sh):
     assert in_job(sh, script).lines == ["1000001 2 other 0027 300 8192 input"]
 
 
-@pytest.mark.parametrize("signal", ["KILL", "INT", "SEGV"])
+@pytest.mark.parametrize("signal", ["KILL", "INT", "ABRT"])
 def test_the_end_of_the_first_caller_frees_its_slots_and_harms_no_other(sh, signal):
     script = f"""
         export BROOD_OVERSUBSCRIBE=wait; set -m; ulimit -c 0
         brood run -n 4 ./hold a & first=$!; soon has 4
         brood run -n 4 ./hold b & second=$!; soon has 8
         brood run -n 4 sh -c 'pgrep -f "bash ./[h]old a$" || echo alone' & third=$!; soon waiting 1
-        kill -{signal} -- -$first; [ {signal} != SEGV ] || kill -SEGV $first
+        kill -{signal} -- -$first
         exits failure wait $first; wait $third; steps >steps; touch go; wait $second
     """
     assert in_job(sh, script).lines == ["alone"] * 4 and len(sh.read("steps").split()) == 1

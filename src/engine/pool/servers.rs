@@ -168,7 +168,12 @@ impl Servers {
         self.nodes.entry(host.clone()).and_modify(|node| node.link = None);
         let affected = self.orders.iter().filter(|(_, order)| order.running.contains(&host));
         for id in affected.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.end(cx, id, vec![host.clone()], format!("the keeper on {host} has died"));
+            self.end(
+                cx,
+                id,
+                vec![host.clone()],
+                format!("the keeper on {host} was killed, or its step was cancelled"),
+            );
         }
     }
 
