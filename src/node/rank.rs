@@ -69,7 +69,8 @@ pub struct Rank {
 enum Received {
     /// How many, and their sender if it can change.
     Bytes(usize, Option<i32>),
-    Trampoline(Trampoline),
+    /// Absent if the kernel has dropped its socket, for want of a descriptor.
+    Trampoline(Option<Trampoline>),
 }
 
 pub fn token(slot: usize, part: usize) -> Token {
@@ -173,10 +174,9 @@ impl Rank {
         let fd::Received { length, fds, sender } =
             fd::receive_with(socket, buffer, RecvFlags::empty())?;
         let mut fds = fds.into_iter();
-        if let ([TRAMPOLINE], Some(socket), false) =
-            (&buffer[..length], fds.next(), self.has_spoken)
-        {
-            return Ok(Received::Trampoline(Trampoline::new(socket.into(), fds.next())));
+        if buffer[..length] == [TRAMPOLINE] && !self.has_spoken {
+            let trampoline = fds.next().map(|socket| Trampoline::new(socket.into(), fds.next()));
+            return Ok(Received::Trampoline(trampoline));
         }
         self.has_spoken |= length > 0;
         Ok(Received::Bytes(
@@ -216,7 +216,11 @@ impl Server {
             match rank.receive(&mut buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Ok(Received::Bytes(0, _)) | Err(_) => return self.close_rank(slot),
-                Ok(Received::Trampoline(trampoline)) => {
+                Ok(Received::Trampoline(None)) => {
+                    let why = super::explain(&rustix::io::Errno::MFILE.into());
+                    self.handle(Event::Failed(super::describe_failure(self.world, &why)));
+                }
+                Ok(Received::Trampoline(Some(trampoline))) => {
                     rank.trampoline = Some(trampoline);
                     self.handle(Event::Trampoline(self.ranks[slot].rank));
                 }
