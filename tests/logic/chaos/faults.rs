@@ -77,7 +77,7 @@ impl Job {
             Fault::Abort if runs && self.progress.contains_key(&victim) => self.abort(victim, 42),
             Fault::KillServer => sim.kill_server(victim),
             Fault::KillSrun if is_child_step => sim.kill_srun(world),
-            Fault::Cancel if !is_singleton => sim.cancel(world),
+            Fault::Cancel if !is_singleton => sim.scancel(world),
             Fault::CutOff if !is_singleton => sim.cut_off(victim),
             Fault::CutFromPeer if victim.rank > 0 && sim.exists(Proc { world, rank: 0 }) => {
                 sim.cut(server, sim.server(Proc { world, rank: 0 }));

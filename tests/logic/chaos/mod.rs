@@ -307,3 +307,11 @@ fn a_server_that_dies_just_before_its_keeper_has_no_line_of_its_own() {
     let plan = [(84, Fault::KillServer, victim), (18, Fault::KillForkServer, victim)];
     assert_eq!(run(setting, &plan), Some(2));
 }
+
+#[test]
+fn a_step_that_is_cancelled_while_a_node_is_cut_off_ends() {
+    let (start, rule) = (Start::Steps, OnFailure::World);
+    let setting = Setting { start, wrapped: true, rule, seed: 569663704 };
+    let [first, last, ..] = setting.victims();
+    assert_eq!(run(setting, &[(5, Fault::CutOff, first), (0, Fault::Cancel, last)]), Some(2));
+}

@@ -16,6 +16,9 @@ use std::net::Ipv4Addr;
 /// How long an `srun` that has found its job suspended sleeps before it tries again.
 const RETRY_SECONDS: u64 = 130;
 
+/// How long an `srun` whose step is cancelled waits for the nodes.
+const ABORT_SECONDS: u64 = 32;
+
 #[derive(Default)]
 pub struct Slurm {
     /// The nodes that the job has.
@@ -95,6 +98,14 @@ impl Sim {
         let Some(step) = self.slurm.steps.get(&world) else { return self.cancel_keepers() };
         for node in 0..step.layout.nodes() {
             self.cancel_node(self.server_at[&NodeId { world, node }]);
+        }
+    }
+
+    /// The same by the user. The controller tells the step's `srun`, which then waits only so long.
+    pub fn scancel(&mut self, world: WorldId) {
+        self.cancel(world);
+        if self.is_step(world) && !self.is_spawned(world) {
+            self.after(ABORT_SECONDS, move |sim| sim.end_srun(world, Exit::Code(137)));
         }
     }
 
@@ -257,7 +268,7 @@ impl Sim {
                     self.cancel(world);
                 }
                 // It gives up on the nodes that do not answer.
-                self.after(32, move |sim| sim.end_srun(world, Exit::Code(137)));
+                self.after(ABORT_SECONDS, move |sim| sim.end_srun(world, Exit::Code(137)));
             }
             (None, Stop::Ask) => {}
             (None, _) => {
