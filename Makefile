@@ -32,7 +32,7 @@ PYTEST = BROOD_TEST_PREFIX='$(TEST_PREFIX)' BROOD_TEST_CACHE='$(CACHE)' '$(TOOLS
 
 export SLURM_PREFIX
 
-.PHONY: all build install uninstall test-install demo test unit-build e2e lint clean
+.PHONY: all build install uninstall test-install demo test chaos e2e lint clean
 .NOTPARALLEL:
 
 all:: build
@@ -68,13 +68,13 @@ demo: setup-demo test-install
 	@scripts/demo '$(TEST_PREFIX)'
 
 test:: setup-test
-	$(CARGO) test $(CARGO_FLAGS)
+	$(CARGO) test $(CARGO_FLAGS) -- --skip chaos::
 
-test:: e2e
+test:: chaos e2e
 
-# What `cargo test` runs, for CI to compile while other tests wait.
-unit-build: setup-build
-	$(CARGO) test $(CARGO_FLAGS) --no-run
+# The longest part of `cargo test`. It only computes, so CI runs it while other tests wait.
+chaos: setup-build
+	$(CARGO) test $(CARGO_FLAGS) chaos::
 
 # ARGS go to pytest: make e2e ARGS='-k spawn -x'
 e2e: setup-test test-install
