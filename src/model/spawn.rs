@@ -40,7 +40,7 @@ pub struct Command {
 }
 
 /// All that the trampoline needs to become one command.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     /// With `argv[0]`.
     pub argv: Vec<Bytes>,

@@ -82,6 +82,8 @@ fn try_exec(
                 );
             }
         }
+        // A C program need not name any.
+        None if program.base.is_empty() => {}
         // As under `srun`, a program still runs where its caller's directory is missing.
         None => {
             if let Err(error) = std::env::set_current_dir(base) {
@@ -138,4 +140,13 @@ fn find(program: &Program, search: &[u8]) -> Option<PathBuf> {
     let mut files = places.map(|place| Path::new(".").join(place).join(path(name)));
     let runs = |file: &PathBuf| file.is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok();
     files.clone().find(runs).or_else(|| files.find(|file| file.exists()))
+}
+
+#[test]
+fn a_request_without_a_directory_gets_no_remark_on_that() {
+    let (mut server, other_end) = UnixStream::pair().unwrap();
+    let program = Program { argv: vec!["/no/such/program".into()], ..Program::default() };
+    exec(&program, Variables::new(), Pmi::Port, &mut server).unwrap();
+    drop(server);
+    assert!(io::read_to_string(other_end).unwrap().starts_with("no such program"));
 }
