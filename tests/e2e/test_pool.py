@@ -105,7 +105,7 @@ def test_runs_from_every_host_and_step_share_one_ledger(sh):
         SLURM_JOB_ID=$JOB brood run -n 8 ./hold head &
         srun --jobid=$JOB --overlap -N1 -n1 -w n1 brood run -n 8 ./hold step &
         export SLURM_JOB_ID=$JOB
-        soon waiting 2; has 16; touch go; wait
+        soon waiting 2; soon has 16; touch go; wait
     """
     sh.allocate()
     assert sh(WORDS + script).err == ""
