@@ -1,6 +1,7 @@
 //! The job's nodes and task slots, from this process's environment where that can be trusted, so that a
 //! launch asks the controller nothing.
 
+use super::caller;
 use crate::model::{Host, TaskNeeds, gres, node_names, variable};
 use crate::os::procfs;
 use crate::slurm::Error;
@@ -44,11 +45,16 @@ pub fn variable_name(name: &str, component: Option<u32>) -> String {
     component.map_or_else(|| name.into(), |index| format!("{name}_HET_GROUP_{index}"))
 }
 
+/// One of the job's, or of a component of a heterogeneous one.
+pub fn job_variable(name: &str, component: Option<u32>) -> Option<String> {
+    caller::variable(&variable_name(name, component))
+}
+
 /// The GPUs that a component has asked for each task. For the same option, Slurm 22.05 sets the
 /// first of these variables and 24.11 the second.
 pub fn gpus_per_task(component: Option<u32>) -> gres::Asked {
-    let [gpus, tres] = ["SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"]
-        .map(|name| std::env::var(variable_name(name, component)).ok().filter(|it| !it.is_empty()));
+    let [gpus, tres] =
+        ["SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"].map(|name| job_variable(name, component));
     gres::asked(gpus.as_deref(), tres.as_deref())
 }
 
@@ -73,8 +79,7 @@ pub fn first_hosts(
     let original = procfs::entries("self", "environ").unwrap_or_default();
     let inherited = |name: &str| Some(String::from_utf8_lossy(variable(&original, name)?));
     let in_job = inherited("SLURM_JOB_ID").is_some_and(|id| id == job.to_string());
-    let in_step =
-        inherited("SLURM_STEP_ID").and_then(|id| id.parse::<i32>().ok()).is_some_and(|id| id >= 0);
+    let in_step = caller::step_in(|name| inherited(name).map(String::from)).is_some();
 
     let mut hosts = Vec::new();
     for component in components() {

@@ -76,7 +76,7 @@ fn all_gpus(component: Option<u32>) -> Result<SrunOptions, String> {
     if !may_have_gpus(component) {
         return Ok(options);
     }
-    let job = variable(&allocation::variable_name("SLURM_JOB_ID", component)).unwrap_or_default();
+    let job = allocation::job_variable("SLURM_JOB_ID", component).unwrap_or_default();
     let resources = commands::generic_resources(&job)
         .map_err(|why| format!("cannot look up the GPUs of job {job}: {why}"))?;
     // A step cannot have GPUs on only some of its nodes.

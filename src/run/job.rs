@@ -1,15 +1,10 @@
 //! What the caller's job has asked for.
 
 use crate::engine::placement::Slots;
-use crate::launch::allocation;
+use crate::launch::allocation::{self, job_variable};
 pub use crate::launch::caller::{host, is_in_step, variable};
 use crate::model::{GpuRule, Share, gres, node_names, shown};
 use crate::slurm::commands;
-
-/// One of the job's, or of a component of a heterogeneous one.
-pub fn job_variable(name: &str, component: Option<u32>) -> Option<String> {
-    variable(&allocation::variable_name(name, component))
-}
 
 /// A number that the job has been asked with.
 pub fn job_count(name: &str, component: Option<u32>) -> Option<u32> {

@@ -1,7 +1,7 @@
 //! Where a family runs: on the nodes of this shell's job, or else on this host.
 
 use super::Options;
-use super::job::{self, job_count, job_variable, variable};
+use super::job::{self, job_count, variable};
 use crate::engine::forks::Event;
 use crate::engine::placement::Slots;
 use crate::launch::fork::{self, Srun};
@@ -65,7 +65,7 @@ impl Place {
         let mut components = if job.is_some() { allocation::components() } else { vec![None] };
         let first = components.first().copied().flatten();
         let is_unlisted = |&component: &Option<u32>| {
-            allocation::listed_nodes(|name| job_variable(name, component)).is_none()
+            allocation::listed_nodes(|name| allocation::job_variable(name, component)).is_none()
         };
         let lacks_variables = job.is_some() && components.iter().any(is_unlisted);
         let has_gpu_rule = |&component: &Option<u32>| {
@@ -81,7 +81,9 @@ impl Place {
         let names_gpus = choices.iter().any(|(name, _)| *name == CHOSEN_GPUS);
         let needs_shapes = options.dry_run || options.placement.needs_shapes();
         let all = lacks_variables || leases_gpus || names_gpus || needs_shapes;
-        components.truncate(if all { usize::MAX } else { 1 });
+        if !all {
+            components.truncate(1);
+        }
         let wanted = Gathering { components, all };
 
         let local_root = job.is_none().then(local_id).transpose()?;
