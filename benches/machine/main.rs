@@ -78,7 +78,7 @@ fn start_hub(layout: Layout) -> Outcome<(hub::Handle, HubContact)> {
     let host = |(name, slots)| Host { name, slots, cpus: slots, ..Host::default() };
     let hosts: Vec<_> = layout.names().zip(layout.ranks_per_node()).map(host).collect();
     let description = Description { apps: [(0, 0)].into(), ..Description::default() };
-    let engine = engine::Setup {
+    let engine = engine::HubSetup {
         id: root,
         first: engine::First::Launched(layout, Box::new(description)),
         slots: Slots::new(Allocation { hosts: hosts.clone(), most_per_host: 512 }),
@@ -99,7 +99,7 @@ fn start_hub(layout: Layout) -> Outcome<(hub::Handle, HubContact)> {
         trace: false,
         grace,
     };
-    let setup = hub::Setup { engine, listener, key_server, caller: None };
+    let setup = hub::LoopSetup { engine, listener, key_server, caller: None };
     let hub = hub::start(setup, |report| {
         let allocation =
             ByCommands { family: family.clone(), hosts: hosts.into(), report: report.clone() };

@@ -158,7 +158,7 @@ pub fn run(options: Options) -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    exit_code(run::run(&run::Options {
+    exit_code(run::run(&run::RunSpec {
         commands,
         variables,
         per_node: options.ppn,
@@ -168,7 +168,7 @@ pub fn run(options: Options) -> ExitCode {
         dry_run: options.placement.dry_run,
         output: options.streams.rules(),
         timeout: options.timeout,
-        ..run::Options::default()
+        ..run::RunSpec::default()
     }))
 }
 

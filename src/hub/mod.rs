@@ -51,8 +51,8 @@ const RESERVED_DESCRIPTORS: u64 = 32;
 const FAILED: Summary =
     Summary { status: FinalStatus::Override(1), unless_killed: None, output_time: None };
 
-pub struct Setup {
-    pub engine: engine::Setup,
+pub struct LoopSetup {
+    pub engine: engine::HubSetup,
     pub listener: TcpListener,
     pub key_server: KeyServer,
     /// The C program that launched this step, if one did.
@@ -118,17 +118,20 @@ pub fn spare_descriptors(nodes: u32, launcher: LauncherKind, slots: &Slots) -> D
     Descriptors { limit, spare: limit.saturating_sub(taken), per_world }
 }
 
-pub fn start(setup: Setup, make_backend: impl FnOnce(Reporter) -> Backend) -> io::Result<Handle> {
+pub fn start(
+    setup: LoopSetup,
+    make_backend: impl FnOnce(Reporter) -> Backend,
+) -> io::Result<Handle> {
     start_observed(setup, |_| {}, make_backend)
 }
 
 /// `observe` is shown each event before the engine is.
 fn start_observed(
-    setup: Setup,
+    setup: LoopSetup,
     observe: impl FnMut(&Event) + Send + 'static,
     make_backend: impl FnOnce(Reporter) -> Backend,
 ) -> io::Result<Handle> {
-    let Setup { engine, listener, key_server, caller } = setup;
+    let LoopSetup { engine, listener, key_server, caller } = setup;
     let poll = Poll::new()?;
     let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
     let (signals, signal_writer) = UnixStream::pair()?;

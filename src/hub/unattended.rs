@@ -3,7 +3,7 @@
 //! The step has ended when slurmstepd has reaped this node's tasks, and the server of every other
 //! node has come and gone.
 
-use super::{Handle, Setup};
+use super::{Handle, LoopSetup};
 use crate::engine::hub::{Event, FinalStatus, Summary};
 use crate::launch::{Backend, Reporter};
 use crate::model::Layout;
@@ -64,7 +64,7 @@ impl Attendance {
     /// As [`super::start`]. `wait` is as for [`Handle::finish`].
     pub fn start_hub(
         &self,
-        (setup, layout, wait): (Setup, Layout, Option<Duration>),
+        (setup, layout, wait): (LoopSetup, Layout, Option<Duration>),
         make_backend: impl FnOnce(Reporter) -> Backend,
     ) -> io::Result<Handle> {
         let root = setup.engine.id;

@@ -16,7 +16,7 @@ mod rank;
 mod servers;
 mod streams;
 
-use crate::engine::keeper::{Event, Keeper, PipeId, Setup};
+use crate::engine::keeper::{Event, Keeper, KeeperSetup, PipeId};
 use crate::model::gpu_variables::StepGpus;
 use crate::net::session::Role;
 use crate::net::{LinkEvent, Links};
@@ -42,7 +42,7 @@ const LAUNCHER: LinkId = LinkId(0);
 const SIGNALS: Token = Token(Links::FREE_TOKENS);
 const INPUT: Token = Token(Links::FREE_TOKENS + 1);
 const POSTED: Token = Token(Links::FREE_TOKENS + 2);
-/// Any node server's door has room again, or a request.
+/// Any node server's door has room again, or a memo.
 const DOORS: Token = Token(Links::FREE_TOKENS + 3);
 /// Each pipe has one, from here up.
 const PIPES: usize = Links::FREE_TOKENS + 4;
@@ -161,7 +161,11 @@ impl Driver {
         net.flush();
         let slurm_signals_ranks = invitation.proctrack.is_some_and(proctrack::signals_descendants);
         Ok(Self {
-            keeper: Keeper::new(Setup { host, in_step: invitation.in_step(), slurm_signals_ranks }),
+            keeper: Keeper::new(KeeperSetup {
+                host,
+                in_step: invitation.in_step(),
+                slurm_signals_ranks,
+            }),
             servers: Servers::new(&surroundings),
             processes: Processes::default(),
             pipes: Pipes::new(poll.registry())?,
@@ -190,9 +194,7 @@ impl Driver {
                 match event.token() {
                     SIGNALS => self.take_signals(),
                     INPUT | POSTED => {}
-                    DOORS => {
-                        self.processes.attend_doors(event.is_readable() && !event.is_read_closed())
-                    }
+                    DOORS => self.attend_doors(event.is_readable() && !event.is_read_closed()),
                     Token(token @ PIPES..) => self.handle(Event::Readable(PipeId(token))),
                     _ => self.net.ready(event),
                 }
@@ -215,6 +217,15 @@ impl Driver {
     fn handle(&mut self, event: Event) {
         self.keeper.handle(event);
         self.act();
+    }
+
+    fn attend_doors(&mut self, has_memo: bool) {
+        if has_memo {
+            for (kind, precedent) in self.processes.read_doors() {
+                self.servers.learn(kind, precedent);
+            }
+        }
+        self.processes.tell_servers();
     }
 
     /// Only slurmstepd's signals are meant for the ranks. Those of others, as by `pkill brood`, go

@@ -4,12 +4,15 @@
 //! keeper as its children, and is known by that group.
 #![forbid(unsafe_code)]
 
+use super::servers::{Kind, Precedent};
 use crate::engine::keeper::Event;
 use crate::model::{Exit, Proc, WorldId};
 use crate::node::start::ServerProcess;
 use crate::os::{fd, process, procfs};
-use crate::wire::{self, local::Call};
-use rustix::net::SendFlags;
+use crate::stacks::ancestor;
+use crate::wire;
+use crate::wire::local::{Call, DATAGRAM, Memo};
+use rustix::net::{RecvFlags, SendFlags};
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io::ErrorKind;
 
@@ -25,6 +28,7 @@ pub struct Processes {
 #[derive(Default)]
 struct PartProcesses {
     server: Option<ServerProcess>,
+    kind: Kind,
     /// Each rank that is not yet reaped, by its pid.
     ranks: HashMap<i32, u32>,
     group: Option<i32>,
@@ -34,9 +38,10 @@ struct PartProcesses {
 }
 
 impl Processes {
-    pub fn add_server(&mut self, world: WorldId, server: ServerProcess) {
+    pub fn add_server(&mut self, world: WorldId, server: ServerProcess, kind: Kind) {
         self.worlds.insert(server.pid, world);
-        self.parts.entry(world).or_default().server = Some(server);
+        let part = self.parts.entry(world).or_default();
+        (part.server, part.kind) = (Some(server), kind);
     }
 
     pub fn add_rank(&mut self, Proc { world, rank }: Proc, pid: i32) {
@@ -69,16 +74,27 @@ impl Processes {
         }
     }
 
-    pub fn attend_doors(&mut self, has_request: bool) {
-        if has_request {
-            let servers = self.parts.values().filter_map(|part| part.server.as_ref());
-            servers.for_each(|server| crate::stacks::ancestor::serve(&server.door));
+    /// Reads the servers' memos. Gives how they have started libpmix.
+    pub fn read_doors(&self) -> Vec<(Kind, Precedent)> {
+        let (mut precedents, mut buffer) = (Vec::new(), [0; DATAGRAM]);
+        for (server, kind) in
+            self.parts.values().filter_map(|of| Some((of.server.as_ref()?, of.kind)))
+        {
+            while let Ok(mut received) =
+                fd::receive_with(&server.door, &mut buffer, RecvFlags::empty())
+                && let Ok(memo) = wire::unpack(&buffer[..received.length])
+            {
+                match (memo, received.fds.pop()) {
+                    (Memo::ServeReader, socket) => socket.into_iter().for_each(ancestor::serve),
+                    (Memo::StartedPmix(choice), file) => precedents.push((kind, (choice, file))),
+                }
+            }
         }
-        self.tell_servers();
+        precedents
     }
 
     /// Tells as much as the doors take.
-    fn tell_servers(&mut self) {
+    pub fn tell_servers(&mut self) {
         self.congested.retain(|world| self.parts.get_mut(world).is_some_and(|part| !part.tell()));
     }
 

@@ -76,13 +76,13 @@ impl Driver {
         let world = part.contact.world;
         let mut variables = environment::of_part(part, &self.surroundings);
         let entries = variables.iter().map(|(name, value)| join_pair(name, value)).collect();
-        let server = self.servers.take(entries)?;
+        let (server, kind) = self.servers.take(part, entries)?;
         let door = server.door.try_clone();
         let number = server.door.as_raw_fd();
         let source = &mut SourceFd(&number);
         let both = Interest::READABLE | Interest::WRITABLE;
         let watched = self.poll.registry().register(source, DOORS, both);
-        self.processes.add_server(world, server);
+        self.processes.add_server(world, server, kind);
         forked.has_server = true;
         let (door, mut group) = (watched.and(door)?, None);
 

@@ -41,7 +41,7 @@ pub fn for_pmix(proc: Proc, port: u16, hostname: &str) -> Vec<(&'static str, Str
 
 /// The variables that the server's libpmix needs. Debian's would offer munge, on which other
 /// builds print warnings; shared-memory stores would leave files and shut containers out; and
-/// discovering the hardware would take most of its start-up, for a topology that it shows no one.
+/// discovering the hardware would take most of its start-up, for a topology that it does not use.
 /// It would tell of a lost client only after a second, and some versions drop one that sends more than
 /// 16 MiB. It also allocates for each key and message, which a larger cache in malloc speeds up.
 pub const SERVER_ENVIRONMENT: [&std::ffi::CStr; 7] = [

@@ -1,9 +1,11 @@
 //! Worlds, the allocation that they run in, and how their ranks end.
 
+use super::split_pair;
 use super::{Layout, Proc, Program, SpawnRequest, TaskNeeds, WorldId};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// What any node of the job may need to know of a world.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +35,18 @@ impl Programs {
             programs: counts.iter().copied().zip(programs).collect(),
             preput: request.preput.clone(),
         }
+    }
+
+    /// The same for two worlds whose commands lead to the same files, however many ranks they have.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for (_, Program { argv, environment, base, wdir, path, wrapper, .. }) in &self.programs {
+            let is_search_path =
+                |entry: &&Bytes| split_pair(entry).is_some_and(|(name, _)| name.ends_with(b"PATH"));
+            let searched: Vec<_> = environment.iter().filter(is_search_path).collect();
+            (argv, searched, base, wdir, path, wrapper).hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
     /// Whether a shell must start them, since they run in a container.

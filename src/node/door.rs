@@ -1,11 +1,12 @@
 //! The socket on which a world's tasks announce themselves, and their parent tells of their ends.
 
+use super::libpmix::Libpmix;
 use crate::model::{Exit, Pmi};
 use crate::net::{locate, ports};
 use crate::os::{self, fd};
 use crate::wire;
 use crate::wire::link::VERSION;
-use crate::wire::local::{Call, HubContact, PORTS_VARIABLE, TaskCall};
+use crate::wire::local::{Call, DATAGRAM, HubContact, Memo, PORTS_VARIABLE, SERVER_FDS, TaskCall};
 use rustix::net::{RecvFlags, SendFlags};
 use std::io;
 use std::net::TcpListener;
@@ -23,6 +24,8 @@ pub struct Door {
     /// What slurmstepd waits on.
     waits: Vec<OwnedFd>,
     spare: Option<i32>,
+    /// If the keeper has had it started ahead of need.
+    pub libpmix: Option<Result<Libpmix, String>>,
 }
 
 pub struct Task {
@@ -46,7 +49,7 @@ pub enum Caller {
 
 impl Door {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket, waits: Vec::new(), spare: None }
+        Self { socket, waits: Vec::new(), spare: None, libpmix: None }
     }
 
     /// Waits for the first task, which says what step this is. Gives it with any earlier callers.
@@ -69,7 +72,7 @@ impl Door {
 
     /// Absent when no one is waiting who can be served.
     pub fn next(&mut self) -> io::Result<Option<Caller>> {
-        let mut buffer = [0; 1024];
+        let mut buffer = [0; DATAGRAM];
         loop {
             let fd::Received { length, fds, .. } =
                 match fd::receive_with(&self.socket, &mut buffer, RecvFlags::empty()) {
@@ -81,6 +84,10 @@ impl Door {
             match call {
                 Ok(Call::Spare { pid }) => {
                     self.spare = Some(pid);
+                    continue;
+                }
+                Ok(Call::StartPmix(choice)) => {
+                    self.libpmix = Some(Libpmix::start_ahead(choice, fds.next()));
                     continue;
                 }
                 Ok(Call::Warned) => return Ok(Some(Caller::Warned)),
@@ -151,6 +158,17 @@ fn find_hub(TaskCall { contact, hub, .. }: &mut TaskCall) {
         let found = locate::hub_port((*hub, ports), (contact.world, contact.key), HUB_TIME);
         contact.port = found.unwrap_or(contact.port);
     }
+}
+
+/// Any thread may call this.
+pub fn tell_keeper(memo: &Memo, attachment: Option<BorrowedFd>) -> io::Result<()> {
+    let [door, ..] = SERVER_FDS;
+    fd::send_with(
+        fd::duplicate(door)?,
+        &wire::pack(memo),
+        attachment.as_slice(),
+        SendFlags::DONTWAIT,
+    )
 }
 
 /// The task passes the reason on to the hub.

@@ -7,6 +7,7 @@
 mod actions;
 mod door;
 mod launch;
+mod libpmix;
 mod logger;
 mod memory;
 mod oom;
@@ -33,7 +34,7 @@ use crate::os::events::{Clock, Mailbox, watch};
 use crate::os::signal::SignalFd;
 use crate::os::{self, cgroup, own};
 use crate::wire::link::{Down, LinkId, Message, Up};
-use crate::wire::local::{Origin, TaskCall};
+use crate::wire::local::TaskCall;
 use crate::wire::pmi::Form;
 use crossbeam_channel::Receiver;
 use door::{Door, Task};
@@ -128,6 +129,7 @@ pub fn run([door, list_in, list_out]: [OwnedFd; 3]) -> io::Result<()> {
             return Err(error);
         }
     };
+    server.pmix.ahead = door.libpmix.take();
     let callers = [door::Caller::Task(first)].into_iter().chain(earlier).collect();
     let outcome =
         os::guard(Err(io::Error::other("it panicked")), || server.serve(&mut door, callers));
@@ -165,7 +167,7 @@ impl Server {
         logger::install(mailbox);
         let reserved = std::env::var("SLURM_STEP_RESV_PORTS").ok();
         let attributes = reserved.map(|ports| ("mpi_reserved_ports".into(), ports.into()));
-        if first.contact.origin == Origin::Singleton {
+        if first.contact.origin.runs_already() {
             cleanup.cover_singleton(first.pid);
         }
         let mut topology = Topology::default();
@@ -202,9 +204,9 @@ impl Server {
             farewells: Vec::new(),
             ignored: Vec::new(),
             has_killed: false,
-            oom_kills: oom::OomKills::after(match first.contact.origin {
-                Origin::Stepd => 0,
-                _ => cgroup::oom_kills().unwrap_or(0),
+            oom_kills: oom::OomKills::after(match first.contact.origin.is_a_step() {
+                true => 0,
+                false => cgroup::oom_kills().unwrap_or(0),
             }),
             groups: None,
             pmix,

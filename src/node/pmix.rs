@@ -1,15 +1,16 @@
 //! The node server's side of PMIx: loading libpmix at the first connection, and its upcalls.
 
+use super::libpmix::{self, FirstClient, Libpmix};
 use super::pmix_host::{Client, LibraryState};
 use super::rank::Rank;
-use super::{Caller, Route, Server, processes};
+use super::{Caller, Route, Server};
 use crate::engine::node::Event;
 use crate::model::{Binding, Failure, Program, Reply, Request};
-use crate::os::procfs::{self, Mapped};
-use crate::pmix::{self, App, Greeting, Local, PmixSetup, Upcall};
+use crate::os::procfs;
+use crate::pmix::topology::Snapshot;
+use crate::pmix::{App, Greeting, Local, NodeView, Upcall};
 use crate::wire::link::Welcome;
 use std::io;
-use std::path::PathBuf;
 
 /// Whether the engine has admitted the client's program, if that is a rank's.
 fn may_begin(client: &Client, ranks: &[Rank]) -> bool {
@@ -74,20 +75,37 @@ impl Server {
         let Some(welcome) = self.node.welcome() else { return Ok(()) };
         let (local, apps) = (self.local_ranks(welcome), self.apps(welcome, greeting.as_ref()));
         let slot = greeting.as_ref().and_then(|greeting| self.slot(greeting.rank));
-        self.cleanup.cover(slot.and_then(|slot| self.ranks[slot].speaker.pid))?;
-        let mut server = match std::mem::replace(&mut self.pmix.state, LibraryState::Failed) {
-            LibraryState::Loaded(server) => server,
-            _ => Box::new(pmix::Server::start(PmixSetup {
-                libraries: &self.pmix_libraries(welcome),
-                welcome,
-                greeting: greeting.as_ref(),
-                directory: self.cleanup.make_directory()?,
-                mailbox: self.pmix.mailbox.clone(),
-            })?),
+        let pid = slot.and_then(|slot| self.ranks[slot].speaker.pid);
+        let client = FirstClient { greeting: greeting.as_ref(), pid };
+        self.cleanup.cover(pid)?;
+        let state = std::mem::replace(&mut self.pmix.state, LibraryState::Failed);
+        let directory =
+            self.pmix.directory.take().map_or_else(|| self.cleanup.make_directory(), Ok)?;
+        let choose = || libpmix::choose(welcome, &self.ranks, client);
+        let mut libpmix = match (state, self.pmix.ahead.take()) {
+            (LibraryState::Loaded(libpmix), _) => libpmix,
+            (_, Some(ahead)) => Box::new(ahead?.adopt(client)?),
+            (_, None) => Box::new(Libpmix::start_now(choose(), local.len())?),
         };
-        server.present_world(welcome, (&local, &apps), greeting)?;
+        if self.ranks[0].origin.has_keeper() {
+            libpmix.tell_keeper();
+        }
+
+        let Libpmix { server, topology, .. } = &mut *libpmix;
+        let suits = |known: &&Snapshot| {
+            libpmix::hwloc_to_share(welcome, client).as_ref() == Some(&known.library)
+        };
+        let topology = topology.as_ref().filter(suits);
+        let view = NodeView {
+            local: &local,
+            apps: &apps,
+            directory: &directory,
+            topology: topology.zip(pid),
+        };
+        server.present_world(welcome, &view, greeting)?;
         self.node.other_worlds().try_for_each(|world| server.introduce(world))?;
-        (self.pmix.state, self.pmix.is_stale) = (LibraryState::Loaded(server), false);
+        self.pmix.directory = Some(directory);
+        (self.pmix.state, self.pmix.is_stale) = (LibraryState::Loaded(libpmix), false);
         std::mem::take(&mut self.pmix.wanted).into_iter().for_each(|rank| self.pmix.provide(rank));
         std::mem::take(&mut self.pmix.excluded)
             .into_iter()
@@ -120,24 +138,6 @@ impl Server {
             Some(App { argv, directory: procfs::directory(pid).unwrap_or_default() })
         };
         seen().filter(|_| welcome.runs().all(|(_, appnum)| appnum == 0)).into_iter().collect()
-    }
-
-    /// The one that is set; or else the ranks' own, which matches them best, then the system's,
-    /// and last the wheel's.
-    fn pmix_libraries(&self, welcome: &Welcome) -> Vec<PathBuf> {
-        if let Some(path) = &welcome.settings.pmix_library {
-            return vec![path.into()];
-        }
-        let find = |pid| Mapped::find(pid, "libpmix.so");
-        let own = self.ranks.iter().find_map(|rank| find(rank.process.pid));
-        let own =
-            own.or_else(|| processes::all(&self.ranks).iter().find_map(|stat| find(stat.pid)));
-        let own = own.filter(Mapped::is_reachable).map(|mapped| mapped.path);
-        let built = concat!(env!("BROOD_PMIX_LIBDIR"), "/libpmix.so.2");
-        own.into_iter()
-            .chain(["libpmix.so.2".into(), built.into()])
-            .chain(pmix::carried::library())
-            .collect()
     }
 
     /// Whether what libpmix passes on in a rank's name is not from its present program. It may be

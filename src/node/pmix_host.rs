@@ -1,6 +1,7 @@
 //! What a node server knows of libpmix and of its ranks' connections to it.
 
 use super::GATE;
+use super::libpmix::Libpmix;
 use crate::model::{Notice, Proc, Reply, WorldId, WorldInfo};
 use crate::os::events::Mailbox;
 use crate::os::fd;
@@ -13,11 +14,16 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub struct Host {
     pub gate: Gate,
     pub state: LibraryState,
+    /// One that was started ahead of need, until a rank speaks PMIx.
+    pub ahead: Option<Result<Libpmix, String>>,
+    /// The ranks' private directory, from then on.
+    pub directory: Option<PathBuf>,
     /// The clients that have not been passed to libpmix. If that cannot be loaded they are held
     /// open, for a client that is turned away starts as a world of its own.
     pub clients: Vec<Client>,
@@ -32,7 +38,6 @@ pub struct Host {
     pub wanted: Vec<u32>,
     /// Whether libpmix has yet to be told of the ranks' present programs.
     pub is_stale: bool,
-    pub mailbox: Mailbox<Upcall>,
     pub upcalls: Receiver<Upcall>,
 }
 
@@ -47,13 +52,14 @@ pub struct Client {
 
 pub enum LibraryState {
     Unloaded,
-    Loaded(Box<pmix::Server>),
+    Loaded(Box<Libpmix>),
     Failed,
 }
 
 impl Host {
     pub fn new<T>(registry: &Registry, loops_mailbox: &Mailbox<T>) -> io::Result<Self> {
         let (mailbox, upcalls) = loops_mailbox.another();
+        pmix::send_upcalls_to(mailbox);
         let (gate, state) = (Gate::open(registry, GATE)?, LibraryState::Unloaded);
         Ok(Self {
             gate,
@@ -65,13 +71,18 @@ impl Host {
             stand_ins: HashMap::new(),
             wanted: Vec::new(),
             is_stale: true,
-            mailbox,
+            ahead: None,
+            directory: None,
             upcalls,
         })
     }
 
     pub fn server(&mut self) -> Option<&mut pmix::Server> {
-        if let LibraryState::Loaded(server) = &mut self.state { Some(server) } else { None }
+        if let LibraryState::Loaded(libpmix) = &mut self.state {
+            Some(&mut libpmix.server)
+        } else {
+            None
+        }
     }
 
     /// Absent until it knows of the ranks' present programs.

@@ -5,7 +5,6 @@ use crate::engine::node::{Event, Survey};
 use crate::model::Exit;
 use crate::os::{cgroup, cpus, process, procfs};
 use crate::wire::link::Task;
-use crate::wire::local::Origin;
 use libc::{SIGKILL, SIGSTOP, SIGTSTP};
 
 /// The ranks and their subprocesses. The first task leads the process group of them all, and its
@@ -17,9 +16,11 @@ pub fn all(ranks: &[Rank]) -> Vec<procfs::Stat> {
     let led = |group: &i32| ranks.iter().any(|rank| rank.process.pid == *group);
     let groups = match ranks.first().map(|rank| rank.origin) {
         // A singleton's group is the user's own pipeline.
-        Some(Origin::Singleton) => Vec::new(),
+        Some(origin) if origin.runs_already() => Vec::new(),
         // A keeper's death kills its ranks at once, and only their group then leads to the rest.
-        Some(Origin::Keeper) => ranks.iter().filter(|rank| !rank.ended).map(|r| r.group).collect(),
+        Some(origin) if origin.has_keeper() => {
+            ranks.iter().filter(|rank| !rank.ended).map(|r| r.group).collect()
+        }
         _ => groups.filter(led).collect(),
     };
     procfs::tree(&live, &groups)

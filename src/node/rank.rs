@@ -82,7 +82,7 @@ impl Rank {
         let Task { call, socket, stderr, listener } = task;
         let (socket, origin) = (Socket::from(socket), call.contact.origin);
         let process = Process::open(call.pid);
-        let names_senders = origin != Origin::Singleton;
+        let names_senders = !origin.runs_already();
         let mut speaker = Speaker::default();
         speaker.pid = (!names_senders).then_some(call.pid);
         if names_senders {
@@ -118,7 +118,7 @@ impl Rank {
     /// Lets the task go on to its program.
     pub fn release(&self, release: super::task::Release) {
         let answer = Ok::<_, String>(release);
-        let waiting = self.socket.as_ref().filter(|_| self.origin != Origin::Singleton);
+        let waiting = self.socket.as_ref().filter(|_| !self.origin.runs_already());
         waiting.map(|socket| fd::send_value(socket, &answer));
     }
 

@@ -9,8 +9,7 @@ use crate::model::stacks::{Merged, RankSet, Stack};
 use crate::os::events::Mailbox;
 use crate::os::{self, fd, process, ptrace, signal, start};
 use crate::stacks::{Request, Target};
-use crate::wire::local::{Origin, SERVER_FDS};
-use rustix::net::SendFlags;
+use crate::wire::local::Memo;
 use rustix::process::{Pid, WaitOptions};
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
@@ -40,7 +39,7 @@ impl Server {
     pub(super) fn read_stacks(&self, sequence: u64, all: bool) {
         let ranks: Vec<_> = self.ranks.iter().filter(|rank| !rank.ended).map(target).collect();
         let reading = || Reading {
-            has_keeper: self.ranks.first().is_some_and(|rank| rank.origin == Origin::Keeper),
+            has_keeper: self.ranks.first().is_some_and(|rank| rank.origin.has_keeper()),
             deadline: Instant::now() + READING_TIME,
             merged: Merged::default(),
             unread: ranks.iter().map(|target| target.rank).collect(),
@@ -130,7 +129,7 @@ impl Reading {
 
 /// Gives a socket that the keeper serves with [`crate::stacks::ancestor::serve`].
 fn call_keeper() -> io::Result<OwnedFd> {
-    let ((ours, theirs), [door, ..]) = (fd::packet_pair()?, SERVER_FDS);
-    fd::send_with(fd::duplicate(door)?, b"s", &[theirs.as_fd()], SendFlags::DONTWAIT)?;
+    let (ours, theirs) = fd::packet_pair()?;
+    super::door::tell_keeper(&Memo::ServeReader, Some(theirs.as_fd()))?;
     Ok(ours)
 }

@@ -79,7 +79,7 @@ impl CleanupList {
         fd::send_with(&self.writer, &wire::pack(entry), &[place.as_fd()], SendFlags::DONTWAIT)
     }
 
-    /// Makes a private directory for libpmix's files and the ranks'.
+    /// Makes a private directory for the ranks' files.
     pub fn make_directory(&self) -> Result<PathBuf, String> {
         self.make_directory_in(places())
     }

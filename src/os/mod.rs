@@ -77,15 +77,16 @@ pub fn uid() -> u32 {
     rustix::process::getuid().as_raw()
 }
 
-/// The uid of a user's name.
+/// The uid of a user's name or, as Slurm takes it, of a number that is no one's name.
 pub fn user_id(name: &str) -> Option<u32> {
+    let number = name.parse().ok();
     let (name, mut buffer) = (std::ffi::CString::new(name).ok()?, [0; 4096]);
     // SAFETY: all zeros is a valid passwd, and the call writes only to that and to the buffer.
     unsafe {
         let (mut entry, mut found) = (std::mem::zeroed(), std::ptr::null_mut());
         let (text, size) = (buffer.as_mut_ptr(), buffer.len());
         libc::getpwnam_r(name.as_ptr(), &raw mut entry, text, size, &raw mut found);
-        (!found.is_null()).then_some(entry.pw_uid)
+        (!found.is_null()).then_some(entry.pw_uid).or(number)
     }
 }
 

@@ -19,7 +19,7 @@ use crate::model::{Key, OnFailure, Proctrack, shown, variable};
 use crate::net::ports;
 use crate::net::rendezvous::KeyServer;
 use crate::os::{self, procfs};
-use crate::slurm::options::{self, Options};
+use crate::slurm::options::{self, ClientOptions};
 use crate::slurm::step::NewStep;
 use crate::slurm::{self, installation};
 use crate::wire::local::{HubContact, Origin};
@@ -34,7 +34,7 @@ use std::sync::Arc;
 /// What a hub takes from the `srun` of its first step.
 #[derive(Serialize, Deserialize)]
 pub struct Invocation {
-    pub options: Options,
+    pub options: ClientOptions,
     /// The options of SPANK plugins, as variables.
     spank: Vec<(OsString, OsString)>,
     /// Under `--multi-prog`, what may be its file.
@@ -44,7 +44,7 @@ pub struct Invocation {
 
 impl Invocation {
     pub fn read() -> Self {
-        let options = Options::read();
+        let options = ClientOptions::read();
         let srun = std::env::current_exe().ok().filter(|_| options::in_srun());
         let is_multi_prog = options.get("multi-prog").is_some();
         Self {
@@ -150,7 +150,7 @@ pub fn lead(
 
     let spawned = spawned.map(Arc::new);
     let description = Description { program, apps: apps.into(), spawned, ..Description::default() };
-    let engine = engine::Setup {
+    let engine = engine::HubSetup {
         id: root,
         first: First::Launched(step.layout.clone(), Box::new(description)),
         descriptors: hub::spare_descriptors(step.layout.nodes(), settings.launcher, &slots),
@@ -173,7 +173,7 @@ pub fn lead(
             ForkLauncher::new(Some(steps), (family, Keepers::Later(keepers)), inherit, report);
         Backend { launcher: Box::new(forks), allocation, pool }
     };
-    let setup = hub::Setup { engine, listener, key_server, caller };
+    let setup = hub::LoopSetup { engine, listener, key_server, caller };
     let hub = match attendance {
         Some(attendance) => {
             attendance.start_hub((setup, step.layout.clone(), options.wait()), make_backend)
@@ -188,7 +188,7 @@ fn for_keepers(
     family: &Family,
     inheritance: &Arc<Inheritance>,
     slots: &Slots,
-) -> fork::Setup {
+) -> fork::ForkSetup {
     let Template { srun: path, trampoline: executable, job, environment, .. } = template;
     let hosts: Vec<_> = slots.iter().map(|(host, _)| (host.component, host.name.clone())).collect();
     let (parent, step) = (inheritance.clone(), family.root.number);
@@ -199,7 +199,7 @@ fn for_keepers(
         options.arguments.splice(..0, names);
         Ok(options)
     });
-    fork::Setup {
+    fork::ForkSetup {
         srun: Some(Srun { path, job, proctrack, name: None, environment, options }),
         executable,
         ports: family.cluster.ports.clone(),

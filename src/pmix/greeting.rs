@@ -8,6 +8,8 @@ use std::net::TcpStream;
 #[derive(Clone)]
 pub struct Greeting {
     pub rank: u32,
+    /// That of its libpmix.
+    pub major_version: u32,
     /// libpmix's name for the way that the client packs values, such as `v3` or `v41`.
     pub format: Vec<u8>,
     /// All that follows the rank: its version, its format, and the kinds of its buffers and stores.
@@ -29,8 +31,10 @@ impl Greeting {
         // After the credential, one byte says what kind of process this is.
         rest = rest.get(credential..)?.get(1..)?;
         let (_namespace, rank) = (text(&mut rest)?, number(&mut rest)?);
-        let (traits, _version) = (rest.into(), text(&mut rest)?);
-        Some(Self { rank, format: text(&mut rest)?.into(), traits })
+        let (traits, version) = (rest.into(), text(&mut rest)?);
+        let version = String::from_utf8_lossy(version);
+        let major_version = version.split('.').next()?.parse().unwrap_or(0);
+        Some(Self { rank, major_version, format: text(&mut rest)?.into(), traits })
     }
 }
 

@@ -21,7 +21,11 @@ pub enum Upcall {
     Failed(String),
 }
 
-pub static LOOP: OnceCell<Mailbox<Upcall>> = OnceCell::new();
+static LOOP: OnceCell<Mailbox<Upcall>> = OnceCell::new();
+
+pub fn send_upcalls_to(mailbox: Mailbox<Upcall>) {
+    let _ = LOOP.set(mailbox);
+}
 
 pub fn post(upcall: Upcall) {
     LOOP.get().inspect(|mailbox| mailbox.post(upcall));

@@ -15,6 +15,7 @@ mod info;
 mod library;
 mod locality;
 mod message;
+pub mod topology;
 mod world;
 
 // What makes up for its faults.
@@ -37,6 +38,6 @@ mod server;
 
 pub use completion::Completion;
 pub use greeting::Greeting;
-pub use mailbox::Upcall;
-pub use server::{HOW_TO_GET_LIBPMIX, PmixSetup, Server};
-pub use world::{App, Local};
+pub use mailbox::{Upcall, send_upcalls_to};
+pub use server::{HOW_TO_GET_LIBPMIX, Server};
+pub use world::{App, Local, NodeView};

@@ -7,21 +7,20 @@ use super::info::{self, Infos};
 use super::library::{self, Api};
 use super::mailbox::{self, Upcall};
 use super::stand_in::{self, Neighbour};
-use super::world::{self, App, Local};
+use super::world::{self, NodeView};
 use super::{carried, gate, helper, proofs, remapped, upcalls};
 use crate::model::variables::PMIX_SERVER;
 use crate::model::{Failure, Notice, Proc, Reply, WorldId, WorldInfo};
-use crate::os::events::Mailbox;
 use crate::os::worker::Worker;
 use crate::os::{c, describe, guard};
 use crate::wire::link::Welcome;
+use crate::wire::local::PmixChoice;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{c_char, c_void};
 use std::io::{self, Write};
 use std::net::{Shutdown, TcpStream};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -31,25 +30,17 @@ pub const HOW_TO_GET_LIBPMIX: &str = "install libpmix2 (Debian 12, Ubuntu 22.04 
     the system's package is older, build OpenPMIx or take conda-forge's libpmix, and give the path \
     of its libpmix.so.2 as PmixLibrary in brood.conf or as BROOD_PMIX_LIBRARY";
 
-pub struct PmixSetup<'a> {
-    /// Where to look for libpmix, in order.
-    pub libraries: &'a [PathBuf],
-    pub welcome: &'a Welcome,
-    /// That of the first client, which stands for all.
-    pub greeting: Option<&'a Greeting>,
-    /// A private directory for libpmix's files and the ranks'.
-    pub directory: PathBuf,
-    pub mailbox: Mailbox<Upcall>,
-}
+/// libpmix makes files only for tools, which it does not serve here. No one can make this directory.
+const NO_DIRECTORY: &str = "/proc/self/none";
 
 /// It is never finalized: the process ends with its ranks.
 pub struct Server {
     api: &'static Api,
+    /// The node's own, once that has been presented.
     world: WorldId,
     /// Where libpmix itself listens.
     port: u16,
     hostname: String,
-    directory: PathBuf,
     /// That of the first client of the ranks' present programs.
     greeting: Option<Greeting>,
     /// The worlds that libpmix has been told of.
@@ -71,16 +62,14 @@ unsafe extern "C" fn release(_: pmix_status_t, lent: *mut c_void) {
 }
 
 impl Server {
-    pub fn start(setup: PmixSetup) -> Result<Self, String> {
-        let Welcome { world, node, .. } = setup.welcome;
-        let hostname = world.layout.name(*node);
-        let api = library::load(setup.libraries).map_err(|why| {
+    pub fn start(choice: &PmixChoice) -> Result<Self, String> {
+        let hostname = choice.hostname.clone();
+        let api = library::load(&choice.libraries).map_err(|why| {
             format!(
                 "a rank on {hostname} speaks PMIx, but no libpmix of version 4.1 or later can be \
                  loaded ({why}): {HOW_TO_GET_LIBPMIX}"
             )
         })?;
-        let _ = mailbox::LOOP.set(setup.mailbox);
         gate::guard();
         for (name, value) in carried::variables(&api.path) {
             // SAFETY: the node server has no other thread until libpmix has started.
@@ -88,16 +77,15 @@ impl Server {
         }
         // libpmix passes what it has from other servers to a client in its own format, and version
         // 3 can read no later one.
-        if setup.greeting.is_some_and(|greeting| greeting.format == b"v3") {
+        if choice.is_for_version_3 {
             // SAFETY: the node server has no other thread until libpmix has started.
             unsafe { std::env::set_var("PMIX_MCA_bfrops", "v3") };
         }
 
-        let directory = setup.directory.as_os_str().as_bytes();
         let mut infos = Infos::default();
         infos.text(PMIX_SERVER_NSPACE, PMIX_SERVER).rank(PMIX_SERVER_RANK, 0);
-        infos.text(PMIX_SERVER_TMPDIR, directory).text(PMIX_SYSTEM_TMPDIR, directory);
-        infos.text(PMIX_HOSTNAME, &hostname).u32(PMIX_NODEID, *node);
+        infos.text(PMIX_SERVER_TMPDIR, NO_DIRECTORY).text(PMIX_SYSTEM_TMPDIR, NO_DIRECTORY);
+        infos.text(PMIX_HOSTNAME, &hostname).u32(PMIX_NODEID, choice.node);
         let (mut module, mut code) = (upcalls::module(), PMIX_ERR_LOST_CONNECTION);
         // SAFETY: libpmix copies the table and the array; with no callback, the handler is
         // registered before the call returns.
@@ -118,10 +106,9 @@ impl Server {
         }
         let mut server = Self {
             api,
-            world: world.id,
+            world: WorldId::of_step(0, 0),
             port: 0,
             hostname,
-            directory: setup.directory,
             greeting: None,
             introduced: HashSet::new(),
             neighbours: HashMap::new(),
@@ -135,6 +122,11 @@ impl Server {
             )
         })?;
         Ok(server)
+    }
+
+    /// The file that was loaded.
+    pub fn library(&self) -> &Path {
+        &self.api.path
     }
 
     fn prove(&mut self) -> Result<(), String> {
@@ -152,19 +144,19 @@ impl Server {
     }
 
     /// Tells libpmix of the node's own world, in place of all that it has from earlier programs.
-    /// `local` are the node's ranks, ascending, and `apps` what they run, as far as that is known.
     pub fn present_world(
         &mut self,
         welcome: &Welcome,
-        (local, apps): (&[Local], &[App]),
+        view: &NodeView,
         greeting: Option<Greeting>,
     ) -> Result<(), String> {
         for world in self.introduced.clone() {
             self.forget(world);
         }
+        self.world = welcome.world.id;
         self.introduced.insert(self.world);
         self.greeting = greeting;
-        let infos = world::own(welcome, local, apps, self.directory.as_os_str().as_bytes());
+        let (infos, local) = (world::own(welcome, view), view.local);
         let namespace = self.world.namespace();
         self.register(&namespace, local.len(), infos)?;
         self.register_clients(&namespace, &Vec::from_iter(local.iter().map(|local| local.rank)))

@@ -4,12 +4,14 @@
 use super::ffi::*;
 use super::info::Infos;
 use super::locality;
+use super::topology::Snapshot;
 use crate::model::placement::Level;
 use crate::model::{WorldInfo, limits, mpi};
 use crate::os::cpus::Topology;
 use crate::wire::link::Welcome;
 use bytes::Bytes;
 use std::collections::HashMap;
+use std::path::Path;
 
 /// A rank on this node.
 pub struct Local {
@@ -25,8 +27,21 @@ pub struct App {
     pub directory: Bytes,
 }
 
+/// What only the node knows of its world.
+pub struct NodeView<'a> {
+    /// Its ranks, ascending.
+    pub local: &'a [Local],
+    /// What they run, as far as that is known.
+    pub apps: &'a [App],
+    /// A private directory for their files.
+    pub directory: &'a Path,
+    /// The hardware, if they are to be given that, and the pid of one of them.
+    pub topology: Option<(&'a Snapshot, i32)>,
+}
+
 /// What a rank can get of its own world without asking anyone.
-pub fn own(welcome: &Welcome, local: &[Local], known: &[App], directory: &[u8]) -> Infos {
+pub fn own(welcome: &Welcome, view: &NodeView) -> Infos {
+    let (local, directory) = (view.local, view.directory.as_os_str().as_encoded_bytes());
     let WorldInfo { id, layout, .. } = &*welcome.world;
     let apps = welcome.apps.iter().map(|&(_, appnum)| appnum + 1).max().unwrap_or(1);
 
@@ -61,7 +76,10 @@ pub fn own(welcome: &Welcome, local: &[Local], known: &[App], directory: &[u8]) 
     if let Some(parent) = welcome.parent() {
         infos.flag(PMIX_SPAWNED).proc(PMIX_PARENT_ID, parent);
     }
-    add_apps(&mut infos, welcome, apps, known);
+    add_apps(&mut infos, welcome, apps, view.apps);
+    if let Some((snapshot, pid)) = view.topology {
+        snapshot.offer(view.directory, pid, &mut infos);
+    }
 
     let (mut topology, mut on_socket) = (Topology::default(), HashMap::new());
     for (index, &Local { rank, ref cpus }) in (0..).zip(local) {

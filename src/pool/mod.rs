@@ -8,7 +8,7 @@
 mod memory;
 mod survey;
 
-use crate::engine::pool::{Action, Event, Pool, Setup};
+use crate::engine::pool::{Action, Event, Pool, PoolSetup};
 use crate::launch::caller;
 use crate::launch::fork::{self, Starts};
 use crate::launch::pool::Charter;
@@ -61,7 +61,7 @@ impl Driver {
         let origin = caller::circumstances(&[]);
         let (descriptor_limit, ports) = (own::descriptor_limit(), site.cluster.ports.clone());
         let executable = std::env::current_exe()?;
-        let setup = fork::Setup { srun, executable, ports, descriptor_limit, pool: None };
+        let setup = fork::ForkSetup { srun, executable, ports, descriptor_limit, pool: None };
         own::spread_out();
         own::prefer_short_turns();
 
@@ -80,10 +80,14 @@ impl Driver {
 
         let memory = Memory::of(&site.cluster.cluster, job);
         let follows_a_run = job != LOCAL_JOB && memory.recalls_run();
+        if follows_a_run {
+            // A survey is sure to follow, and this is done while Slurm starts the step.
+            let _ = signal::spawn_thread("brood survey", survey::prepare);
+        }
         let exits = mailbox.clone();
         let tell = move |start, hosts, end| exits.post(Event::Exited { start, hosts, end });
         Ok(Self {
-            pool: Pool::new(Setup { job, port, key, home, follows_a_run, origin }),
+            pool: Pool::new(PoolSetup { job, port, key, home, follows_a_run, origin }),
             starts: Starts::new(setup, Arc::new(tell)),
             doors: Some((socket, visitors)),
             _script: script,

@@ -11,14 +11,18 @@ use std::collections::BTreeSet;
 /// How many hubs are visited at once, so that some that are stopped do not add up their delays.
 const AT_ONCE: usize = 32;
 
+/// Loads the libslurm of this build's release. Without that, Slurm's commands are asked.
+pub fn prepare() {
+    #[cfg(feature = "plugin")]
+    let _ = crate::slurm::load(1);
+}
+
 /// Asks each hub to enter the pool at `port`. If the controller cannot be asked, only those on this
 /// host are found.
 pub fn survey(cluster: &Cluster, job: u32, (port, key): (u16, Key)) -> Event {
     let mut steps = Vec::new();
     if job != LOCAL_JOB {
-        // Without the libslurm of this build's release, Slurm's commands are asked.
-        #[cfg(feature = "plugin")]
-        let _ = crate::slurm::load(1);
+        prepare();
         steps = Job::by_id(job).and_then(|job| job.steps()).unwrap_or_default();
     }
     let mut families = families(&steps);

@@ -1,6 +1,6 @@
 //! `--dry-run`: where the ranks of the first world would run.
 
-use super::{Options, Place, first_world, job};
+use super::{Place, RunSpec, first_world, job};
 use crate::engine::binding::CoreRequest;
 use crate::engine::placement::{Demand, Slots};
 use crate::model::placement::{Level, describe, parts, read_lscpu};
@@ -20,7 +20,7 @@ pub fn read_text(name: &str) -> Result<String, String> {
 }
 
 pub fn show(
-    options: &Options,
+    options: &RunSpec,
     (request, demands): (SpawnRequest, Vec<Demand>),
 ) -> Result<u8, String> {
     let text = match job::variable(TOPOLOGY) {
@@ -30,12 +30,10 @@ pub fn show(
             rehearse(options, demands, (slots, Some(0)), None, oversubscribe.unwrap_or(true))
         }
         None => {
-            let Place { slots, keepers, pool, host, tasks, settings, .. } =
-                Place::enter(options, &request.name())?;
-            keepers.finish();
-            pool.finish();
-            let (home, may_share) =
-                (slots.find(&host), settings.oversubscribe == Oversubscribe::Yes);
+            let place = Place::enter(options, &request.name())?;
+            let (home, tasks) = (place.slots.find(&place.host), place.tasks);
+            let may_share = place.settings.oversubscribe == Oversubscribe::Yes;
+            let slots = place.leave();
             rehearse(options, demands, (slots, home), tasks, may_share)
         }
     };
@@ -44,7 +42,7 @@ pub fn show(
 }
 
 /// The hosts that are named, or else this one, each with a slot for each task's cores.
-fn pretend(options: &Options, demands: &[Demand], file: &str) -> Result<Slots, String> {
+fn pretend(options: &RunSpec, demands: &[Demand], file: &str) -> Result<Slots, String> {
     let cpus = read_lscpu(&read_text(file)?).map_err(|why| {
         format!("{TOPOLOGY}={file} is not valid: {why}. Make it with `lscpu --parse`")
     })?;
@@ -72,7 +70,7 @@ fn pretend(options: &Options, demands: &[Demand], file: &str) -> Result<Slots, S
 
 /// A line for each rank.
 fn rehearse(
-    options: &Options,
+    options: &RunSpec,
     mut demands: Vec<Demand>,
     (mut slots, home): (Slots, Option<usize>),
     tasks: Option<u32>,

@@ -1,6 +1,6 @@
 //! From the command line to the ranks of the first world.
 
-use super::{Options, Place};
+use super::{Place, RunSpec};
 use crate::engine::hub::First;
 use crate::engine::mapping::{Mapping, Spread};
 use crate::engine::placement::{Demand, Slots};
@@ -11,7 +11,7 @@ use crate::model::{HostSlots, SpawnRequest, expand_range};
 use crate::os::{own, procfs};
 
 /// The request, as a rank would make it. This finds what is wrong before any step is made.
-pub fn request(options: &Options) -> Result<(SpawnRequest, Vec<Demand>), String> {
+pub fn request(options: &RunSpec) -> Result<(SpawnRequest, Vec<Demand>), String> {
     let mut request = SpawnRequest {
         commands: options.commands.clone(),
         environment: own::environment(),
@@ -41,7 +41,7 @@ pub fn request(options: &Options) -> Result<(SpawnRequest, Vec<Demand>), String>
 }
 
 pub fn spawn(
-    options: &Options,
+    options: &RunSpec,
     (request, mut demands): (SpawnRequest, Vec<Demand>),
     place: &Place,
 ) -> Result<First, String> {
@@ -53,7 +53,7 @@ pub fn spawn(
 
 /// Fills in what depends on the job, which has asked for so many `tasks`. Gives how ranks are bound.
 pub fn complete(
-    options: &Options,
+    options: &RunSpec,
     demands: &mut [Demand],
     (slots, own_host): (&Slots, Option<usize>),
     mut tasks: Option<u32>,

@@ -35,7 +35,7 @@ use std::time::Duration;
 
 /// What the user has asked for, in the words of `brood run` or of `mpiexec`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Options {
+pub struct RunSpec {
     /// Each with 0 processes if the user has not said how many.
     pub commands: Vec<Command>,
     /// `NAME=value` for all commands, before their own.
@@ -62,9 +62,9 @@ pub struct Options {
 }
 
 /// Gives the exit status.
-pub fn run(options: &Options) -> Result<u8, String> {
+pub fn run(options: &RunSpec) -> Result<u8, String> {
     let gpus_per_task = options.gpus_per_task.map_or_else(job::gpus_per_task, |n| Ok(Some(n)))?;
-    let options = &Options { gpus_per_task, ..options.clone() };
+    let options = &RunSpec { gpus_per_task, ..options.clone() };
     let watch = Watch::start(options.timeout.map(|seconds| Duration::from_secs(seconds.into())))?;
     let (request, demands) = first_world::request(options)?;
     if options.dry_run {
@@ -74,7 +74,7 @@ pub fn run(options: &Options) -> Result<u8, String> {
     let first = match first_world::spawn(options, (request, demands), &place) {
         Ok(first) => first,
         Err(why) => {
-            place.keepers.finish();
+            place.leave();
             return Err(why);
         }
     };
@@ -95,7 +95,7 @@ fn status(summary: Summary) -> u8 {
 }
 
 fn start_hub(
-    options: &Options,
+    options: &RunSpec,
     Place { root, cluster, settings, slots, keepers, pool, variables, .. }: Place,
     first: First,
     watch: &Watch,
@@ -115,9 +115,9 @@ fn start_hub(
         Inherited { output: output::rules(&options.output)?, variables, needs_step: false };
     let descriptors =
         hub::spare_descriptors(slots.iter().count() as u32, LauncherKind::Fork, &slots);
-    let engine = engine::Setup { id: root, first, slots, descriptors, settings, key };
+    let engine = engine::HubSetup { id: root, first, slots, descriptors, settings, key };
     let mut stage = watch.stage();
-    let hub = hub::start(hub::Setup { engine, listener, key_server, caller: None }, |report| {
+    let hub = hub::start(hub::LoopSetup { engine, listener, key_server, caller: None }, |report| {
         let allocation =
             Box::new(ByCommands { family: family.clone(), hosts, report: report.clone() });
         let (keepers, inherit) = (Keepers::Running(keepers), move |_: &Launch| inherited.clone());

@@ -1,6 +1,6 @@
 //! Where a family runs: on the nodes of this shell's job, or else on this host.
 
-use super::Options;
+use super::RunSpec;
 use super::job::{self, job_count, variable};
 use crate::engine::forks::Event;
 use crate::engine::placement::Slots;
@@ -48,7 +48,7 @@ struct Found {
 
 impl Place {
     /// Enters the job's pool, or else starts keepers in a step of this name.
-    pub fn enter(options: &Options, name: &str) -> Result<Self, String> {
+    pub fn enter(options: &RunSpec, name: &str) -> Result<Self, String> {
         let read = |id: String| id.parse().or(Err(format!("SLURM_JOB_ID={id} is not a job's id")));
         let job: Option<u32> = variable("SLURM_JOB_ID").map(read).transpose()?;
         let site = job.map_or(Ok(Site::local()), site_of)?;
@@ -104,7 +104,7 @@ impl Place {
         };
         let pool = Membership::new(address, entry);
         let srun = |job| caller::srun(job, site.proctrack, choices.clone());
-        let setup = fork::Setup {
+        let setup = fork::ForkSetup {
             ports: site.cluster.ports.clone(),
             srun: job.map(|job| Srun { name: Some(name.into()), ..srun(job) }),
             executable,
@@ -147,6 +147,13 @@ impl Place {
             pool,
         })
     }
+
+    /// Ends the keepers of a run that starts no ranks, and waits for them. Gives the job's slots.
+    pub fn leave(self) -> Slots {
+        self.keepers.finish();
+        self.pool.finish();
+        self.slots
+    }
 }
 
 fn cannot_start(error: &std::io::Error) -> String {
@@ -167,7 +174,7 @@ fn local_id() -> Result<WorldId, String> {
 /// Absent if the run cannot have the pool's keepers, as those might be killed before it is.
 fn share_keepers(
     pool: &Membership,
-    setup: &fork::Setup,
+    setup: &fork::ForkSetup,
     choices: &[(&str, String)],
     settings: &Settings,
 ) -> Result<Option<Found>, String> {
@@ -176,7 +183,7 @@ fn share_keepers(
         return Ok(None);
     };
     own::allow_all_descriptors();
-    let setup = fork::Setup { pool: Some((pool.clone(), circumstances)), ..setup.clone() };
+    let setup = fork::ForkSetup { pool: Some((pool.clone(), circumstances)), ..setup.clone() };
     let keepers = fork::Handle::start(setup).map_err(|error| cannot_start(&error))?;
     // What the run's own keeper would say.
     let hello = |ServerHello { keeper, mut gpu_variables }| {
@@ -193,7 +200,7 @@ fn share_keepers(
 /// In a job, the run has the number of their step.
 fn start_keepers(
     pool: &Membership,
-    setup: fork::Setup,
+    setup: fork::ForkSetup,
     (local_root, wanted): (Option<WorldId>, &Gathering),
     settings: &Settings,
 ) -> Result<Found, String> {
@@ -218,12 +225,12 @@ fn start_keepers(
     }
 }
 
-fn cpus_per_task(options: &Options, job: Option<u32>, component: Option<u32>) -> Option<u32> {
+fn cpus_per_task(options: &RunSpec, job: Option<u32>, component: Option<u32>) -> Option<u32> {
     options.cpus_per_task.or(job.and(job_count("SLURM_CPUS_PER_TASK", component)))
 }
 
 /// What each rank needs in a component of the job.
-fn needs(options: &Options, job: Option<u32>, component: Option<u32>) -> TaskNeeds {
+fn needs(options: &RunSpec, job: Option<u32>, component: Option<u32>) -> TaskNeeds {
     let usual = TaskNeeds::default();
     let gpus = options.gpus_per_task.map(|count| GpuRule::Each { count, tasks: 1 });
     TaskNeeds {
@@ -233,7 +240,7 @@ fn needs(options: &Options, job: Option<u32>, component: Option<u32>) -> TaskNee
     }
 }
 
-fn survey(options: &Options, job: Option<u32>, keepers: &[Hello]) -> Result<Slots, String> {
+fn survey(options: &RunSpec, job: Option<u32>, keepers: &[Hello]) -> Result<Slots, String> {
     if options.gpus_per_task.is_some() && keepers.iter().all(|keeper| keeper.gpus.is_empty()) {
         return Err(
             "--gpus-per-task or BROOD_GPUS_PER_TASK needs a job that has GPUs on all its nodes"

@@ -1,7 +1,7 @@
 //! A program of MPICH's that was started without a launcher. When it first needs one, it listens on
 //! a port and runs `mpiexec -pmi_args`. It then becomes the first world of a new family.
 
-use super::{Options, Place, Watch, start_hub, status};
+use super::{Place, RunSpec, Watch, start_hub, status};
 use crate::engine::hub::{Description, Event, First};
 use crate::model::{Layout, limits, shown};
 use crate::node::start::ServerProcess;
@@ -44,7 +44,7 @@ pub fn adopt(port: u16, pid: i32) -> Result<u8, String> {
         .map_err(failed)?;
 
     let name = procfs::entries(pid, "comm").unwrap_or_default().concat();
-    let (program, options) = (shown(name.trim_ascii()), Options::default());
+    let (program, options) = (shown(name.trim_ascii()), RunSpec::default());
     let place = Place::enter(&options, &program)?;
     let layout = Layout::of_hosts(std::slice::from_ref(&place.host));
     let description = Description { program, apps: [(0, 0)].into(), ..Default::default() };

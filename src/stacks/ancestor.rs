@@ -32,19 +32,15 @@ enum Request {
     Hold(i32),
 }
 
-/// In a keeper: serves the reader whose node server has sent a socket through `door`, if one has.
+/// In a keeper: serves the reader at the other end of a socket that a node server has sent.
 /// It does not block. Its threads take no lock but the allocator's, so the keeper may still fork.
-pub fn serve(door: impl AsFd) {
-    while let Ok(mut received) = fd::receive_with(&door, &mut [0], RecvFlags::empty())
-        && let Some(reader) = received.fds.pop()
-    {
-        let _ = signal::spawn_thread("brood stacks", move || {
-            while let Some((request, socket)) = receive(&reader) {
-                let Ok(request) = wire::unpack(&request) else { return };
-                let _ = signal::spawn_thread("brood stacks", move || answer(&request, &socket));
-            }
-        });
-    }
+pub fn serve(reader: OwnedFd) {
+    let _ = signal::spawn_thread("brood stacks", move || {
+        while let Some((request, socket)) = receive(&reader) {
+            let Ok(request) = wire::unpack(&request) else { return };
+            let _ = signal::spawn_thread("brood stacks", move || answer(&request, &socket));
+        }
+    });
 }
 
 /// Waits for a message with a descriptor, or for the other end to close.

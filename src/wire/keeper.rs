@@ -73,6 +73,8 @@ pub struct Part {
     pub has_parent: bool,
     /// Whether its programs are started by a shell, as those in a container are.
     pub by_shell: bool,
+    /// Their [digest](crate::model::Programs::digest).
+    pub commands: u64,
     /// As `NAME=value`.
     pub environment: Vec<Bytes>,
     pub output: OutputRules,

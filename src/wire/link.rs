@@ -17,7 +17,7 @@ use std::time::Duration;
 
 /// Both ends of a link must agree on this. Raise the number after the `/` whenever a message
 /// changes within one version of the package.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/12");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/13");
 
 /// A link, as its owner numbers them: even if it dialled, odd if it accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

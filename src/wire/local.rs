@@ -5,6 +5,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 /// The variable that carries a [`HubContact`] from `srun` to the task hook, which removes it.
 pub const CONTACT_VARIABLE: &str = "SLURM_BROOD_TICKET";
@@ -38,6 +39,34 @@ pub enum Origin {
     Keeper,
     /// The user. It is one process, which runs its program already.
     Singleton,
+}
+
+/// All that a node server does differently for each.
+impl Origin {
+    /// What the user knows the server's parent as.
+    pub fn parent(self) -> &'static str {
+        if self.is_a_step() { "slurmstepd" } else { "the keeper" }
+    }
+
+    /// What the user knows the hub's process as.
+    pub fn hub(self) -> &'static str {
+        if self.is_a_step() { "srun" } else { "hub" }
+    }
+
+    /// Whether the world has its slurmstepd and its cgroup to itself.
+    pub fn is_a_step(self) -> bool {
+        self == Self::Stepd
+    }
+
+    /// Whether the server's parent reads [`Memo`]s, and its ranks die with it.
+    pub fn has_keeper(self) -> bool {
+        self == Self::Keeper
+    }
+
+    /// Whether the rank ran before its server, in a process group of the user's.
+    pub fn runs_already(self) -> bool {
+        self == Self::Singleton
+    }
 }
 
 impl HubContact {
@@ -83,6 +112,34 @@ pub enum Call {
     Warned,
     /// From a [spare task](RANKS_VARIABLE), whose end means nothing.
     Spare { pid: i32 },
+    /// From a keeper, before any task, with the file of [`Memo::StartedPmix`] if that had one.
+    StartPmix(PmixChoice),
+}
+
+/// A datagram from a node server to its keeper.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Memo {
+    /// With a socket on which a reader of stacks asks for the keeper's help.
+    ServeReader,
+    /// With a file that has a snapshot of the hardware, if the server has one.
+    StartedPmix(PmixChoice),
+}
+
+/// Room for either, with two paths of the greatest length.
+pub const DATAGRAM: usize = 9 << 10;
+
+/// All that the start of libpmix depends on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PmixChoice {
+    /// Where to look for it, in order.
+    pub libraries: Vec<PathBuf>,
+    /// The node's name and its place in its world.
+    pub hostname: String,
+    pub node: u32,
+    /// Whether the ranks have PMIx 3, which can read no later format.
+    pub is_for_version_3: bool,
+    /// Their libhwloc, if they can be given what that finds.
+    pub hwloc: Option<PathBuf>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

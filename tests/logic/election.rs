@@ -2,7 +2,7 @@
 
 use crate::seeded;
 use proptest::prelude::*;
-use slurm_brood::engine::pool::{Action, Event, Home, Pool, Setup};
+use slurm_brood::engine::pool::{Action, Event, Home, Pool, PoolSetup};
 use slurm_brood::model::{Key, Time};
 use slurm_brood::wire::link::{LinkId, Message};
 use slurm_brood::wire::pool::{Entry, FromPool, ToPool};
@@ -43,8 +43,14 @@ impl Hosts {
         match self.pending.remove(first).1 {
             Pending::Start => {
                 let (key, home, origin) = (Key([keys[host]; 32]), Home::Job, Default::default());
-                let setup =
-                    Setup { job: 7, port: host as u16, key, home, follows_a_run: false, origin };
+                let setup = PoolSetup {
+                    job: 7,
+                    port: host as u16,
+                    key,
+                    home,
+                    follows_a_run: false,
+                    origin,
+                };
                 self.pools.insert(host, (Pool::new(setup), key));
                 let entry = Box::new(Entry { is_active: true, ..Entry::default() });
                 self.post((host, CALLER), heard(CALLER, Message::ToPool(ToPool::Enter(entry))));

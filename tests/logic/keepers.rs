@@ -31,6 +31,7 @@ fn start(spawn: SpawnId, nodes: &[u64]) -> Event {
         node: 0,
         has_parent: spawn > 0,
         by_shell: false,
+        commands: 0,
         environment: Vec::new(),
         output: OutputRules::default(),
         grace: Settings::default().grace,

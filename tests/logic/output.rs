@@ -3,7 +3,7 @@
 use super::seeded;
 use bytes::Bytes;
 use proptest::prelude::*;
-use slurm_brood::engine::keeper::{Action, Event, Forked, Keeper, Pipe, PipeId, Setup};
+use slurm_brood::engine::keeper::{Action, Event, Forked, Keeper, KeeperSetup, Pipe, PipeId};
 use slurm_brood::model::output::{
     Buffering, Destination, ExitCodes, ExitList, Files, Label, OutputRules, Pattern, Source,
     Stream, Target, Writer,
@@ -82,7 +82,7 @@ struct Console {
 
 impl Console {
     fn new(labels: [&str; 2]) -> Self {
-        let setup = Setup { host: "n1".into(), in_step: false, slurm_signals_ranks: false };
+        let setup = KeeperSetup { host: "n1".into(), in_step: false, slurm_signals_ranks: false };
         let mut keeper = Keeper::new(setup);
         let pipe = |rank: u32| Pipe {
             id: PipeId(rank as usize),

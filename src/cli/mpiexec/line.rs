@@ -12,7 +12,7 @@ use crate::model::mpi::Dialect;
 use crate::model::placement::{self, Level, Spelling, intel, parts};
 use crate::model::{Command, join_pair, shown, variable};
 use crate::os::{self, cpus};
-use crate::run::{Options, read_text};
+use crate::run::{RunSpec, read_text};
 use bytes::Bytes;
 
 /// What has been asked for so far.
@@ -20,7 +20,7 @@ pub struct Line {
     pub dialect: Dialect,
     /// This process's, as `NAME=value`.
     pub environment: Vec<Bytes>,
-    pub options: Options,
+    pub options: RunSpec,
     /// What each program names, and what counts if the first names none.
     pub hosts: Vec<Named>,
     pub default_hosts: Named,
@@ -67,7 +67,7 @@ impl Line {
             dialect: original.dialect,
             environment,
             hosts: vec![Named::default(); commands.len()],
-            options: Options { commands, dialect: Some(original.dialect), ..Options::default() },
+            options: RunSpec { commands, dialect: Some(original.dialect), ..RunSpec::default() },
             default_hosts: Named::default(),
             names_hosts: words.options.iter().any(is_for_hosts),
             lists: HostLists::default(),

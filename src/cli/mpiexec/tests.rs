@@ -34,7 +34,7 @@ impl Drop for Scratch {
 }
 
 /// The line may start with variables, as in a shell.
-fn options(dialect: Dialect, line: &str) -> Result<run::Options, String> {
+fn options(dialect: Dialect, line: &str) -> Result<run::RunSpec, String> {
     let mut words: Vec<Bytes> = shlex::split(line).unwrap().into_iter().map(Bytes::from).collect();
     let is_variable = |word: &&Bytes| word.first().is_some_and(u8::is_ascii_uppercase);
     let mut environment: Vec<_> =
@@ -195,7 +195,7 @@ fn what_cannot_be_honoured_is_named() {
 }
 
 /// Whether a row does what its kind says, with one of some values.
-fn check(row: &Row, name: &str, try_with: impl Fn(&str) -> [Result<run::Options, String>; 2]) {
+fn check(row: &Row, name: &str, try_with: impl Fn(&str) -> [Result<run::RunSpec, String>; 2]) {
     let values = [
         "2",
         "1",

@@ -68,7 +68,7 @@ use std::time::Duration;
 pub const TIMED_OUT: &str = "the time of --timeout is up";
 
 /// The world that a family begins with, and what the family may use.
-pub struct Setup {
+pub struct HubSetup {
     pub id: WorldId,
     pub first: First,
     pub slots: Slots,

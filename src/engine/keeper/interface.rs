@@ -5,7 +5,7 @@ use crate::model::{Exit, Proc, WorldId};
 use crate::wire::keeper::{FromKeeper, Part, ToKeeper};
 use bytes::Bytes;
 
-pub struct Setup {
+pub struct KeeperSetup {
     pub host: String,
     /// False outside a job.
     pub in_step: bool,

@@ -8,7 +8,7 @@ mod interface;
 mod parts;
 mod streams;
 
-pub use interface::{Action, Event, Forked, Pipe, PipeId, Remains, Setup};
+pub use interface::{Action, Event, Forked, KeeperSetup, Pipe, PipeId, Remains};
 
 use super::timers::{self, Timers};
 use crate::model::output::Date;
@@ -67,7 +67,7 @@ impl Context {
 }
 
 pub struct Keeper {
-    setup: Setup,
+    setup: KeeperSetup,
     cx: Context,
     parts: Parts,
     streams: Streams,
@@ -79,7 +79,7 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(setup: Setup) -> Self {
+    pub fn new(setup: KeeperSetup) -> Self {
         Self {
             cx: Context::default(),
             parts: Parts::new(setup.host.clone()),

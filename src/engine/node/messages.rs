@@ -6,7 +6,6 @@ use super::{Action, Asker, Event, Examination, Node, UplinkState, control, uplin
 use crate::model::stacks::Merged;
 use crate::model::{LOCAL_JOB, limits};
 use crate::wire::link::{self, Down, Findings, LinkEnd, LinkId, Message, Order, Up, Welcome};
-use crate::wire::local::Origin;
 
 impl<T: Asker> Node<T> {
     pub(super) fn message(&mut self, link: LinkId, message: Message) {
@@ -128,8 +127,7 @@ impl<T: Asker> Node<T> {
         findings.tasks.clone_from(&examination.tasks);
         let host = service.welcome().world.layout.name(service.welcome().node);
         if examination.stepd_is_stopped {
-            let is_stepd = self.setup.contact.origin == Origin::Stepd;
-            let parent = if is_stepd { "slurmstepd" } else { "the keeper" };
+            let parent = self.setup.contact.origin.parent();
             findings.problems.push(format!("{parent} on {host} is stopped"));
         }
         for (link, address, silence) in &examination.stalled {
@@ -155,7 +153,7 @@ impl<T: Asker> Node<T> {
             }
         }
         self.control.kill(&mut self.cx);
-        let is_stepd = self.setup.contact.origin == Origin::Stepd;
+        let is_stepd = self.setup.contact.origin.is_a_step();
         self.leave(if is_stepd { Up::StepdDied } else { Up::KeeperDied });
     }
 }

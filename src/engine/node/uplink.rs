@@ -4,7 +4,7 @@ use super::context::Context;
 use super::{Action, NodeSetup};
 use crate::model::Proc;
 use crate::wire::link::{LinkEnd, LinkId, Up};
-use crate::wire::local::{HubContact, Origin};
+use crate::wire::local::HubContact;
 use std::net::SocketAddr;
 
 /// A hub that is stopped leaves connections unanswered once its kernel's queue is full.
@@ -53,7 +53,7 @@ pub fn describe_loss(setup: &NodeSetup, end: &LinkEnd) -> String {
              plugstack.conf, a ProctrackType other than pgid, and SrunPortRange open between nodes"
         );
     }
-    let hub = if setup.contact.origin == Origin::Stepd { "srun" } else { "hub" };
+    let hub = setup.contact.origin.hub();
     let srun = format!("the {hub} of step {step} at {} port {}", setup.hub, setup.contact.port);
     match end {
         LinkEnd::Unreachable(_) | LinkEnd::Unanswered => format!(

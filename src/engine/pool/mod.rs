@@ -36,7 +36,7 @@ const FIRST_CALLER_TIME: Duration = Duration::from_secs(3);
 /// How long the slots of a member that was killed stay taken, while its keepers kill its ranks.
 const ORPHAN_TIME: Duration = Duration::from_secs(1);
 
-pub struct Setup {
+pub struct PoolSetup {
     pub job: u32,
     pub port: u16,
     pub key: Key,
@@ -152,7 +152,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(Setup { job, port, key, home, follows_a_run, origin }: Setup) -> Self {
+    pub fn new(PoolSetup { job, port, key, home, follows_a_run, origin }: PoolSetup) -> Self {
         let mut cx = Context::default();
         cx.timers.set(Timer::Linger, FIRST_CALLER_TIME);
         Self {

@@ -31,7 +31,7 @@ use std::time::{Duration, Instant};
 const POSTED: Token = Token(Links::FREE_TOKENS);
 
 #[derive(Clone)]
-pub struct Setup {
+pub struct ForkSetup {
     /// Absent outside a job.
     pub srun: Option<Srun>,
     /// The `brood` executable, as the nodes see it.
@@ -57,7 +57,7 @@ pub struct Handle {
 }
 
 struct Driver {
-    setup: Setup,
+    setup: ForkSetup,
     forks: Forks,
     poll: Poll,
     net: Links,
@@ -72,7 +72,7 @@ struct Driver {
 }
 
 impl Handle {
-    pub fn start(setup: Setup) -> io::Result<Self> {
+    pub fn start(setup: ForkSetup) -> io::Result<Self> {
         let (poll, key) = (Poll::new()?, os::random_key()?);
         let (mailbox, inbox) = Mailbox::new(poll.registry(), POSTED)?;
         let mut net = Links::new(poll.registry(), key, Role::Visitor)?;

@@ -7,7 +7,7 @@ mod relay;
 mod start;
 mod starts;
 
-pub use driver::{Handle, Setup};
+pub use driver::{ForkSetup, Handle};
 pub use start::Srun;
 pub use starts::Starts;
 
@@ -35,7 +35,7 @@ pub struct Inherited {
 
 /// Keepers are started at the first spawn, unless they run already.
 pub enum Keepers {
-    Later(Result<Setup, String>),
+    Later(Result<ForkSetup, String>),
     Running(Handle),
 }
 
@@ -102,6 +102,7 @@ impl Launcher for ForkLauncher {
             node: 0,
             has_parent: launch.programs.parent.is_some(),
             by_shell: launch.programs.need_shell(),
+            commands: launch.programs.digest(),
             environment: heritable.collect(),
             output,
             grace,

@@ -1,6 +1,6 @@
 //! The processes that a launcher or a pool has started on the nodes, and how they are ended.
 
-use super::Setup;
+use super::ForkSetup;
 use super::start::{Everywhere, Running};
 use crate::engine::launch::LaunchEnd;
 use crate::launch::no_thread;
@@ -24,7 +24,7 @@ pub const ENDINGS: [(i32, Duration); 3] = [
 pub type Nodes = (Option<u32>, Option<Vec<String>>);
 
 pub struct Starts {
-    setup: Setup,
+    setup: ForkSetup,
     listener: ExitListener,
     running: HashMap<u32, Arc<Running>>,
     /// How many of [`ENDINGS`] have been tried, and until when the last one has.
@@ -32,7 +32,7 @@ pub struct Starts {
 }
 
 impl Starts {
-    pub fn new(setup: Setup, listener: ExitListener) -> Self {
+    pub fn new(setup: ForkSetup, listener: ExitListener) -> Self {
         Self { setup, listener, running: HashMap::new(), pressure: None }
     }
 
@@ -52,7 +52,7 @@ impl Starts {
 
     fn launch_with(
         &mut self,
-        setup: Setup,
+        setup: ForkSetup,
         invitation: Invitation,
         nodes: Nodes,
         words: Vec<String>,

@@ -11,7 +11,7 @@ pub use crate::model::gres::without_gpus;
 use crate::model::gres::{self, read_binding};
 use crate::model::{GpuPool, GpuRule, Share, split_pair, variable};
 use crate::os::procfs;
-use crate::slurm::options::Options;
+use crate::slurm::options::ClientOptions;
 use crate::slurm::{self, controller};
 use bytes::Bytes;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -35,7 +35,7 @@ pub struct Request {
 impl Request {
     /// For a parent on so many nodes. Absent if its children can do with the same options: when it
     /// names no GPUs, and so has all of the job's, or asks for none.
-    pub fn of(parent: &Options, nodes: u32) -> Option<Self> {
+    pub fn of(parent: &ClientOptions, nodes: u32) -> Option<Self> {
         let text = |name| parent.get(name)?.to_str();
         let of_job = procfs::entries("self", "environ").unwrap_or_default();
         let in_job = variable(&of_job, "SLURM_JOB_ID").is_some();

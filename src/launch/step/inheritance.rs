@@ -7,7 +7,7 @@ use crate::engine::placement::Slots;
 use crate::launch::{SrunOptions, fork::Inherited};
 use crate::model::output::{Buffering, Files, Label, OutputRules};
 use crate::model::{GpuPool, Program, TaskNeeds, join_pair, variable};
-use crate::slurm::options::Options;
+use crate::slurm::options::ClientOptions;
 use crate::slurm::step::NewStep;
 use crate::slurm::{self, controller};
 use bytes::Bytes;
@@ -61,7 +61,7 @@ pub struct Inheritance {
 }
 
 struct Component {
-    options: Options,
+    options: ClientOptions,
     gpus: Option<gpus::Request>,
 }
 
@@ -82,7 +82,7 @@ pub struct Legacy {
 impl Inheritance {
     /// `firsts` has the first rank of each component, ascending.
     pub fn new(
-        (options, spank): (&Options, &[(OsString, OsString)]),
+        (options, spank): (&ClientOptions, &[(OsString, OsString)]),
         step: &NewStep,
         firsts: &[u32],
     ) -> Self {
@@ -106,7 +106,7 @@ impl Inheritance {
         }
         let ends = firsts[1..].iter().copied().chain([layout.size()]);
         let names = [&RESOURCES[..], &GPUS, &TRANSLATED, &SURROUNDINGS].concat();
-        let sets = Options::read_components(&names);
+        let sets = ClientOptions::read_components(&names);
         for (index, ((&first, end), options)) in firsts.iter().zip(ends).zip(sets).enumerate() {
             let nodes: BTreeSet<_> = (first..end).filter_map(|rank| layout.node_of(rank)).collect();
             inheritance.of_host.extend(nodes.iter().map(|&node| (layout.name(node), index)));
@@ -279,19 +279,23 @@ impl Inheritance {
     }
 }
 
-fn cpus_variable(options: &Options) -> Option<Bytes> {
+fn cpus_variable(options: &ClientOptions) -> Option<Bytes> {
     let is_given = options.get("cpus-per-task").is_some() || options.cpus_per_task() > 1;
     is_given.then(|| format!("SLURM_CPUS_PER_TASK={}", options.cpus_per_task()).into())
 }
 
-fn arguments(parent: &Options, names: &[&str], with_gpus: bool) -> impl Iterator<Item = OsString> {
+fn arguments(
+    parent: &ClientOptions,
+    names: &[&str],
+    with_gpus: bool,
+) -> impl Iterator<Item = OsString> {
     let names = names.iter().filter(|name| !is_listed(parent, name));
     names.filter_map(move |name| argument(name, parent.get(name)?, with_gpus))
 }
 
 /// Whether a `--tres-` list says the same as an option. The parent may have had one of them from
 /// its job's variables, but `srun` refuses both on one command line.
-fn is_listed(parent: &Options, name: &str) -> bool {
+fn is_listed(parent: &ClientOptions, name: &str) -> bool {
     match name {
         "gpus-per-task" => parent.of_resource("tres-per-task", "gpu").is_some(),
         "gpu-bind" => parent.of_binding("gpu").is_some(),

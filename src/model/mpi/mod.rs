@@ -43,6 +43,16 @@ pub trait Library {
         Vec::new()
     }
 
+    /// How the names of its libraries begin that look at the hardware, unless PMIx gives them that.
+    fn topology_readers(&self) -> Vec<&'static str> {
+        Vec::new()
+    }
+
+    /// How the names of the variables begin that change what those make of it.
+    fn topology_settings(&self) -> Vec<&'static str> {
+        Vec::new()
+    }
+
     /// Whether this is a spawn of its own, after which the parent waits for every child to connect.
     fn awaits_children(&self, _request: &SpawnRequest) -> bool {
         false

@@ -5,7 +5,7 @@ use crate::hooks::sandbox::Place;
 use crate::hooks::{Call, Hook, Script, Subject};
 use crate::model::{Proc, SpawnRequest};
 use crate::os;
-use crate::slurm::options::Options;
+use crate::slurm::options::ClientOptions;
 use crate::slurm::spank::{Context, Item, Spank};
 use std::env;
 use std::ffi::OsString;
@@ -34,8 +34,10 @@ pub fn after_options(context: Context, script: &'static Result<Script, String>) 
         let policy = |request: &mut _, parent| judge_spawn(script, request, parent);
         crate::plugin::srun::set_policy(Arc::new(policy));
     }
-    let job =
-        Options::read().get("jobid").map(OsString::from).or_else(|| env::var_os("SLURM_JOB_ID"));
+    let job = ClientOptions::read()
+        .get("jobid")
+        .map(OsString::from)
+        .or_else(|| env::var_os("SLURM_JOB_ID"));
     if first {
         OWN_JOB.store(job.is_none(), Ordering::Relaxed);
     }
@@ -61,7 +63,8 @@ fn apply_to_step(script: &Script, job: Option<u32>, step: Option<u32>) {
     let job_name = job.map(|job| step_name::job(job, array, variable));
     let name = job_name.as_ref().zip(step).map(|(job, step)| step_name::step(job, step));
     // salloc has applied the environment of its interactive step already.
-    let last = Options::read().get("interactive").map_or(Hook::Env, |_| Hook::InteractiveStep);
+    let last =
+        ClientOptions::read().get("interactive").map_or(Hook::Env, |_| Hook::InteractiveStep);
     apply(script, Hook::StepReq, job_name, job);
     apply(script, Hook::LaunchParams, name.clone(), job);
     apply(script, last, name, job);

@@ -8,7 +8,7 @@ use crate::hooks::stand_in;
 use crate::model::{mpi, variable};
 use crate::os::{self, own, path, procfs};
 use crate::plugin::multi_prog;
-use crate::slurm::options::Options;
+use crate::slurm::options::ClientOptions;
 use crate::slurm::spank::{CAN_PREPEND, Item, Spank};
 use crate::slurm::{StepId, installation, is_at_least};
 use bytes::Bytes;
@@ -27,7 +27,7 @@ pub struct MultiProg {
 /// # Safety
 /// No other thread may be using the environment.
 pub unsafe fn announce_multi_prog() {
-    let options = Options::read();
+    let options = ClientOptions::read();
     let prolog = options.get("task-prolog").unwrap_or_default();
     // SAFETY: the caller's promise.
     unsafe {

@@ -3,7 +3,7 @@
 use crate::model::{Pmi, split_pair};
 use crate::os::{self, own, procfs};
 use crate::plugin::family::Invocation;
-use crate::slurm::options::{self, Options};
+use crate::slurm::options::{self, ClientOptions};
 use crate::slurm::{self, is_at_least};
 use crate::wire;
 use bytes::Bytes;
@@ -41,7 +41,7 @@ pub struct Submission {
 /// # Safety
 /// No other thread may be using the environment.
 pub unsafe fn announce() {
-    if !is_at_least(26, 5) || !options::in_srun() || Options::read().get("async").is_none() {
+    if !is_at_least(26, 5) || !options::in_srun() || ClientOptions::read().get("async").is_none() {
         return;
     }
     let text = Submission::of_this_process().map(|submission| submission.to_text());

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 /// Each option that is set, by its long name.
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
-pub struct Options(Vec<(String, OsString)>);
+pub struct ClientOptions(Vec<(String, OsString)>);
 
 /// Whether this process is `srun`, and not another user of Slurm's launch API.
 pub fn in_srun() -> bool {
@@ -72,7 +72,7 @@ pub fn components() -> usize {
     component_sets().len().max(1)
 }
 
-impl Options {
+impl ClientOptions {
     pub fn read() -> Self {
         type Next = unsafe extern "C" fn(
             *mut c_void,

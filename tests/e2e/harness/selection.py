@@ -22,6 +22,7 @@ INDEPENDENT = {
     "test_pmix.py",
     "test_pmix_faults.py",
     "test_pmix_ranks.py",
+    "test_pmix_start.py",
     "test_recipes.py",
     "test_run_streams.py",
     "test_stacks.py",

@@ -6,7 +6,9 @@ use super::net::{Delivery, FIRST_HUB_PORT, LOCAL};
 use super::{Actor, KEY, Sim, step};
 use slurm_brood::engine::forks::{self, Forks, Wanted};
 use slurm_brood::engine::hub;
-use slurm_brood::engine::keeper::{Action, Event, Forked, Keeper, Pipe, PipeId, Remains, Setup};
+use slurm_brood::engine::keeper::{
+    Action, Event, Forked, Keeper, KeeperSetup, Pipe, PipeId, Remains,
+};
 use slurm_brood::engine::launch::{Launch, LaunchEnd, SpawnId};
 use slurm_brood::engine::node;
 use slurm_brood::model::output::{Buffering, Destination, Stream, Target};
@@ -118,6 +120,7 @@ impl Sim {
             node: 0,
             has_parent,
             by_shell: false,
+            commands: 0,
             environment: Vec::new(),
             output: Default::default(),
             grace: self.settings.grace,
@@ -205,8 +208,11 @@ impl Sim {
     pub(super) fn start_keeper(&mut self, start: u32, host: String, hosts: &[String]) {
         let actor = Actor::Keeper(self.forking.keepers.len());
         let slurm_signals_ranks = self.forking.slurm_signals_ranks;
-        let engine =
-            Some(Keeper::new(Setup { host: host.clone(), in_step: true, slurm_signals_ranks }));
+        let engine = Some(Keeper::new(KeeperSetup {
+            host: host.clone(),
+            in_step: true,
+            slurm_signals_ranks,
+        }));
         let (pipes, last_pipe, servers) = Default::default();
         self.forking.keepers.push(Process {
             host: host.clone(),

@@ -239,7 +239,7 @@ impl Sim {
 
     fn add_hub(&mut self, id: WorldId, first: First) {
         let limited = |spare| Descriptors { limit: spare, spare, per_world: 2 };
-        let hub = Hub::new(hub::Setup {
+        let hub = Hub::new(hub::HubSetup {
             id,
             first,
             slots: Slots::new(Allocation { hosts: self.slurm.hosts.clone(), most_per_host: 512 }),

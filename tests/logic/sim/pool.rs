@@ -5,7 +5,7 @@ use super::net::{Delivery, End, LOCAL};
 use super::{Actor, JOB, KEY, Sim};
 use slurm_brood::engine::forks;
 use slurm_brood::engine::launch::{LaunchEnd, PoolNews, Report};
-use slurm_brood::engine::pool::{Action, Event, Home, Pool, Setup};
+use slurm_brood::engine::pool::{Action, Event, Home, Pool, PoolSetup};
 use slurm_brood::model::{Exit, Time};
 use slurm_brood::wire::control::Query;
 use slurm_brood::wire::keeper::{Hello, Invitation};
@@ -110,7 +110,8 @@ impl Sim {
         let entry = Box::new(member.entry.clone());
         if self.pooling.engine.is_none() {
             let (home, origin) = (Home::Job, Default::default());
-            let setup = Setup { job: JOB, port: 0, key: KEY, home, follows_a_run: false, origin };
+            let setup =
+                PoolSetup { job: JOB, port: 0, key: KEY, home, follows_a_run: false, origin };
             (self.pooling.engine, self.pooling.count) =
                 (Some(Pool::new(setup)), self.pooling.count + 1);
             self.time_stopped.insert(self.pooling.actor(), self.now);

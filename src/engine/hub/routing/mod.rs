@@ -23,7 +23,7 @@ use super::stacks::Occasion;
 use super::symptom::Symptom;
 use super::world::World;
 use super::worlds::Worlds;
-use super::{Action, Event, First, Setup, Summary};
+use super::{Action, Event, First, HubSetup, Summary};
 use crate::engine::launch::LaunchEnd;
 use crate::engine::placement::Slots;
 use crate::model::{Exit, Key, LOCAL_JOB, Proc, Request, Settings, Time, Trace};
@@ -53,7 +53,7 @@ pub struct Hub {
 }
 
 impl Hub {
-    pub fn new(Setup { id, first, slots, descriptors, settings, key }: Setup) -> Self {
+    pub fn new(HubSetup { id, first, slots, descriptors, settings, key }: HubSetup) -> Self {
         let rules = Rules {
             timeout: settings.spawn_timeout,
             oversubscribe: settings.oversubscribe,

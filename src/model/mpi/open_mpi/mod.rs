@@ -29,6 +29,14 @@ impl Library for OpenMpi {
         defaults
     }
 
+    fn topology_readers(&self) -> Vec<&'static str> {
+        vec!["libopen-pal.so"]
+    }
+
+    fn topology_settings(&self) -> Vec<&'static str> {
+        vec!["OMPI_MCA_hwloc_base_cpu_", "OMPI_MCA_hwloc_base_slot_", "OMPI_MCA_hwloc_base_topo_"]
+    }
+
     /// Wrapper scripts choose a GPU or a file name by these, and version 4 fills `MPI_INFO_ENV`
     /// from them. Tools take the launcher for Open MPI's by any but those of its parameters.
     fn launchers_variables(&self, rank: &RankDescription) -> Vec<Bytes> {
