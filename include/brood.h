@@ -205,7 +205,7 @@ const char *brood_strerror(brood_result result);
 const char *brood_last_error(void);
 
 /**
- * The library's release, such as "0.1.0". The string is static.
+ * The library's release, such as "0.2.0". The string is static.
  */
 const char *brood_version(void);
 

@@ -90,7 +90,7 @@ pub extern "C" fn brood_last_error() -> *const c_char {
     MESSAGE.with(|message| message.as_ptr().cast_const().cast())
 }
 
-/// The library's release, such as "0.1.0". The string is static.
+/// The library's release, such as "0.2.0". The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn brood_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

@@ -20,12 +20,16 @@ pub fn path() -> PathBuf {
 pub fn files(options: &Options, software: &Software) -> Result<Files> {
     let plugin = software.plugin.as_ref().filter(|_| !options.no_plugstack);
     let plugstack = plugin.map(|path| format!("optional {}\n", path.display()));
-    // Before 24.05 some cgroup plugin must load, though nothing here uses it.
-    let cgroup = if software.slurm_year < 24 { "cgroup/v1" } else { "disabled" };
+    // From 21.08 until 24.05 some cgroup plugin must load, though nothing here uses it.
+    let cgroup = match software.slurm_year {
+        ..21 => "",
+        21..24 => "CgroupPlugin=cgroup/v1\n",
+        24.. => "CgroupPlugin=disabled\n",
+    };
     let own = [
         ("slurm.conf", slurm_conf(options, software)?),
         ("plugstack.conf", plugstack.unwrap_or_default()),
-        ("cgroup.conf", format!("CgroupPlugin={cgroup}\n")),
+        ("cgroup.conf", cgroup.into()),
     ];
     let mut files = Files::from(own.map(|(name, text)| (name.into(), (0o644, text.into_bytes()))));
     if options.gpus > 0 {

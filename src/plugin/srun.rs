@@ -96,6 +96,12 @@ fn begin(
 ) -> Result<HubContact, String> {
     let invocation = Invocation::read();
     let options = &invocation.options;
+    // The node server is in a task's cgroup, and ends only once Slurm has reaped all tasks.
+    if options.get("wait-for-children").is_some() {
+        return Err("--wait-for-children would wait for ever for brood's node server: end the \
+                    command with `wait`, or give --mpi=none"
+            .into());
+    }
     let mut lead = |seat| {
         state.components.sort_unstable();
         let policy = POLICY.get().cloned();

@@ -24,6 +24,7 @@ FAILED = pytest.StashKey[bool]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--stock", action="store_true", help="use Slurm's own pmi2 and pmix plugins, to compare")
     parser.addoption("--slurm-dependent", action="store_true", help="leave out what Slurm's release cannot change")
+    parser.addoption("--older-slurm", metavar="PREFIX", help="use a Slurm that the plugin does not support, without it")
     parser.addoption("--all-lines", action="store_true", help="have the real launchers judge every command line")
     parser.addoption("--kills", type=int, default=10, help="how many workers of examples/survivor.c are killed")
 
@@ -124,6 +125,8 @@ def cluster(
     config = config_of(request.node)
     if request.config.getoption("--stock"):
         config = dataclasses.replace(config, plugin=False, stock=True)
+    if slurm := request.config.getoption("--older-slurm"):
+        config = dataclasses.replace(config, plugin=False, slurm=slurm)
     cluster = next((each for each in idle_clusters if each.config == config), None)
     if cluster:
         idle_clusters.remove(cluster)

@@ -96,6 +96,11 @@ def test_a_job_that_is_gone_is_named(sh):
     sh("SLURM_JOB_ID=99999 brood run true", 1).complained("cannot start the keepers", "99999")
 
 
+def test_a_slurm_without_overlapping_steps_is_refused_by_name(sh):
+    sh.write("srun", """#!/bin/sh\necho "srun: unrecognized option '--overlap'" >&2; exit 255\n""")
+    sh("job env PATH=$PWD:$PATH brood run true", 1).complained("needs Slurm 20.11 or later")
+
+
 @pytest.mark.cluster(separate_hosts=True)
 def test_an_executable_that_one_node_lacks_is_named_at_once(sh):
     done = sh(

@@ -145,6 +145,15 @@ if RELEASE >= (24, 5):
         assert (sh.read("manager"), sorted(done.lines)) == ("n1\n", [*CHILDREN, "parent 0 1 0 n1"])
 
 
+if RELEASE >= (25, 5):
+
+    def test_a_wait_for_the_tasks_children_is_refused_as_it_would_never_end(sh):
+        # srun takes the option only where it believes in cgroups.
+        sh("sed s,proctrack/linuxproc,proctrack/cgroup, $CONF/slurm.conf >slurm.conf")
+        done = sh("exits failure job env SLURM_CONF=$PWD/slurm.conf srun -n1 --wait-for-children true")
+        done.complained("--wait-for-children", "--mpi=none")
+
+
 def test_children_have_the_limits_that_their_parent_was_given(sh):
     sh.client("""
         pmi = connect()

@@ -23,6 +23,9 @@ const COMPLAINTS: usize = 16384;
 /// `srun` may tell of a task's exit before it has passed on why.
 const LAST_WORDS: Duration = Duration::from_millis(300);
 
+/// What it means if `srun` does not know these options.
+const TOO_OLD: &str = "brood needs Slurm 20.11 or later: use the MPI library's own launcher\n";
+
 /// A task that has all the job's CPUs and memory on each node, starts however full the job is, and
 /// outlasts the others. Given no size, srun starts one on each node that the job has now.
 const OPTIONS: [&str; 10] = [
@@ -166,6 +169,9 @@ fn read_complaints(pipe: ChildStderr, tell: impl Fn(Vec<String>, &str)) -> Strin
         // Without the affinity plugin, srun remarks on the option that unbinds.
         if complaints.len() < COMPLAINTS && !text.contains("cpu binding") {
             complaints += text.trim_start_matches("brood: ");
+        }
+        if text.contains("option '--overlap'") {
+            complaints.insert_str(0, TOO_OLD);
         }
         failed.extend(hosts_of_failed_tasks(&text).into_iter().flatten());
         let is_quiet = || {

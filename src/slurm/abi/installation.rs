@@ -41,17 +41,26 @@ pub fn release_of(version: &str) -> &str {
 }
 
 /// Where libslurm may be, best first. It loads only plugins of its own patch level, so the one
-/// beside the user's `srun` comes before the one that brood was built with.
+/// beside the user's `srun` comes before the one that brood was built with. If that `srun` has only
+/// another release's, so has the cluster, and none will do.
 pub fn libslurm_places(name: &str) -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let srun =
         std::env::split_paths(&path).find_map(|place| place.join("srun").canonicalize().ok());
-    let prefixes = srun.as_deref().and_then(|srun| srun.ancestors().nth(2));
-    let prefixes = prefixes.into_iter().chain([Path::new(env!("BROOD_SLURM_PREFIX"))]);
     let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
-    let places =
-        |prefix: &Path| ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib).join(name));
-    prefixes.flat_map(places).chain([name.into()]).collect()
+    let directories = |prefix: &Path| ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib));
+    let users = srun.as_deref().and_then(|srun| srun.ancestors().nth(2)).map(directories);
+    let users = Vec::from_iter(users.into_iter().flatten());
+    if !users.iter().any(|place| place.join(name).exists()) && users.iter().any(has_libslurm) {
+        return Vec::new();
+    }
+    let built = directories(Path::new(env!("BROOD_SLURM_PREFIX")));
+    users.into_iter().chain(built).map(|place| place.join(name)).chain([name.into()]).collect()
+}
+
+fn has_libslurm(directory: impl AsRef<Path>) -> bool {
+    let mut files = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    files.any(|file| file.file_name().as_encoded_bytes().starts_with(b"libslurm.so."))
 }
 
 #[test]

@@ -33,6 +33,7 @@ class Config:
     plugstack: bool = True
     plugin: bool = True
     stock: bool = False  # Set by --stock.
+    slurm: str | None = None  # Set by --older-slurm.
     separate_hosts: bool = False
     ipv6: bool = False
     fresh: bool = False  # The test gets a cluster that no other test has used or will use.
@@ -51,6 +52,7 @@ class Config:
             *(f"--conf={line}" for line in self.conf),
             *(f"--node-conf={attribute}" for attribute in self.node_conf),
             *(f"--file={name}" for name in self.files),
+            *([f"--slurm={self.slurm}"] if self.slurm else []),
             *(switch for switch, given in switches.items() if given),
         ]
 
