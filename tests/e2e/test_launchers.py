@@ -73,7 +73,8 @@ def difference(line, theirs, ours):
     if our_status is None:
         return "hangs"
     if their_status is None:
-        return "the original hangs"
+        # If that is only as it ends, its output can still judge brood's.
+        return None if our_status == 0 and our_output and their_output == our_output else "the original hangs"
     if (their_status, our_status) == (0, "failure") and not our_output:
         return "refuses" if re.match("brood: ", ours["streams"]["stderr"]) else "fails in silence"
     if (their_status, our_status) == ("failure", 0) and our_output:
@@ -105,7 +106,8 @@ def test_brood_does_what_the_launcher_that_it_hides_does(sh, request):
     sh.env |= {"TMPDIR": f"{sh.dir}/tmp", "HYDRA_LAUNCHER": "ssh", "I_MPI_HYDRA_BOOTSTRAP": "ssh"}
     # Intel MPI gives a host that is named a rank for each core, as if the job had whole nodes.
     sh.env["SLOTS"] = str(CORES if letter == "i" else 4)
-    hidden = f"{sh.dir}/files/bin:{'/usr' if letter == '4' else CACHE / sh.mpi}/bin"
+    # Open MPI 4 is the system's, whose directory must stay behind that of the cluster's Slurm.
+    hidden = f"{sh.dir}/files/bin" + ("" if letter == "4" else f":{CACHE / sh.mpi}/bin")
 
     def originals_text(line):
         # The nodes have more slots than this machine has cores, which Open MPI 5 would number its ranks by.

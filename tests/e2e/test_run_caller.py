@@ -3,6 +3,7 @@
 import pytest
 
 from harness import FAILURE, launchers
+from release import RELEASE
 
 LINES = "200000"
 
@@ -69,13 +70,16 @@ def test_closed_streams_count_as_dev_null(sh):
     sh("brood run -n 2 sh -c 'cat; echo out; echo err >&2' <&- >&- 2>&-")
 
 
-@launchers
-@pytest.mark.parametrize(
-    "plugstack", [pytest.param(on, marks=pytest.mark.cluster(plugstack=on)) for on in (True, False)]
-)
-def test_they_do_for_srun_s_children_too(sh, plugstack):
-    sh.client("pmi = connect(); assert pmi.spawn(shell('echo out && echo err >&2 && touch done')); pmi.finalize()")
-    sh("job bash -c 'srun -N1 -n1 ./client <&- >&- 2>&-'; test -e done")
+# The srun of Slurm 26.05 hangs without its streams, with no plugin too.
+if RELEASE < (26, 5):
+
+    @launchers
+    @pytest.mark.parametrize(
+        "plugstack", [pytest.param(on, marks=pytest.mark.cluster(plugstack=on)) for on in (True, False)]
+    )
+    def test_they_do_for_srun_s_children_too(sh, plugstack):
+        sh.client("pmi = connect(); assert pmi.spawn(shell('echo out && echo err >&2 && touch done')); pmi.finalize()")
+        sh("job bash -c 'srun -N1 -n1 ./client <&- >&- 2>&-'; test -e done")
 
 
 def test_a_timeout_holds_with_a_stalled_reader_and_before_anything_has_started(sh):
