@@ -1,5 +1,5 @@
 # make deb, rpm             a package for this Slurm release, in PACKAGE_DIR
-# make wheel                one for pip, without the plugin, for any Slurm release
+# make wheel                one for pip, without the plugin, for any Slurm release from 20.11
 
 PACKAGE_DIR ?= $(TARGET_DIR)/packages
 SHARE = $(ROOT)/share

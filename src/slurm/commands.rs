@@ -1,5 +1,5 @@
 //! Questions to the controller through `squeue` and `scontrol`. That is slower than libslurm, but
-//! one build serves every release. Each blocks, for as long as Slurm's own timeouts allow.
+//! one build serves every release from 20.11. Each blocks, for as long as Slurm's own timeouts allow.
 #![forbid(unsafe_code)]
 
 use super::records::{Error, JobRecord, StepId, StepRecord};

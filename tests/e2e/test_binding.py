@@ -201,7 +201,7 @@ def test_the_ranks_of_brood_run_get_the_types_that_the_job_has_asked_for(sh):
         "--gpus-per-task=a:1,v:2": ["0,4,5", "1,6,7"] if gives_each_task_both_types(sh) else ["0", "1"],
         "--exclusive --gpus-per-task=v:1": ["4", "5"],
     }.items():
-        assert sorted(sh(f"salloc -Q -w n1 -n2 {request} brood run printenv CUDA_VISIBLE_DEVICES").lines) == gpus
+        assert sorted(sh(f"salloc -Q -N1 -w n1 -n2 {request} brood run printenv CUDA_VISIBLE_DEVICES").lines) == gpus
 
 
 @only_on_n2

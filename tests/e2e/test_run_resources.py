@@ -95,9 +95,11 @@ def test_ranks_have_the_variables_of_the_shell_and_the_job_that_are_true_of_them
 
 @with_gpus
 def test_ranks_have_no_variable_that_only_the_keepers_step_has(sh):
-    sh("salloc -Q -w n1 -n2 --gpus=2 bash -ec 'srun env >srun; brood run env >run'")
-    of_srun, of_run = ({line.split("=")[0] for line in sh.read(name).splitlines()} for name in ("srun", "run"))
-    of_slurm = {name for name in of_run - of_srun if name.startswith(("SLURM", "SRUN"))}
+    sh("salloc -Q -w n1 -n2 --gpus=2 bash -ec 'env >shell; srun env >srun; brood run env >run'")
+    shell, of_srun, of_run = (
+        {line.split("=")[0] for line in sh.read(name).splitlines()} for name in ("shell", "srun", "run")
+    )
+    of_slurm = {name for name in of_run - of_srun - shell if name.startswith(("SLURM", "SRUN"))}
     assert {name for name in of_slurm if not name.startswith("SLURM_CPU_BIND")} == set()
 
 

@@ -183,7 +183,7 @@ def test_root_s_srun_cannot_make_a_step_of_another_s_job_as_root(sh):
     job = sh.allocate()
     assert "Unable to create step" in sh(f"srun --jobid={job} -n1 true", FAILURE, user="root").err
     # Later releases have no --uid.
-    if RELEASE < (23, 11):
+    if RELEASE < (23, 2):
         srun = "srun --uid={0} --gid={0} --jobid=$JOB -N1 -n1".format(ACCOUNTS["user"])
         running = sh.start(f"{srun} bash -c 'touch up; soon test -e go'", user="root")
         sh("soon test -e up")
