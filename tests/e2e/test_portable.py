@@ -22,7 +22,7 @@ DATE = "2000-01-01T00:00:00Z"
 
 
 def run(*command, **env):
-    env = os.environ | {"MAKEFLAGS": "", "SLURM_PREFIX": "/nonexistent"} | env
+    env = os.environ | {"MAKEFLAGS": "", "SLURM_PREFIX": "/nonexistent", "CARGO_INCREMENTAL": "0"} | env
     return subprocess.check_output(command, env=env, text=True, timeout=1500).strip()
 
 

@@ -152,6 +152,8 @@ if RELEASE >= (25, 5):
         sh("sed s,proctrack/linuxproc,proctrack/cgroup, $CONF/slurm.conf >slurm.conf")
         done = sh("exits failure job env SLURM_CONF=$PWD/slurm.conf srun -n1 --wait-for-children true")
         done.complained("--wait-for-children", "--mpi=none")
+        # The node knows better, and its slurmstepd may hang as it refuses the step.
+        sh("kill -KILL $(pgrep -x slurmstepd) 2>/dev/null || true", user="root")
 
 
 def test_children_have_the_limits_that_their_parent_was_given(sh):
