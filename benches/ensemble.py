@@ -54,7 +54,7 @@ def main(programs: str, repeats: int, runs: int) -> int:
     size, tools = (repeats, runs), f"{os.environ['OMPI5']}/bin"
     print("\nRuns of one rank a second, four at a time, and brood's rate over each peer's with its quartiles")
     with jobs(4) as both:
-        peers = {"srun": "srun --exact --mpi=pmi2 -N1 -n1", "hydra": "mpiexec.mpich -n 1"}
+        peers = {"srun": "srun --exact --mpi=pmi2 -N1 -n1", "hydra": "env SLURM_MPI_TYPE=none mpiexec.mpich -n 1"}
         good = rates("PMI-1, in 4 nodes", both, f"{programs}/pmi1_init", peers, size)
         peers = {"srun": "srun --exact --mpi=pmix -N1 -n1"}
         good &= rates("PMIx, in 4 nodes", both, f"{programs}/pmix_init", peers, size)

@@ -83,7 +83,8 @@ def command(launcher: str, program: str, nodes: int) -> tuple[str, int]:
     overlap = "SLURM_OVERLAP=1 " if launcher == "pmi2" and "spawn" in program else ""
     words = {
         "brood-run": f"brood run --ppn {each}",
-        "mpiexec": f"{mpiexec} -ppn {each}",
+        # Its srun would otherwise start brood's node servers, as brood is the cluster's default.
+        "mpiexec": f"SLURM_MPI_TYPE=none {mpiexec} -ppn {each}",
         "mpirun": f"mpirun.openmpi --map-by ppr:{each}:node --bind-to none",
     }.get(launcher, f"{overlap}srun --mpi={launcher} -m block --ntasks-per-node={each}")
     return f"{words} -n {nodes * each}", nodes * each

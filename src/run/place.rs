@@ -208,9 +208,13 @@ fn start_keepers(
     own::allow_all_descriptors();
     let keepers = fork::Handle::start(setup).map_err(|error| cannot_start(&error))?;
     keepers.post(Event::Gather { components: wanted.components.clone(), all: wanted.all });
+    // Outside a job the keeper has nothing to tell, so the hub starts beside it.
+    if let Some(root) = local_root {
+        return Ok(Found { root, keepers, hellos: Vec::new() });
+    }
     let identify = |hellos: Vec<Hello>| {
         let step = hellos.iter().find_map(|keeper| Some(keeper.step.as_ref()?.0));
-        let root = local_root.or(job.zip(step).map(|(job, step)| WorldId::of_step(job, step)));
+        let root = job.zip(step).map(|(job, step)| WorldId::of_step(job, step));
         Ok((root.ok_or("Slurm did not set SLURM_STEP_ID")?, hellos))
     };
     match keepers.gathered(settings.start_timeout).and_then(identify) {

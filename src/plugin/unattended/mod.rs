@@ -17,11 +17,12 @@ use crate::model::{Pmi, WorldId};
 use crate::os;
 use crate::slurm::environment::Environment;
 use crate::slurm::{controller, options};
-use crate::wire::local::{CONTACT_VARIABLE, HubContact, Origin};
+use crate::wire::local::{CHILD_VARIABLE, CONTACT_VARIABLE, HubContact, Origin};
 use submission::Submission;
 
 /// Whether this process may be the hub of a job's step, which only an `srun` of the job's owner
-/// may. Slurm lets no other user's `srun` make a step, so only root's needs to ask.
+/// may. Slurm lets no other user's `srun` make a step, so only root's needs to ask, and not
+/// even that if a family of root's has run it for a spawn.
 pub(super) fn may_attend(job: u32) -> bool {
     let is_root = os::uid() == 0 || rustix::process::geteuid().is_root();
     let owns_job = || {
@@ -29,7 +30,8 @@ pub(super) fn may_attend(job: u32) -> bool {
         let own = [Some(os::uid()), uid_outside_namespace()];
         records.iter().any(|record| record.id == job && own.contains(&Some(record.owner)))
     };
-    options::in_srun() && (!is_root || job >= FIRST_UNALLOCATED_JOB || owns_job())
+    let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
+    options::in_srun() && (!is_root || is_child || job >= FIRST_UNALLOCATED_JOB || owns_job())
 }
 
 /// Who the root of a user namespace is, as in a rootless container.

@@ -19,7 +19,6 @@ INDEPENDENT = {
     "test_limits.py",
     "test_mpiexec.py",
     "test_open_mpi.py",
-    "test_placement.py",
     "test_placement_peers.py",
     "test_pmix.py",
     "test_pmix_faults.py",
