@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items[:] = kept
     settings = [repr(config_of(item)) for item in items]
     order = {item: settings.index(own) for item, own in zip(items, settings, strict=True)}
-    items.sort(key=order.__getitem__)
+    items.sort(key=lambda item: (not item.get_closest_marker("first"), order[item]))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

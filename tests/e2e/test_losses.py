@@ -51,6 +51,7 @@ def test_a_server_that_is_out_of_descriptors_says_so(sh):
 
 
 @pytest.mark.cluster(nodes=2, separate_hosts=True, fresh=True)
+@pytest.mark.first
 def test_a_silent_cut_between_two_nodes_is_shown_and_ends_the_job(sh):
     sh.client("""
         pmi = connect()
