@@ -120,7 +120,7 @@ fn libraries(welcome: &Welcome, ranks: &[Rank]) -> Vec<PathBuf> {
 /// The ranks' libhwloc, if they would all look at the hardware with it, and find what the node server
 /// finds. Those of several programs may not, nor those that have GPUs or settings for hwloc.
 pub fn hwloc_to_share(welcome: &Welcome, client: FirstClient) -> Option<PathBuf> {
-    let pid = client.pid.filter(|_| welcome.runs().all(|(_, appnum)| appnum == 0))?;
+    let pid = client.pid.filter(|_| welcome.has_one_program())?;
     let mut readers = mpi::all(|library| library.topology_readers());
     let looks = client.greeting?.major_version >= 5
         || readers.any(|name| Mapped::find(pid, name).is_some());

@@ -129,7 +129,9 @@ pub fn run([door, list_in, list_out]: [OwnedFd; 3]) -> io::Result<()> {
             return Err(error);
         }
     };
-    server.pmix.ahead = door.libpmix.take();
+    if let Some(started) = door.libpmix.take() {
+        server.pmix.state = pmix_host::LibraryState::Ahead(started.map(Box::new));
+    }
     let callers = [door::Caller::Task(first)].into_iter().chain(earlier).collect();
     let outcome =
         os::guard(Err(io::Error::other("it panicked")), || server.serve(&mut door, callers));

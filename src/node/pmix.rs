@@ -82,10 +82,10 @@ impl Server {
         let directory =
             self.pmix.directory.take().map_or_else(|| self.cleanup.make_directory(), Ok)?;
         let choose = || libpmix::choose(welcome, &self.ranks, client);
-        let mut libpmix = match (state, self.pmix.ahead.take()) {
-            (LibraryState::Loaded(libpmix), _) => libpmix,
-            (_, Some(ahead)) => Box::new(ahead?.adopt(client)?),
-            (_, None) => Box::new(Libpmix::start_now(choose(), local.len())?),
+        let mut libpmix = match state {
+            LibraryState::Loaded(libpmix) => libpmix,
+            LibraryState::Ahead(ahead) => Box::new(ahead?.adopt(client)?),
+            _ => Box::new(Libpmix::start_now(choose(), local.len())?),
         };
         if self.ranks[0].origin.has_keeper() {
             libpmix.tell_keeper();
@@ -137,7 +137,7 @@ impl Server {
             let argv = procfs::entries(pid, "cmdline").filter(|argv| !argv.is_empty())?;
             Some(App { argv, directory: procfs::directory(pid).unwrap_or_default() })
         };
-        seen().filter(|_| welcome.runs().all(|(_, appnum)| appnum == 0)).into_iter().collect()
+        seen().filter(|_| welcome.has_one_program()).into_iter().collect()
     }
 
     /// Whether what libpmix passes on in a rank's name is not from its present program. It may be

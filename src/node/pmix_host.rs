@@ -20,9 +20,7 @@ use std::time::Duration;
 pub struct Host {
     pub gate: Gate,
     pub state: LibraryState,
-    /// One that was started ahead of need, until a rank speaks PMIx.
-    pub ahead: Option<Result<Libpmix, String>>,
-    /// The ranks' private directory, from then on.
+    /// The ranks' private directory, once one speaks PMIx.
     pub directory: Option<PathBuf>,
     /// The clients that have not been passed to libpmix. If that cannot be loaded they are held
     /// open, for a client that is turned away starts as a world of its own.
@@ -52,6 +50,8 @@ pub struct Client {
 
 pub enum LibraryState {
     Unloaded,
+    /// It was started ahead of need, and no rank has spoken PMIx yet.
+    Ahead(Result<Box<Libpmix>, String>),
     Loaded(Box<Libpmix>),
     Failed,
 }
@@ -71,7 +71,6 @@ impl Host {
             stand_ins: HashMap::new(),
             wanted: Vec::new(),
             is_stale: true,
-            ahead: None,
             directory: None,
             upcalls,
         })

@@ -164,8 +164,15 @@ pub fn ended_input(pid: i32) -> Option<u64> {
 }
 
 pub fn has_other_root(pid: i32) -> bool {
-    let identity = |path: &str| std::fs::metadata(path).map(|root| (root.dev(), root.ino())).ok();
-    identity(&format!("/proc/{pid}/root")).is_some_and(|root| Some(root) != identity("/"))
+    sees_same_file(pid, "/".as_ref()) == Some(false)
+}
+
+/// Whether an absolute path means the same file to a process as to this one. Absent if it means
+/// none there, or the process may not be looked into.
+pub fn sees_same_file(pid: i32, path: &Path) -> Option<bool> {
+    let identity = |file: std::fs::Metadata| (file.dev(), file.ino());
+    let theirs = std::fs::metadata(format!("/proc/{pid}/root{}", path.display())).ok()?;
+    Some(path.metadata().ok().map(identity) == Some(identity(theirs)))
 }
 
 /// A file that a process has mapped, whose name starts with `name`.

@@ -5,7 +5,7 @@
 
 use super::ffi::*;
 use super::info::Infos;
-use crate::os::{fd, process, start};
+use crate::os::{fd, process, procfs, start};
 use libloading::Library;
 use rustix::process::{Pid, Signal, WaitOptions};
 use std::ffi::{c_char, c_int, c_ulong, c_void};
@@ -13,7 +13,6 @@ use std::fs::File;
 use std::io::{self, PipeReader};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::time::Duration;
@@ -119,9 +118,7 @@ impl Snapshot {
         // The ranks' last programs may have one mapped.
         let _ = std::fs::remove_file(&path);
         let size = std::fs::copy(format!("/proc/self/fd/{}", self.file.as_raw_fd()), &path).ok()?;
-        let identity = |file: std::fs::Metadata| (file.dev(), file.ino());
-        let theirs = std::fs::metadata(format!("/proc/{pid}/root{}", path.display())).ok()?;
-        (identity(theirs) == identity(path.metadata().ok()?)).then_some(())?;
+        procfs::sees_same_file(pid, &path)?.then_some(())?;
         infos.text(HWLOC_FILE, path.as_os_str().as_bytes());
         infos.size(HWLOC_ADDRESS, ADDRESS as u64).size(HWLOC_SIZE, size);
         Some(())

@@ -377,6 +377,10 @@ pub struct Welcome {
 }
 
 impl Welcome {
+    pub fn has_one_program(&self) -> bool {
+        self.runs().all(|(_, appnum)| appnum == 0)
+    }
+
     pub fn appnum(&self, rank: u32) -> u32 {
         let runs = self.apps.partition_point(|&(first, _)| first <= rank);
         runs.checked_sub(1).map_or(0, |run| self.apps[run].1)
